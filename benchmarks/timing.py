@@ -1,0 +1,47 @@
+"""Kernel time on a GPU, by CUPTI."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+ROTATION_BYTES = 200e6  # Four times an H100's L2 cache.
+
+
+def copies_for(nbytes: int) -> int:
+    """How many copies of an input to cycle through, so that none is still in L2."""
+    return min(128, max(2, math.ceil(ROTATION_BYTES / nbytes)))
+
+
+def card() -> str:
+    """The name of the device that is being timed."""
+    return str(jax.devices()[0].device_kind)
+
+
+def kernel_microseconds(call: Callable[[int], Any], calls: int, rounds: int = 3) -> float:
+    """The time that the GPU's kernels run for one call: launch gaps are left out.
+
+    `call(i)` starts the i-th call, in JAX or any other library in this process. The result is the
+    median over `rounds` of the mean over `calls` consecutive calls, after as many to warm up.
+    """
+    from jax.experimental.mosaic.gpu import profiler
+
+    def run() -> None:
+        result = None
+        for i in range(calls):
+            result = None  # Freed first, so that every call can reuse the buffer.
+            result = call(i)
+        if hasattr(result, "cpu"):  # A PyTorch tensor: reading an element waits for it.
+            result.flatten()[:1].cpu()
+        jax.block_until_ready(result)
+
+    run.lower = run.trace = run  # type: ignore[attr-defined]  # Else the profiler would jit it.
+    means = []
+    for _ in range(rounds):
+        _, kernels = profiler.Cupti(finalize=False).measure(run, aggregate=False)()
+        if len(kernels) < calls:
+            raise RuntimeError(f"The profiler saw {len(kernels)} kernels in {calls} calls.")
+        means.append(1e3 * sum(milliseconds for _, milliseconds in kernels) / calls)
+    return statistics.median(means)

@@ -1,0 +1,108 @@
+"""Chooses between an operation's kernel and its jnp path, and says why when it must."""
+
+import functools
+import warnings
+from collections.abc import Callable, Container
+from typing import Any, Literal, NoReturn, TypeVar, get_args
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from pallas_kernels import target
+
+Implementation = Literal["xla", "mosaic_gpu"]
+Result = TypeVar("Result")
+
+
+class KernelUnavailableError(ValueError):
+    """``implementation="mosaic_gpu"`` was asked for, and the kernel cannot run."""
+
+
+class SlowPathWarning(UserWarning):
+    """A GPU is present, but an operation runs on it without its kernel."""
+
+
+def dispatch(
+    operation: str,
+    implementation: Implementation | None,
+    *args: Any,
+    xla: Callable[..., Result],
+    kernel: Callable[..., Result],
+    capabilities: Container[int] = (target.HOPPER,),
+    obstacle: str | None = None,
+    worthwhile: bool = True,
+) -> Result:
+    """Calls ``xla(*args)`` or ``kernel(*args)``; the platform is settled at lowering.
+
+    Args:
+        operation: The public name, for messages.
+        implementation: The caller's choice; None takes the fastest that suits the device.
+        args: Arrays or pytrees of them.
+        xla: The jnp path.
+        kernel: The Mosaic GPU path. It imports its modules when called: they need a recent JAX.
+        capabilities: The compute capabilities that `kernel` is written for.
+        obstacle: Why the kernel cannot take these arguments, if it cannot.
+        worthwhile: False where the kernel works but the jnp path is as fast.
+    """
+    if implementation is not None and implementation not in get_args(Implementation):
+        raise ValueError(
+            f"implementation must be None, 'xla' or 'mosaic_gpu'; got {implementation!r}."
+        )
+    if implementation == "xla" or (implementation is None and not worthwhile):
+        return xla(*args)
+
+    setup_obstacle = _setup_obstacle(capabilities)
+    if implementation is None:
+        if setup_obstacle is None and obstacle is None:
+            return lax.platform_dependent(*args, cuda=kernel, default=xla)
+        if target.local_gpu() is not None:
+            _warn_once(
+                f"jquant is using its slower jnp path on this GPU: {setup_obstacle}."
+                if setup_obstacle
+                else f"{operation} is using its slower jnp path on this GPU: {obstacle}."
+            )
+        return xla(*args)
+
+    refusal = f"{operation} cannot use implementation='mosaic_gpu'"
+    if reason := obstacle or setup_obstacle:
+        raise KernelUnavailableError(f"{refusal}: {reason}.")
+    if target.interpreting():
+        return kernel(*args)
+
+    def refuse(*args: Any) -> Result:
+        message = f"{refusal}: the kernel needs an NVIDIA GPU, and this call does not run on one."
+        return jax.tree.map(lambda result: _refuse_p.bind(result, message=message), xla(*args))
+
+    return lax.platform_dependent(*args, cuda=kernel, default=refuse)
+
+
+def _setup_obstacle(capabilities: Container[int]) -> str | None:
+    if not target.jax_has_kernels():
+        oldest = ".".join(map(str, target.OLDEST_JAX))
+        return f"the kernels need jax {oldest} or later (Python 3.12+), not {jax.__version__}"
+    capability = target.compute_capability()
+    if capability not in capabilities:
+        return f"there is no kernel for sm_{capability}"
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, SlowPathWarning, stacklevel=2)
+
+
+# An identity that raises when it is lowered. Only then is the platform known: a machine with no
+# GPU may still trace and export for CUDA.
+_refuse_p = Primitive("refuse_platform")
+
+
+def _raise(*_: Any, message: str) -> NoReturn:
+    raise KernelUnavailableError(message)
+
+
+_refuse_p.def_impl(_raise)
+_refuse_p.def_abstract_eval(lambda aval, *, message: aval)
+batching.defvectorized(_refuse_p)
+mlir.register_lowering(_refuse_p, _raise)

@@ -1,0 +1,77 @@
+"""What the kernels are built for: a GPU generation, or the CPU interpreter."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+HOPPER = 90
+OLDEST_JAX = (0, 11, 2)
+TARGET_VARIABLE = "JQUANT_GPU_TARGET"
+_H100_MULTIPROCESSORS = 132
+
+# User contexts are part of jit's cache key, so a change of either one traces afresh.
+_forced_target = jax.make_user_context(None)
+_interpreting = jax.make_user_context(False)
+
+
+def jax_has_kernels() -> bool:
+    """Whether the installed JAX is recent enough to build the kernels."""
+    return jax.__version_info__ >= OLDEST_JAX
+
+
+def local_gpu() -> Any | None:
+    """The first NVIDIA GPU of this process, if JAX uses one."""
+    device = jax.local_devices()[0]
+    capability = str(getattr(device, "compute_capability", ""))  # AMD's read like "gfx942".
+    return device if re.fullmatch(r"\d+\.\d", capability) else None
+
+
+def compute_capability() -> int:
+    """The generation to build for, such as 90: as forced, else the local GPU's, else an H100's."""
+    if forced := _forced_target.value or os.environ.get(TARGET_VARIABLE):
+        return _parse(forced)
+    gpu = local_gpu()
+    return HOPPER if gpu is None else int(gpu.compute_capability.replace(".", ""))
+
+
+def multiprocessors() -> int:
+    """The number of streaming multiprocessors to plan for."""
+    gpu = local_gpu()
+    return _H100_MULTIPROCESSORS if gpu is None else int(gpu.core_count)
+
+
+@contextlib.contextmanager
+def gpu_target(name: str) -> Iterator[None]:
+    """Chooses kernels as for a card of generation `name`, such as ``"sm_80"``.
+
+    The environment variable ``JQUANT_GPU_TARGET`` does the same for a whole process.
+    """
+    _parse(name)
+    with _forced_target(name):
+        yield
+
+
+@contextlib.contextmanager
+def interpret() -> Iterator[None]:
+    """Runs calls with ``implementation="mosaic_gpu"`` on the CPU, looking for races. Slow."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    params = plgpu.InterpretGPUParams(detect_races=True)
+    with _interpreting(True), plgpu.force_gpu_interpret_mode(params):
+        yield
+
+
+def interpreting() -> bool:
+    """True inside `interpret`, where code below the Pallas level gives way to its jnp twin."""
+    return bool(_interpreting.value)
+
+
+def _parse(name: str) -> int:
+    match = re.fullmatch(r"sm_(\d{2,3})a?", name)
+    if match is None:
+        raise ValueError(f"A GPU target ({TARGET_VARIABLE}) looks like 'sm_90'; got {name!r}.")
+    return int(match[1])

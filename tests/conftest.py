@@ -1,0 +1,22 @@
+import os
+
+import hypothesis
+import pytest
+
+# Several test workers share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=12, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    from pallas_kernels import target
+
+    on_gpu = item.get_closest_marker("gpu")
+    if (on_gpu or item.get_closest_marker("kernel")) and not target.jax_has_kernels():
+        pytest.skip("the kernels need jax 0.11.2 or later")
+    if on_gpu and (target.local_gpu() is None or target.compute_capability() != target.HOPPER):
+        pytest.skip("needs a Hopper GPU")
