@@ -1,0 +1,149 @@
+"""From codes, scales, zero points and groups to the kernels' tiles, and back.
+
+The kernels want consecutive inputs to share their constants, in runs of 16 to 128. So the inputs
+are sorted by group, and each group gets the same number of positions, a multiple of 16. For
+ordinary groups that changes nothing. Otherwise (act-order, or an odd group size) an `order` array
+names the input at each position; positions left over name the input one past the last.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.bits import pad_to_multiple, unpack_fields
+from pallas_kernels.blocks import map_blocks
+from pallas_kernels.gemm.layout import RUNS, TILE_K, TILE_N, Layout, pack, unpack
+
+_BLOCK_WEIGHTS = 1 << 21  # Weights packed or unpacked at a time: this bounds the temporaries.
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """The static half of a packed weight.
+
+    It records the padding and not the shape, so that it stays true of a slice of whole tiles.
+
+    Attributes:
+        layout: What a tile holds.
+        group_size: Inputs in a group; None for one group per row.
+        stride: Positions given to each group; None if there is one group.
+        padding: How far the tiles pass the weight's ``[out, in]``.
+    """
+
+    layout: Layout
+    group_size: int | None
+    stride: int | None
+    padding: tuple[int, int]
+
+    def shape(self, tiles: jax.Array) -> tuple[int, int]:
+        """The ``[out, in]`` that these tiles hold."""
+        n_tiles, k_tiles = tiles.shape[-3:-1]
+        return n_tiles * TILE_N - self.padding[0], k_tiles * TILE_K - self.padding[1]
+
+
+def count_groups(in_features: int, group_size: int | None) -> int:
+    """Groups in a row; the last may be short."""
+    return 1 if group_size is None else -(-in_features // group_size)
+
+
+def run_for(stride: int | None) -> int:
+    """The longest run that stays inside a group."""
+    return next(run for run in RUNS if (stride or TILE_K) % run == 0)
+
+
+def plan(
+    shape: tuple[int, int],
+    bits: int,
+    group_size: int | None,
+    scale_dtype: str,
+    g_idx: np.ndarray | None,
+) -> tuple[Packing, np.ndarray | None]:
+    """How to pack a weight, and its `order` if it needs one."""
+    n, k = shape
+    stride, order, positions = None, None, k
+    if group_size is not None and (groups := count_groups(k, group_size)) > 1:
+        consecutive = np.arange(k) // group_size
+        g_idx = consecutive if g_idx is None else g_idx.astype(np.int64)
+        sizes = np.bincount(g_idx, minlength=groups)
+        stride = _round_up(int(sizes.max()), min(RUNS))
+        if stride != group_size or not np.array_equal(g_idx, consecutive):
+            positions = _round_up((groups - 1) * stride + max(int(sizes[-1]), 1), TILE_K)
+            order = np.full(positions, k, np.int32)
+            inputs = np.argsort(g_idx, kind="stable")
+            gaps = np.arange(groups) * stride - (np.cumsum(sizes) - sizes)
+            order[np.arange(k) + gaps[g_idx[inputs]]] = inputs
+    padding = -n % TILE_N, _round_up(positions, TILE_K) - k
+    return Packing(Layout(bits, run_for(stride), scale_dtype), group_size, stride, padding), order
+
+
+@functools.partial(jax.jit, static_argnames=("packing", "in_features", "from_words"))
+def to_tiles(
+    source: jax.Array,
+    scales: jax.Array,
+    zeros: jax.Array,
+    order: jax.Array | None,
+    packing: Packing,
+    in_features: int,
+    from_words: bool,
+) -> jax.Array:
+    """Packs `source`: codes ``[out, in]``, or a bit stream of them for each row."""
+    layout = packing.layout
+    positions = in_features if order is None else len(order)
+    run_starts = np.arange(0, positions, layout.run)
+    group_of_run = np.minimum(run_starts // (packing.stride or positions), scales.shape[1] - 1)
+
+    def pack_block(*blocks: jax.Array) -> jax.Array:
+        source, scales, zeros = (block.reshape(-1, block.shape[-1]) for block in blocks)
+        codes = unpack_fields(source, layout.bits)[:, :in_features] if from_words else source
+        codes = sort_inputs(codes.astype(jnp.uint8), order)
+        return pack(codes, scales[:, group_of_run], zeros[:, group_of_run], layout)
+
+    by_tile = (
+        pad_to_multiple(matrix, TILE_N, axis=0).reshape(-1, TILE_N, matrix.shape[1])
+        for matrix in (source, scales, zeros)
+    )
+    return map_blocks(pack_block, *by_tile, most=_BLOCK_WEIGHTS // (TILE_N * positions))
+
+
+@functools.partial(jax.jit, static_argnames="packing")
+def from_tiles(
+    tiles: jax.Array, order: jax.Array | None, packing: Packing
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+    """Codes ``[out, in]``, scales and zero points ``[out, groups]``, and any group indices."""
+    n, k = packing.shape(tiles)
+    stride = packing.stride or k
+    first_runs = np.arange(count_groups(k, packing.group_size)) * stride // packing.layout.run
+
+    def codes_of(block: jax.Array) -> jax.Array:
+        codes = unpack(block, packing.layout)[0]
+        return restore_inputs(codes, order, k).reshape(len(block), TILE_N, k)
+
+    codes = map_blocks(codes_of, tiles, most=_BLOCK_WEIGHTS // (TILE_N * k)).reshape(-1, k)
+    _, scales, zeros = unpack(tiles, packing.layout)
+    g_idx = None if order is None else _positions(order, k) // stride
+    return codes[:n], scales[:n, first_runs], zeros[:n, first_runs], g_idx
+
+
+def sort_inputs(x: jax.Array, order: jax.Array | None) -> jax.Array:
+    """Moves the last axis from the inputs' order to the packed order."""
+    return x if order is None else jnp.take(x, order, axis=-1, mode="fill", fill_value=0)
+
+
+def restore_inputs(x: jax.Array, order: jax.Array | None, in_features: int) -> jax.Array:
+    """Moves the last axis from the packed order back to the inputs' order."""
+    if order is None:
+        return x[..., :in_features]
+    return jnp.take(x, _positions(order, in_features), axis=-1, mode="clip")
+
+
+def _positions(order: jax.Array, in_features: int) -> jax.Array:
+    """Where each input stands in the packed order."""
+    positions = jnp.arange(len(order), dtype=jnp.int32)
+    return jnp.zeros(in_features, jnp.int32).at[order].set(positions, mode="drop")
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

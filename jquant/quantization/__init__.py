@@ -1,0 +1,1 @@
+"""Choosing codes and scales for one dense matrix."""

@@ -1,0 +1,62 @@
+"""Little-endian bit streams along an array's last axis.
+
+Field ``i`` of a stream is bits ``i * bits`` to ``(i + 1) * bits - 1``, counted from the lowest bit
+of the first word. A field whose width does not divide the word's may straddle two words.
+"""
+
+import functools
+import math
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def pad_to_multiple(x: jax.Array, multiple: int, axis: int = -1) -> jax.Array:
+    """Appends zeros along `axis` until its length is a multiple of `multiple`."""
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % multiple)
+    return jnp.pad(x, widths) if widths[axis][1] else x
+
+
+def unpack_fields(words: jax.Array, bits: int, width: int = 32) -> jax.Array:
+    """The uint32 fields of a stream held in the low `width` bits of 32-bit words."""
+    words = lax.bitcast_convert_type(words, jnp.uint32)
+    period = math.lcm(bits, width)  # The pattern of fields repeats after this many bits.
+    runs = _split_last(words, period // width)
+    index, shift = np.divmod(np.arange(0, period, bits, dtype=np.uint32), np.uint32(width))
+    if period == width:
+        fields = runs >> shift
+    else:
+        fields = jnp.zeros((), jnp.uint32)
+        for i in range(period // width):
+            word = runs[..., i, None] & np.uint32(2**width - 1)
+            fields |= jnp.where(index == i, word >> shift, 0)
+            fields |= jnp.where(index == i - 1, word << (width - shift - 1) << 1, 0)
+    return _merge_last(fields & np.uint32(2**bits - 1))
+
+
+def pack_fields(fields: jax.Array, bits: int, width: int = 32) -> jax.Array:
+    """The inverse of `unpack_fields`. Each field must be below ``2**bits``."""
+    period = math.lcm(bits, width)
+    runs = _split_last(fields, period // bits).astype(jnp.uint32)
+
+    def word(start: int) -> jax.Array:
+        parts = []
+        for i in range(start // bits, -(-(start + width) // bits)):
+            offset = i * bits - start
+            parts.append(runs[..., i] << offset if offset >= 0 else runs[..., i] >> -offset)
+        return functools.reduce(operator.or_, parts) & np.uint32(2**width - 1)
+
+    return _merge_last(jnp.stack([word(start) for start in range(0, period, width)], axis=-1))
+
+
+def _split_last(x: jax.Array, size: int) -> jax.Array:
+    x = pad_to_multiple(x, size)
+    return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+
+
+def _merge_last(x: jax.Array) -> jax.Array:
+    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])

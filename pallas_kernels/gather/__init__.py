@@ -1,0 +1,1 @@
+"""Embedding lookups in bit-packed tables."""

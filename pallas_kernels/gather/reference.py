@@ -1,0 +1,51 @@
+"""What the two gathers compute, in plain jnp. An id out of range gives a row of NaN."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.bits import unpack_fields
+from pallas_kernels.gather.ids import resolve
+from pallas_kernels.gemm.layout import LANES, TILE_N, Layout, as_scales, row_codes
+from pallas_kernels.gemm.reference import apply_constants
+
+
+@functools.partial(jax.jit, static_argnames=("hidden", "bits"))
+def stored_rows(
+    ids: jax.Array, packed: jax.Array, scales: jax.Array, hidden: int, bits: int
+) -> jax.Array:
+    """Rows ``[len(ids), hidden]`` of a compressed-tensors table, in the scales' dtype."""
+    row, valid = resolve(ids, len(packed))
+    codes = unpack_fields(packed.at[row].get(mode="promise_in_bounds"), bits)[:, :hidden]
+    scale = jnp.where(valid[:, None], scales.at[row].get(mode="promise_in_bounds"), jnp.nan)
+    return apply_constants(codes, scale, jnp.int32(2 ** (bits - 1))).astype(scales.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "n", "dtype"))
+def tiled_rows(
+    ids: jax.Array, tiles: jax.Array, layout: Layout, n: int, dtype: DTypeLike
+) -> jax.Array:
+    """Rows of a weight ``[n, K]`` in the GEMM's layout; the result keeps the padding of K."""
+
+    def one_row(row: jax.Array, valid: jax.Array) -> jax.Array:
+        tile, row = row // TILE_N, row % TILE_N
+
+        def words(at: jax.Array, count: int) -> jax.Array:
+            return lax.dynamic_slice(tiles, (tile, jnp.int32(0), at), (1, tiles.shape[1], count))[0]
+
+        def constants(at: int, bits: int) -> jax.Array:
+            first_bit = row * layout.runs * bits
+            held = words(at + first_bit // 32, -(-layout.runs * bits // 32))
+            return unpack_fields(held >> (first_bit % 32).astype(jnp.uint32), bits)[
+                :, : layout.runs
+            ]
+
+        codes = row_codes(words(row * LANES * layout.bits, LANES * layout.bits), layout)
+        scales = as_scales(constants(layout.scales_at, layout.scale_bits), layout)
+        zeros = constants(layout.zeros_at, layout.zero_bits)
+        return apply_constants(codes, jnp.where(valid, scales, jnp.nan), zeros).reshape(-1)
+
+    return jax.vmap(one_row)(*resolve(ids, n)).astype(dtype)

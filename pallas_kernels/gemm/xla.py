@@ -1,0 +1,136 @@
+"""The jnp path of the dequant-GEMM: the reference's result, without holding the dense weight.
+
+XLA's CPU back end vectorizes only along the innermost axis of an elementwise loop. So on a CPU the
+codes stay in the order of the packed words, and the activations are permuted to match.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.bits import pack_fields, pad_to_multiple, unpack_fields
+from pallas_kernels.blocks import map_blocks
+from pallas_kernels.gemm import reference
+from pallas_kernels.gemm.layout import LANES, TILE_K, TILE_N, Layout, code_words, constants
+
+T = TypeVar("T")
+
+_FEW_ROWS = 8  # Up to here, dequantizing again for each row beats a matrix product.
+_CPU_BLOCK_BYTES = 8 << 20  # Temporaries of this size stay in a CPU's cache.
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "batch_invariant"))
+def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, batch_invariant: bool) -> jax.Array:
+    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N."""
+
+    def product(x: jax.Array) -> jax.Array:
+        return lax.platform_dependent(
+            pad_to_multiple(x, TILE_K),
+            tiles,
+            cpu=functools.partial(_on_cpu, layout=layout),
+            default=functools.partial(_on_accelerator, layout=layout),
+        ).astype(x.dtype)
+
+    if batch_invariant:  # Every row goes through the same program.
+        return lax.map(lambda row: product(row[None])[0], x)
+    return product(x)
+
+
+def _on_accelerator(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
+    weight = reference.dequantize(tiles, layout)
+    if len(x) <= _FEW_ROWS:  # XLA fuses all of this into one reduction.
+        return (x.astype(jnp.float32)[:, None] * weight).sum(-1)
+    # float16 cannot hold what a scale of another type may give.
+    dtype = jnp.float32 if x.dtype == jnp.float16 != jnp.dtype(layout.scale_dtype) else x.dtype
+    x, weight = x.astype(dtype), weight.astype(dtype)
+    return jnp.dot(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
+
+
+def _on_cpu(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
+    m, k = x.shape
+    bits = _field_bits(layout)
+    # [M, K tiles, word, field, lane, odd] -> [M, K tiles, field of a word, word of a row]
+    x = x.astype(jnp.float32).reshape(m, -1, bits, 16 // bits, LANES, 2).transpose(0, 1, 5, 3, 4, 2)
+    x = x.reshape(m, -1, 32 // bits, LANES * bits)
+    by_words = m <= _FEW_ROWS
+    tile_row_bytes = TILE_N * k * (m * bits // 8 or 1 if by_words else 4)
+    product = functools.partial(_sum_by_words if by_words else _dequantize_and_dot, x, layout)
+    y = map_blocks(product, tiles, most=_CPU_BLOCK_BYTES // tile_row_bytes, out_axis=1)
+    return y.reshape(m, -1)
+
+
+def _field_bits(layout: Layout) -> int:
+    """The narrowest field that holds a code, divides a word and keeps a word inside one run."""
+    return max(4 if layout.bits == 3 else layout.bits, layout.runs)
+
+
+def _whole_field_words(tiles: jax.Array, layout: Layout) -> jax.Array:
+    """The code words as int32 ``[N tiles, K tiles, 64, 4 * field bits]``, widened if need be."""
+    words, bits = code_words(tiles, layout), _field_bits(layout)
+    if bits != layout.bits:
+        lanes = words.reshape(*words.shape[:-1], LANES, layout.bits)
+        even, odd = (
+            pack_fields(unpack_fields(half, layout.bits, 16), bits, 16)
+            for half in (lanes, lanes >> 16)
+        )
+        words = _unfused(lambda: (even | odd << 16).reshape(*words.shape[:-1], -1), tiles)
+    return lax.bitcast_convert_type(words, jnp.int32)
+
+
+def _sum_by_words(x: jax.Array, layout: Layout, tiles: jax.Array) -> jax.Array:
+    """Sums ``x * code`` inside each word, then over each run, and only then applies the constants."""
+    bits, m = _field_bits(layout), len(x)
+    fields, mask = 32 // bits, 2**bits - 1
+    # A field that is masked but not shifted is too large by a power of two, which x takes back.
+    # The top field holds the sign bit, and is shifted.
+    weights = 2.0 ** -(bits * (np.arange(fields) % (fields - 1)))
+    scaled = (x * weights.astype(np.float32)[:, None])[:, None, :, :, None]
+
+    def sum_words() -> jax.Array:
+        words = _whole_field_words(tiles, layout)
+        codes = [words & (mask << bits * i) for i in range(fields - 1)]
+        codes.append(lax.shift_right_logical(words, np.int32(32 - bits)))
+        return _add(code.astype(jnp.float32) * scaled[:, :, :, i] for i, code in enumerate(codes))
+
+    sums = _unfused(sum_words, tiles)
+    sums = sums.reshape(*sums.shape[:-1], LANES, layout.runs, -1)
+    sums = _add(sums[..., lane, :, word] for lane, word in np.ndindex(LANES, sums.shape[-1]))
+    x_sums = x.reshape(m, 1, -1, 1, fields * LANES, layout.runs, bits // layout.runs).sum((4, 6))
+    scales, zeros = constants(tiles, layout)
+    terms = (sums - zeros.astype(jnp.float32) * x_sums) * scales.astype(jnp.float32)
+    return _add(terms[..., run] for run in range(layout.runs)).sum(2)
+
+
+def _dequantize_and_dot(x: jax.Array, layout: Layout, tiles: jax.Array) -> jax.Array:
+    bits = _field_bits(layout)
+
+    def by_word(constant: jax.Array) -> jax.Array:
+        constant = jnp.repeat(constant.astype(jnp.float32), bits // layout.runs, axis=-1)
+        return jnp.tile(constant, LANES).swapaxes(1, 2)[:, :, :, None]
+
+    scales, zeros = _unfused(lambda: tuple(map(by_word, constants(tiles, layout))), tiles)
+    words = _whole_field_words(tiles, layout).swapaxes(1, 2)[:, :, :, None]
+    codes = (words >> np.arange(0, 32, bits, dtype=np.int32)[:, None]) & (2**bits - 1)
+    weight = ((codes.astype(jnp.float32) - zeros) * scales).reshape(len(tiles) * TILE_N, -1)
+    y = jnp.dot(weight, x.reshape(len(x), -1).T, precision="highest")
+    return y.T.reshape(len(x), len(tiles), TILE_N)
+
+
+def _add(terms: Iterable[jax.Array]) -> jax.Array:
+    """An unrolled sum: on a CPU, XLA's reductions over a short axis are slow."""
+    return functools.reduce(operator.add, terms)
+
+
+def _unfused(compute: Callable[[], T], tiles: jax.Array) -> T:
+    """Runs `compute` as loops of its own: fused with its neighbours, it would not be vectorized.
+
+    jax 0.10 drops an optimization barrier before it fuses, but it keeps a conditional that depends
+    on data. Both branches are the same.
+    """
+    return lax.cond(tiles[0, 0, 0] > 0, compute, compute)
