@@ -1,0 +1,146 @@
+"""Which of a source's files hold the settings, the weights and the tokenizer."""
+
+import dataclasses
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+from jquant.checkpoint import limits
+from jquant.checkpoint.source import INDEX, OTHER_WEIGHTS, WEIGHTS, Source
+from jquant.formats import settings as read
+from jquant.formats.settings import Settings
+
+CONFIG = "config.json"
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+SETTINGS_KEYS = ("quantization_config", "compression_config")
+COMPANIONS = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+
+# AutoGPTQ's own repack cache, and LoRA adapters.
+_NEVER_THE_MODEL = ("autogptq_model", "adapter_model", ".")
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightFiles:
+    """The safetensors files of a checkpoint.
+
+    Attributes:
+        shards: The files' names.
+        index: The name of the index, if there is one.
+        weight_map: The shard of each tensor, by the index.
+        guessed: Whether the file has no expected name, and was taken for being the only one.
+    """
+
+    shards: list[str]
+    index: str | None = None
+    weight_map: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    guessed: bool = False
+
+
+def find_settings(
+    config: Mapping[str, Any], files: Mapping[str, bytes]
+) -> tuple[str, Settings] | None:
+    """The quantization settings and the name of their file; None for a dense checkpoint."""
+    key = next((key for key in SETTINGS_KEYS if config.get(key)), SETTINGS_KEYS[0])
+    embedded = read.table(config, key) or read.table(read.table(config, "text_config"), key)
+    for name in SETTINGS_FILES:
+        if name in files and (settings := limits.parse_object(name, files[name])):
+            if "quant_method" not in settings and "quant_method" in embedded:
+                settings["quant_method"] = embedded["quant_method"]
+            return name, settings
+    if "quantization" in config and embedded and "quant_method" not in embedded:
+        raise read.unsupported("MLX's quantization")
+    return (CONFIG, embedded) if embedded else None
+
+
+def expected_names(settings: Settings) -> list[str]:
+    """The names that weights may have under these settings, in the order that they are tried."""
+    bases = ["model"]
+    if settings:
+        bits, size = read.integer(settings, "bits", "w_bit") or 4, read.group_size(settings)
+        bases[:0] = [f"gptq_model-{bits}bit-{g}g" for g in ([size] if size else [-1, 128])]
+    if isinstance(base := settings.get("model_file_base_name"), str):
+        bases.insert(0, base.removesuffix(WEIGHTS))
+    return [base + suffix for base in bases for suffix in (INDEX, WEIGHTS)]
+
+
+def find_weights(source: Source, settings: Settings) -> WeightFiles:
+    names = source.names
+    name = source.chosen or next((n for n in expected_names(settings) if n in names), None)
+    guessed = name is None
+    name = name or _only_candidate(source)
+    if not name.endswith(INDEX):
+        return WeightFiles([name], guessed=guessed)
+    weight_map = read_index(source, name)
+    first_tensors = {shard: tensor for tensor, shard in reversed(weight_map.items())}
+    for shard, tensor in first_tensors.items():
+        if not source.has(shard):
+            raise FileNotFoundError(
+                f"{source.describe(name)} puts tensor {tensor!r} in {shard!r}, which is missing "
+                f"from {source.label}."
+            )
+    return WeightFiles(sorted(first_tensors), name, weight_map, guessed)
+
+
+def read_index(source: Source, name: str) -> dict[str, str]:
+    """An index's ``weight_map``. Every shard is a safetensors file within the source."""
+    label = source.describe(name)
+    weight_map = limits.parse_object(label, source.read(name, limits.HEADER_BYTES)).get(
+        "weight_map"
+    )
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ValueError(f"{label} must have a weight_map that names each tensor's file.")
+    cleaned: dict[str, str] = {}
+    for tensor, shard in weight_map.items():
+        if isinstance(shard, str) and shard in cleaned:
+            continue
+        path = pathlib.PureWindowsPath(str(shard))  # It knows both separators, and drives.
+        if (
+            path.anchor
+            or ".." in path.parts
+            or path.suffix != WEIGHTS
+            or not isinstance(shard, str)
+        ):
+            raise ValueError(
+                f"{label} puts tensor {tensor!r} in {shard!r}; a shard must be a .safetensors file "
+                "that is not outside the checkpoint's folder."
+            )
+        cleaned[shard] = path.as_posix()
+    return {tensor: cleaned[shard] for tensor, shard in weight_map.items()}
+
+
+def _only_candidate(source: Source) -> str:
+    names = sorted(n for n in source.names if "/" not in n and not n.startswith(_NEVER_THE_MODEL))
+    candidates = [n for n in names if n.endswith(INDEX)] or [
+        n for n in names if n.endswith(WEIGHTS)
+    ]
+    others = [n for n in names if n.endswith(OTHER_WEIGHTS) and n != "training_args.bin"]
+    if len(candidates) == 1 and not others and "-of-" not in candidates[0]:
+        return candidates[0]
+    message = f"{source.label} has no model.safetensors or model.safetensors.index.json."
+    if others:
+        message += (
+            f" It has {_listed(others)}, but jquant reads only safetensors and never opens a "
+            "pickle: convert the weights to safetensors first."
+        )
+    if candidates:
+        message += f" To load one of {_listed(candidates)}, give the path of that file."
+    raise (ValueError if others or candidates else FileNotFoundError)(message)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

@@ -1,0 +1,292 @@
+"""Loading a checkpoint, whole or a step at a time."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import pathlib
+import types
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jquant.array import QuantizedArray
+from jquant.checkpoint import cache as repack_cache
+from jquant.checkpoint import discovery, limits, progress, tensor_file
+from jquant.checkpoint.container import Checkpoint
+from jquant.checkpoint.discovery import CONFIG, SETTINGS_FILES, WeightFiles
+from jquant.checkpoint.source import Source, SourceLike, local_path, open_local
+from jquant.formats import registry
+from jquant.formats.base import CheckpointWarning, Format
+from jquant.formats.module import Module, StoredTensor
+from jquant.formats.native import Native
+
+Weight = QuantizedArray | jax.Array
+
+
+def load(source: SourceLike, *, revision: str | None = None, cache: bool = True) -> Checkpoint:
+    """Loads a dense or quantized safetensors checkpoint.
+
+    Args:
+        source: A Hub id, a folder or a ``.safetensors`` file.
+        revision: A branch, tag or commit of a Hub repository.
+        cache: Whether to keep the repacked weights, at `cache_path`, and use them next time.
+
+    Returns:
+        The tensors by PyTorch name, with each quantized module under ``"<path>.weight"``.
+    """
+    while True:
+        with contextlib.suppress(_Replaced):  # A save has just finished: read what it wrote.
+            return Reader(source, revision=revision).load(cache=cache)
+
+
+def cache_path(source: SourceLike, *, revision: str | None = None) -> pathlib.Path:
+    """The file that holds the repacked weights of `source` as it is now, once it has been loaded.
+
+    No weights are read or downloaded. Dense checkpoints and the jquant format need no repacking, so
+    their file never comes to exist.
+    """
+    return Reader(source, revision=revision).cache_path()
+
+
+def place(name: str, value: QuantizedArray | np.ndarray) -> Weight:
+    """Puts a loaded tensor on its device."""
+    placed: Weight = value if isinstance(value, QuantizedArray) else jax.device_put(value)
+    return placed
+
+
+class _Replaced(OSError):
+    """The checkpoint was saved over between two steps of a `Reader`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """A checkpoint's open files.
+
+    Attributes:
+        format: None if the checkpoint has no quantization settings.
+        entries: Its quantized modules and dense tensors, checked but not read.
+        files: The safetensors files.
+        cache_path: Its entry in the repack cache; None if there is nothing to repack.
+    """
+
+    format: Format | None
+    entries: dict[str, Module | StoredTensor]
+    files: WeightFiles
+    cache_path: pathlib.Path | None
+
+
+class Reader:
+    """A checkpoint whose settings have been read and checked, and whose weights have not.
+
+    Attributes:
+        source: Where its files are.
+        config: ``config.json``; empty if there is none.
+        format: The format that the settings describe; None if there are no settings.
+    """
+
+    def __init__(self, source: SourceLike, *, revision: str | None = None) -> None:
+        self.source = _open_source(source, revision)
+        with self.source.steady():
+            self._configs = self._read_configs()
+        parsed = {
+            name: limits.parse_object(self.source.describe(name), content)
+            for name, content in self._configs.items()
+        }
+        self.config: dict[str, Any] = parsed.get(CONFIG, {})
+        self.format: Format | None = None
+        file = CONFIG
+        try:
+            if found := discovery.find_settings(self.config, self._configs):
+                file, settings = found
+                self.format = registry.identify(settings)
+        except ValueError as error:
+            raise ValueError(f"{self.source.describe(file)}: {error}") from None
+
+    @functools.cached_property
+    def files(self) -> Mapping[str, bytes]:
+        """The companion files: the tokenizer's, and so on."""
+        with self.source.steady():
+            present = self.source.names
+            files = {
+                name: self.source.read(name, limits.COMPANION_BYTES)
+                for name in discovery.COMPANIONS
+                if name in present
+            }
+        settings = {name: content for name, content in self._configs.items() if name != CONFIG}
+        return types.MappingProxyType(files | settings)
+
+    def cache_path(self) -> pathlib.Path:
+        with self.source.steady():
+            return self._cache_path(self._find_weights())
+
+    def tensors(self) -> Iterator[tuple[str, Weight]]:
+        """Reads the tensors one at a time, and keeps none of them. The cache is not used."""
+        with self.open() as contents:
+            yield from _read_entries(contents, contents.entries)
+            _warn(contents.format.doubts if contents.format else {})
+
+    def load(self, cache: bool = True) -> Checkpoint:
+        """Reads every tensor."""
+        with contextlib.ExitStack() as stack:
+            with self.source.steady():
+                contents, files = stack.enter_context(self.open()), self.files
+            entry = contents.cache_path if cache and repack_cache.is_enabled() else None
+            doubts = contents.format.doubts if contents.format else {}
+            cached = _read_cached(entry, contents, doubts) if entry else {}
+            rest = {name: e for name, e in contents.entries.items() if name not in cached}
+            tensors = cached | dict(_read_entries(contents, rest))
+        if entry and not cached and self._is_current(entry):
+            repacked = {name: w for name, w in tensors.items() if isinstance(w, QuantizedArray)}
+            repack_cache.write(entry, repacked, doubts)
+        _warn(doubts)
+        return Checkpoint(tensors, self.config, files)
+
+    @contextlib.contextmanager
+    def open(self, headers_only: bool = False) -> Iterator[Contents]:
+        """Opens the weights and checks their headers. With `headers_only`, none is downloaded."""
+        with contextlib.ExitStack() as stack:
+            with self.source.steady():
+                if self._read_configs() != self._configs:
+                    raise _Replaced(f"{self.source.label} changed while it was read: try again.")
+                files = self._find_weights()
+                repacks = not isinstance(self.format, Native | None)
+                entry = self._cache_path(files) if repacks else None
+                opened = self.source.open(files.shards, headers_only)
+            for file in opened:
+                stack.callback(file.close)
+            headers = dict(zip(files.shards, map(tensor_file.read_header, opened), strict=True))
+            tensors = self._merge(files, headers)
+            if not headers_only:
+                for tensor in tensors.values():
+                    tensor.check_present()
+            format = self.format or _format_in_header(headers[files.shards[0]])
+            entries = registry.group(tensors, format)
+            quantized = any(isinstance(value, Module) for value in entries.values())
+            if files.guessed and format and not quantized:
+                raise FileNotFoundError(
+                    f"{self.source.label} has no model.safetensors, and {files.shards[0]} holds "
+                    f"no {format.name} weights."
+                )
+            yield Contents(format, entries, files, entry if quantized else None)
+
+    def _read_configs(self) -> dict[str, bytes]:
+        present = self.source.names
+        names = [CONFIG] * (CONFIG in present) + [n for n in SETTINGS_FILES if n in present][:1]
+        return {name: self.source.read(name, limits.CONFIG_BYTES) for name in names}
+
+    def _find_weights(self) -> WeightFiles:
+        return discovery.find_weights(self.source, self.format.settings if self.format else {})
+
+    def _cache_path(self, files: WeightFiles) -> pathlib.Path:
+        names = files.shards + ([files.index] if files.index else [])
+        configs = {name: hashlib.sha256(text).hexdigest() for name, text in self._configs.items()}
+        contents = [names, self.source.version(names), configs]
+        return repack_cache.entry_path(self.source.identity, contents)
+
+    def _is_current(self, entry: pathlib.Path) -> bool:
+        """Whether the files are still those that `entry` was named for."""
+        try:
+            return self.cache_path() == entry
+        except (OSError, ValueError):
+            return False
+
+    def _merge(
+        self, files: WeightFiles, headers: Mapping[str, tensor_file.Header]
+    ) -> dict[str, tensor_file.Tensor]:
+        """The tensors of all shards. Where two hold one name, the index decides."""
+        tensors = {name: t for header in headers.values() for name, t in header.tensors.items()}
+        for name, shard in files.weight_map.items():
+            if name not in headers[shard].tensors:
+                raise ValueError(
+                    f"{self.source.describe(shard)}: tensor {name!r} is missing, though "
+                    f"{files.index} puts it there."
+                )
+            tensors[name] = headers[shard].tensors[name]
+        return tensors
+
+
+def stored_bytes(entry: Module | StoredTensor) -> int:
+    """The size of a module or tensor in its files."""
+    return (
+        sum(t.nbytes for t in entry.parts.values()) if isinstance(entry, Module) else entry.nbytes
+    )
+
+
+def _open_source(source: SourceLike, revision: str | None) -> Source:
+    if not isinstance(revision, str | None):
+        raise TypeError(f"revision must be a branch, tag or commit, as a string; got {revision!r}.")
+    if (path := local_path(source)) is None:
+        from jquant.checkpoint.hub import Repository  # Its HTTP client is slow to import.
+
+        return Repository(str(source), revision)
+    if revision is not None:
+        raise ValueError(f"revision={revision!r} applies to a Hub id, but {path} is a local path.")
+    return open_local(path)
+
+
+def _format_in_header(header: tensor_file.Header) -> Format | None:
+    """The format of a file that has lost its settings: AutoGPTQ and jquant keep a copy inside."""
+    if any(name.endswith(Native.parts[0]) for name in header.tensors):
+        return Native.for_weights({}, None)
+    if "auto_gptq_version" not in header.metadata:
+        return None
+    ours = {key: value for key, value in header.metadata.items() if key.startswith("gptq_")}
+    return registry.identify({key.removeprefix("gptq_"): value for key, value in ours.items()})
+
+
+def _read_cached(
+    entry: pathlib.Path, contents: Contents, doubts: dict[str, str]
+) -> dict[str, Weight]:
+    """Every quantized weight, or none if the entry cannot be used."""
+    sizes = {n: stored_bytes(e) for n, e in contents.entries.items() if isinstance(e, Module)}
+    weights = {}
+    try:
+        with progress.bar("Loading repacked weights", sum(sizes.values())) as bar:
+            for name, w in repack_cache.read(entry, sizes, doubts):
+                weights[name] = place(name, w)
+                bar.update(sizes[name])
+    except repack_cache.UnusableEntry:
+        return {}
+    return weights
+
+
+def _read_entries(
+    contents: Contents, entries: Mapping[str, Module | StoredTensor]
+) -> Iterator[tuple[str, Weight]]:
+    with progress.bar("Loading weights", sum(map(stored_bytes, entries.values()))) as bar:
+        for name, entry in entries.items():
+            # Waiting keeps reads from running ahead of the device and piling up in memory.
+            yield (
+                name,
+                jax.block_until_ready(place(name, _read_entry(name, entry, contents.format))),
+            )
+            bar.update(stored_bytes(entry))
+
+
+def _read_entry(
+    name: str, entry: Module | StoredTensor, format: Format | None
+) -> QuantizedArray | np.ndarray:
+    if isinstance(entry, Module):
+        assert format is not None
+        return format.decode(entry)
+    array = entry.read()
+    narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
+    if (
+        narrowed != array.dtype
+        and array.dtype.kind in "iu"
+        and (array.astype(narrowed) != array).any()
+    ):
+        raise ValueError(
+            f"{entry.file}: tensor {name!r} has values that do not fit {narrowed}. Set "
+            "JAX_ENABLE_X64=1 to load it."
+        )
+    return array
+
+
+def _warn(doubts: Mapping[str, str]) -> None:
+    for message in doubts.values():
+        warnings.warn(message, CheckpointWarning, stacklevel=4)

@@ -1,0 +1,184 @@
+"""Reading and writing safetensors files.
+
+Headers are parsed here, so that they can be checked against limits and read from afar without the
+data. Data is read into aligned memory, which JAX adopts on a CPU with no second copy.
+"""
+
+import dataclasses
+import math
+import os
+import pathlib
+import reprlib
+from collections.abc import Mapping
+from typing import Any, BinaryIO, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jquant.checkpoint import limits
+
+_ALIGNMENT = 64  # What XLA asks of a host buffer.
+
+DTYPES = {
+    code: jnp.dtype(name)
+    for code, name in {
+        "BOOL": "bool",
+        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+        "BF16": "bfloat16",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E5M2": "float8_e5m2",
+        "C64": "complex64",
+    }.items()
+}
+
+
+class Bytes(Protocol):
+    """A file that can be read at any offset."""
+
+    label: str
+    size: int
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fills some of `buffer` and says how much: 0 at the end of the file."""
+
+    def close(self) -> None: ...
+
+
+class LocalBytes:
+    """An open file. It stays the same file if its name is given to another."""
+
+    def __init__(self, path: pathlib.Path, label: str | None = None) -> None:
+        self.label = label or str(path)
+        self._file: BinaryIO = open(path, "rb", buffering=0)  # noqa: SIM115
+        self.size = os.fstat(self._file.fileno()).st_size
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        self._file.seek(offset)
+        return int(self._file.readinto(buffer))  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A tensor that has not been read yet."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    note: str | None
+    offset: int
+    source: Bytes
+
+    @property
+    def file(self) -> str:
+        return self.source.label
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def check_present(self) -> None:
+        if (end := self.offset + self.nbytes) > self.source.size:
+            raise ValueError(
+                f"{self.file} is truncated: tensor {self.name!r} ends at byte {end:,}, but the "
+                f"file has {self.source.size:,}. Download or copy it again."
+            )
+
+    def read(self) -> np.ndarray:
+        data = _read(self.source, self.offset, self.nbytes, f"tensor {self.name!r}")
+        return data.view(self.dtype).reshape(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    tensors: dict[str, Tensor]  # In the file's order.
+    metadata: dict[str, str]
+
+
+def read_header(source: Bytes) -> Header:
+    """Parses and checks a header. Whether the data is all there is left to `check_present`."""
+    label = f"The header of {source.label}"
+    start = _read(source, 0, 8, "the header").tobytes()
+    if limits.is_lfs_pointer(start):
+        raise ValueError(f"{source.label} is a Git LFS pointer, not weights: run `git lfs pull`.")
+    length = int.from_bytes(start, "little")
+    if length > limits.HEADER_BYTES:
+        raise ValueError(
+            f"{source.label} is not a safetensors file, or its header is too large: it claims "
+            f"{length:,} bytes, where the limit is {limits.HEADER_BYTES:,}."
+        )
+    entries = limits.parse_object(label, _read(source, 8, length, "the header").tobytes())
+    metadata = entries.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise ValueError(f"{label} has metadata that is not a table of strings.")
+    tensors = [
+        _parse_entry(name, entry, metadata.get(name), 8 + length, source)
+        for name, entry in entries.items()
+    ]
+    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
+    end = 8 + length
+    for tensor in tensors:
+        if tensor.offset < end:
+            raise ValueError(f"{source.label}: tensor {tensor.name!r} overlaps the one before it.")
+        end = tensor.offset + tensor.nbytes
+    return Header({tensor.name: tensor for tensor in tensors}, metadata)
+
+
+def write(path: pathlib.Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    host = {name: to_host(array) for name, array in arrays.items()}
+    path.touch()
+    mode = path.stat().st_mode  # The library's own files are private, whatever the umask.
+    try:
+        safetensors.numpy.save_file(host, path, dict(metadata))
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Could not write {path.name}: {error}") from None
+    path.chmod(mode)
+
+
+def to_host(array: Any) -> np.ndarray:
+    """An array in contiguous host memory."""
+    if isinstance(array, jax.Array) and any(d.platform != "cpu" for d in array.devices()):
+        array = array.copy()  # JAX would keep the host copy for as long as the original lives.
+    return np.asarray(array, order="C")
+
+
+def _parse_entry(name: str, entry: Any, note: str | None, data_at: int, source: Bytes) -> Tensor:
+    def error(problem: str) -> ValueError:
+        return ValueError(f"{source.label}: tensor {name!r} {problem}.")
+
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
+            start >= 0 and all(type(size) is int and size >= 0 for size in shape)
+        ):
+            pass
+        case _:
+            raise error(f"has a malformed entry in the header: {reprlib.repr(entry)}")
+    if code not in DTYPES:
+        raise error(f"has the dtype {code!r}; the supported ones are {', '.join(DTYPES)}")
+    if len(shape) > limits.TENSOR_RANK or math.prod(size or 1 for size in shape) >= 2**56:
+        raise error(f"claims an impossible shape, {reprlib.repr(shape)}")
+    tensor = Tensor(name, DTYPES[code], tuple(shape), note, data_at + start, source)
+    if tensor.nbytes != end - start:
+        raise error(f"is {code} {shape}, or {tensor.nbytes:,} bytes, but is given {end - start:,}")
+    return tensor
+
+
+def _read(source: Bytes, offset: int, size: int, what: str) -> np.ndarray:
+    truncated = f"{source.label} is truncated: it ends inside {what}. Download or copy it again."
+    if offset + size > source.size:
+        raise ValueError(truncated)
+    padded = np.empty(size + _ALIGNMENT, np.uint8)
+    data = padded[-padded.ctypes.data % _ALIGNMENT :][:size]
+    done = 0
+    while done < size:
+        if not (count := source.read_into(data.data[done:], offset + done)):
+            raise ValueError(truncated)
+        done += count
+    return data

@@ -1,0 +1,227 @@
+"""Saving a checkpoint."""
+
+import contextlib
+import json
+import os
+import pathlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jquant.array import QuantizedArray
+from jquant.checkpoint import atomic, discovery, limits, progress, tensor_file
+from jquant.checkpoint.container import Checkpoint
+from jquant.checkpoint.discovery import CONFIG, SETTINGS_FILES, SETTINGS_KEYS
+from jquant.checkpoint.source import INDEX, WEIGHTS, Folder, SourceLike
+from jquant.formats import registry
+from jquant.formats import settings as read
+from jquant.formats.base import Format
+from jquant.formats.module import join
+from jquant.formats.native import Native
+
+SHARD_BYTES = 5 * 10**9
+
+_SHARD_NAME = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+
+
+class _Shard(NamedTuple):
+    arrays: dict[str, Any]
+    metadata: dict[str, str]
+
+
+def save(
+    checkpoint: Mapping[str, Any],
+    folder: SourceLike,
+    *,
+    format: str = "jquant",
+    max_shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Saves weights, with a `Checkpoint`'s config and companion files. No weight changes.
+
+    The save is atomic: if it fails or is interrupted, `folder` holds the checkpoint that it held
+    before, or the new one, whole. Files in `folder` that belong to neither are left alone.
+
+    Args:
+        checkpoint: A `Checkpoint`, or any mapping from names to arrays and `QuantizedArray`.
+        folder: Where to save; it is created if need be.
+        format: "jquant" (ready for the kernels), "gptq", "gptq_v2", "awq", "marlin" or
+            "compressed-tensors".
+        max_shard_bytes: The size past which the weights are split among several files.
+
+    Raises:
+        ValueError: If the format cannot hold the weights exactly. The message says why.
+    """
+    path = check_destination(folder, format)
+    if not isinstance(max_shard_bytes, int) or max_shard_bytes < 1:
+        raise ValueError(f"max_shard_bytes must be a positive integer; got {max_shard_bytes!r}.")
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = Checkpoint(checkpoint)
+    _check_tensors(checkpoint)
+    writer = _choose_writer(checkpoint, format)
+    files = _small_files(checkpoint, checkpoint.config or _existing_config(path), writer)
+    with atomic.replacing(path, lambda: _old_files(path, files)) as staged:
+        for name, content in files.items():
+            (staged / name).write_bytes(content)
+        _write_weights(staged, _shards(checkpoint, writer, max_shard_bytes))
+
+
+def check_destination(folder: SourceLike, format: str) -> pathlib.Path:
+    """Checks what can be checked before there are weights to save, and returns the folder."""
+    if not isinstance(format, str) or format.lower() not in registry.FORMATS:
+        raise ValueError(f"format must be one of {', '.join(registry.FORMATS)}; got {format!r}.")
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder must be a path; got {type(folder).__name__}.")
+    if not os.fspath(folder):
+        raise ValueError("folder is an empty string: give '.' for the working directory.")
+    path = pathlib.Path(os.path.expanduser(folder)).resolve()
+    existing = next(parent for parent in (path, *path.parents) if parent.exists())
+    if not existing.is_dir():
+        raise NotADirectoryError(f"Cannot save to {folder}: {existing} is a file, not a folder.")
+    if not os.access(existing, os.W_OK):
+        raise PermissionError(f"Cannot save to {folder}: {existing} is not writable.")
+    return path
+
+
+def _check_tensors(tensors: Mapping[str, Any]) -> None:
+    if not tensors:
+        raise ValueError("There are no tensors to save.")
+    for name, value in tensors.items():
+        if not isinstance(value, QuantizedArray | jax.Array | np.ndarray | np.generic):
+            raise TypeError(
+                f"{name!r} must be an array or a QuantizedArray; got {type(value).__name__}."
+            )
+        if value.dtype not in tensor_file.DTYPES.values():
+            raise TypeError(f"{name!r} has the dtype {value.dtype}, which cannot be saved.")
+        if name == "__metadata__":
+            raise ValueError(f"safetensors reserves the name {name!r}: rename that tensor.")
+
+
+def _choose_writer(checkpoint: Checkpoint, format: str) -> Format | None:
+    """The format with settings that fit the weights; None if all of them are dense."""
+    kind = registry.FORMATS[format.lower()]
+    dense = [name for name, value in checkpoint.items() if not isinstance(value, QuantizedArray)]
+    if len(dense) < len(checkpoint):
+        writer = kind.for_weights(checkpoint, _origin(checkpoint))
+    elif kind is Native:
+        writer = None
+    else:
+        raise ValueError(
+            f"No weight is quantized, so there is nothing to save as {format}. Quantize the "
+            "weights first (`jquant quantize`), or save them as they are in the jquant format."
+        )
+    for name in dense:
+        if registry.is_reserved(name, checkpoint[name], writer):
+            raise ValueError(
+                f"The dense tensor {name!r} would be read back as part of a quantized module: "
+                "rename it."
+            )
+    return writer
+
+
+def _origin(checkpoint: Checkpoint) -> Format | None:
+    """The format that the weights had before jquant held them, if the checkpoint says."""
+    try:
+        found = discovery.find_settings(checkpoint.config, checkpoint.files)
+        origin = registry.identify(found[1]) if found else None
+        if isinstance(origin, Native):
+            earlier = read.table(origin.settings, "origin")
+            return registry.identify(earlier) if earlier else None
+    except ValueError:  # Settings that no longer describe anything are about to be replaced.
+        return None
+    return origin
+
+
+def _existing_config(folder: pathlib.Path) -> dict[str, Any]:
+    """The config in `folder`, which weights that bring none of their own must not wipe out."""
+    if not folder.is_dir() or not (source := Folder(folder)).has(CONFIG):
+        return {}
+    return limits.parse_object(source.describe(CONFIG), source.read(CONFIG, limits.CONFIG_BYTES))
+
+
+def _small_files(
+    checkpoint: Checkpoint, config: Mapping[str, Any], writer: Format | None
+) -> dict[str, bytes]:
+    files = {n: text for n, text in checkpoint.files.items() if n not in (CONFIG, *SETTINGS_FILES)}
+    for name in files:
+        if not re.fullmatch(r"[^./\\][^/\\]*", name) or name.endswith((WEIGHTS, INDEX)):
+            raise ValueError(f"A companion file needs a plain name of its own; got {name!r}.")
+    config = _without_settings(config)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _without_settings(config["text_config"])
+    if writer is not None:
+        config[SETTINGS_KEYS[0]] = writer.settings
+        files[SETTINGS_FILES[0]] = _json(writer.settings)
+    return files | {CONFIG: _json(config)}
+
+
+def _without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in SETTINGS_KEYS}
+
+
+def _shards(tensors: Mapping[str, Any], writer: Format | None, limit: int) -> Iterator[_Shard]:
+    """Encodes the tensors a shard at a time. A module is never split."""
+    shard, size = _Shard({}, {"format": "pt"}), 0  # transformers asks for that mark.
+    with progress.bar("Saving weights", sum(value.nbytes for value in tensors.values())) as bar:
+        for name, value in tensors.items():
+            arrays, notes = {name: value}, {}
+            if writer is not None and isinstance(value, QuantizedArray):
+                path = writer.module_path(name)
+                parts = writer.encode(path, value).items()
+                arrays = {join(path, part): tensor_file.to_host(array) for part, array in parts}
+                notes = writer.notes(path, value)
+            added = sum(array.nbytes for array in arrays.values())
+            if shard.arrays and size + added > limit:
+                yield shard
+                shard, size = _Shard({}, {"format": "pt"}), 0
+            shard.arrays.update(arrays)
+            shard.metadata.update(notes)
+            size += added
+            bar.update(value.nbytes)
+        yield shard
+
+
+def _write_weights(folder: pathlib.Path, shards: Iterator[_Shard]) -> None:
+    names: list[list[str]] = []
+    total = 0
+    for arrays, metadata in shards:
+        tensor_file.write(folder / f"{len(names)}{WEIGHTS}", arrays, metadata)
+        names.append(list(arrays))
+        total += sum(array.nbytes for array in arrays.values())
+        arrays.clear()  # Before the next shard is encoded.
+    if len(names) == 1:
+        (folder / f"0{WEIGHTS}").rename(folder / f"model{WEIGHTS}")
+        return
+    weight_map = {}
+    for i, tensors in enumerate(names):
+        shard = f"model-{i + 1:05}-of-{len(names):05}{WEIGHTS}"
+        (folder / f"{i}{WEIGHTS}").rename(folder / shard)
+        weight_map |= dict.fromkeys(tensors, shard)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / f"model{INDEX}").write_bytes(_json(index))
+
+
+def _old_files(folder: pathlib.Path, new: Mapping[str, bytes]) -> set[str]:
+    """The files of the checkpoint in `folder`, and any that would be found before the new ones."""
+    source = Folder(folder)
+    present = set(source.names)
+    expected = discovery.expected_names({})
+    with contextlib.suppress(OSError, ValueError):  # The old checkpoint may be damaged.
+        configs = {n: source.read(n, limits.CONFIG_BYTES) for n in SETTINGS_FILES if n in present}
+        found = discovery.find_settings(_existing_config(folder), configs)
+        expected += [
+            n for n in discovery.expected_names(found[1] if found else {}) if n in present
+        ][:1]
+    old = {name for name in present if name in expected or _SHARD_NAME.fullmatch(name)}
+    for index in [name for name in old if name.endswith(INDEX)]:
+        with contextlib.suppress(OSError, ValueError):
+            old.update(discovery.read_index(source, index).values())
+    if old and any(name.startswith("tokenizer") for name in new):  # Never mix two tokenizers.
+        old.update(discovery.COMPANIONS)
+    return present & (old | set(SETTINGS_FILES))
+
+
+def _json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()

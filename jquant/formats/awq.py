@@ -1,0 +1,121 @@
+"""AWQ's GEMM layout, as AutoAWQ writes it: 4-bit codes packed along the outputs.
+
+    qweight  int32    [K, N / 8]
+    qzeros   int32    [groups, N / 8]
+    scales   float16  [groups, N]
+
+The nibbles of a word, from the lowest, belong to outputs 0, 2, 4, 6, 1, 3, 5, 7 of its eight.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from jquant.array import QuantizedArray
+from jquant.formats import bitstream
+from jquant.formats import settings as read
+from jquant.formats.base import Format
+from jquant.formats.module import SCALES, WORDS, Geometry, Module
+from jquant.formats.settings import Settings
+from jquant.formats.survey import HEAD, Traits, host_codes, is_embedding, survey
+from jquant.packing import count_groups
+
+_OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
+
+
+class Awq(Format):
+    name = "awq"
+    parts = ("qweight", "qzeros", "scales")
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        for key in "version", "format", "checkpoint_format":
+            if (layout := read.word(settings, key, default="gemm")) != "gemm":
+                raise read.unsupported(f"AWQ's {layout!r} layout")
+        if read.word(settings, "backend") == "llm-awq":
+            raise read.unsupported("AWQ's 'llm-awq' layout")
+        if (bits := read.bits(settings)) not in (None, 4):
+            raise read.unsupported(f"AWQ with {bits} bits, not 4,")
+        size = read.group_size(settings) or 128
+        self._group_size = None if size == -1 else size
+
+    def describe(self, module: Module) -> Geometry:
+        k, words = module.require("qweight", WORDS, None, None)
+        groups = count_groups(k, self._group_size)
+        shapes = [
+            module.require("qzeros", WORDS, None, None),
+            module.require("scales", SCALES, None, None),
+        ]
+        if shapes != [(groups, words), (groups, 8 * words)] or k % (self._group_size or k):
+            raise module.mismatch(
+                "qweight",
+                f"AWQ with group size {self._group_size or -1}, which divides K: qweight [K, N/8], "
+                "qzeros [groups, N/8] and scales [groups, N]",
+            )
+        return Geometry(8 * words, k, 4, self._group_size)
+
+    def decode(self, module: Module) -> QuantizedArray:
+        self.describe(module)
+        return QuantizedArray.from_codes(
+            _unpack(module.read("qweight")),
+            module.read("scales").T,
+            _unpack(module.read("qzeros")),
+            bits=4,
+            group_size=self._group_size,
+        )
+
+    @classmethod
+    def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
+        found = survey(tensors, cls.name)
+        for traits in found.quantized:
+            _check_fit(traits)
+        group_size = found.shared_group_size(cls.name)
+        if all(traits.groups == 1 for traits in found.quantized) and any(
+            traits.k != group_size for traits in found.quantized
+        ):
+            group_size = -1
+        for traits in found.quantized:
+            divides = traits.k % group_size == 0
+            traits.demand(divides, cls.name, f"the group size {group_size} to divide the inputs")
+        return cls(
+            {
+                "quant_method": "awq",
+                "version": "gemm",
+                "bits": 4,
+                "group_size": group_size,
+                "zero_point": True,
+                "modules_to_not_convert": [path for path in found.dense if path != HEAD] or None,
+            }
+        )
+
+    def encode(self, path: str, w: QuantizedArray) -> dict[str, Any]:
+        codes, scales, zeros, _ = host_codes(w)
+        return {
+            "qweight": _pack(codes),
+            "qzeros": _pack(zeros),
+            "scales": scales.T.astype(np.float16),
+        }
+
+
+def _unpack(words: np.ndarray) -> np.ndarray:
+    """Words ``[columns, N / 8]`` as fields ``[N, columns]``."""
+    by_output = np.ascontiguousarray(words.T).view(np.uint32)
+    fields = np.empty((len(by_output), 8, len(words)), np.uint8)
+    for nibble, output in enumerate(_OUTPUT_OF_NIBBLE):
+        fields[:, output] = (by_output >> 4 * nibble) & 15
+    return fields.reshape(-1, len(words))
+
+
+def _pack(fields: np.ndarray) -> np.ndarray:
+    by_word = fields.reshape(-1, 8, fields.shape[1])[:, _OUTPUT_OF_NIBBLE].swapaxes(1, 2)
+    return bitstream.pack(by_word, 4)[..., 0].T
+
+
+def _check_fit(traits: Traits) -> None:
+    traits.demand(traits.bits == 4, "awq", f"4 bits; got {traits.bits}")
+    traits.demand(not traits.act_order, "awq", "consecutive groups, with no act-order (desc_act)")
+    traits.demand(traits.n % 8 == 0, "awq", "a multiple of 8 outputs")
+    inner = traits.path != HEAD and not is_embedding(traits.path)
+    traits.demand(inner, "awq", "the embedding and the head to be dense")
+    traits.demand_constants("awq", float16=True)

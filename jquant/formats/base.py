@@ -1,0 +1,63 @@
+"""What every stored format offers."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from jquant.array import QuantizedArray
+from jquant.formats.module import Geometry, Module, join
+from jquant.formats.settings import Settings
+
+
+class CheckpointWarning(UserWarning):
+    """A checkpoint was loaded or saved, but something about it deserves a look."""
+
+
+class Format(abc.ABC):
+    """A format under one checkpoint's settings, which the constructor checks.
+
+    Attributes:
+        name: What users call it.
+        parts: The last components of the names of a quantized module's tensors.
+        settings: The ``quantization_config``.
+        doubts: Warnings that `decode` has gathered, by kind, so that each is given once.
+    """
+
+    name: str
+    parts: ClassVar[tuple[str, ...]]
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.doubts: dict[str, str] = {}
+
+    def weight_name(self, path: str) -> str:
+        """The name under which the module at `path` is loaded."""
+        return join(path, "weight")
+
+    def module_path(self, name: str) -> str:
+        """The inverse of `weight_name`."""
+        return name.rpartition(".")[0]
+
+    @abc.abstractmethod
+    def describe(self, module: Module) -> Geometry:
+        """Checks a module's dtypes and shapes, and reads none of its data."""
+
+    @abc.abstractmethod
+    def decode(self, module: Module) -> QuantizedArray:
+        """Reads a module's weight."""
+
+    @classmethod
+    @abc.abstractmethod
+    def for_weights(cls, tensors: Mapping[str, Any], origin: "Format | None") -> Self:
+        """The format with settings that hold `tensors`, or an error that says why there are none.
+
+        `origin` is the format that the weights came from. It decides what they leave open.
+        """
+
+    @abc.abstractmethod
+    def encode(self, path: str, w: QuantizedArray) -> dict[str, Any]:
+        """The arrays that store `w`, by part."""
+
+    def notes(self, path: str, w: QuantizedArray) -> dict[str, str]:
+        """The metadata that goes into a file with `w`."""
+        return {}

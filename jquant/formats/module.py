@@ -1,0 +1,97 @@
+"""A quantized module as it lies in a file, and the checks that every format makes on it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from pallas_kernels.gemm.layout import SCALE_DTYPES
+
+WORDS = ("int32", "uint32")
+INDICES = ("int32", "int64", "int16", "uint32")
+SCALES = SCALE_DTYPES
+
+
+class StoredTensor(Protocol):
+    """What a file's header says of a tensor, and a way to read it."""
+
+    @property
+    def file(self) -> str: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def note(self) -> str | None:
+        """The file's metadata under the tensor's name."""
+
+    def read(self) -> np.ndarray: ...
+
+
+class Geometry(NamedTuple):
+    """What is known of a quantized weight before its data is read."""
+
+    out_features: int
+    in_features: int
+    bits: int
+    group_size: int | None
+    act_order: bool = False
+
+
+def join(path: str, part: str) -> str:
+    return f"{path}.{part}" if path else part
+
+
+@dataclasses.dataclass(frozen=True)
+class Module:
+    """The tensors ``<path>.<part>`` that together hold one weight, by part."""
+
+    path: str
+    parts: Mapping[str, StoredTensor]
+
+    def error(self, part: str, problem: str) -> ValueError:
+        """An error that names the file and the tensor."""
+        tensor = self.parts.get(part) or next(iter(self.parts.values()))
+        return ValueError(f"{tensor.file}: tensor {join(self.path, part)!r} {problem}.")
+
+    def require(
+        self, part: str, dtypes: Sequence[str], *shape: int | None, why: str = ""
+    ) -> tuple[int, ...]:
+        """Checks a part and returns its shape. None in `shape` stands for any size but 0."""
+        if part not in self.parts:
+            raise self.error(part, f"is missing{why and f' ({why})'}")
+        tensor = self.parts[part]
+        if tensor.dtype.name not in dtypes:
+            raise self.error(part, f"must be {' or '.join(dtypes)}; got {tensor.dtype}")
+        if len(tensor.shape) != len(shape) or any(
+            size == 0 or wanted not in (None, size)
+            for size, wanted in zip(tensor.shape, shape, strict=True)
+        ):
+            sizes = ", ".join("any" if size is None else str(size) for size in shape)
+            raise self.error(
+                part, f"must have shape [{sizes}]{why and f' ({why})'}; got {list(tensor.shape)}"
+            )
+        return tensor.shape
+
+    def mismatch(self, part: str, wanted: str) -> ValueError:
+        """An error for shapes that contradict one another, where any of them may be at fault."""
+        shapes = ", ".join(
+            f"{join(self.path, name)} {list(tensor.shape)}"
+            + (f" in {tensor.file}" if tensor.file != self.parts[part].file else "")
+            for name, tensor in self.parts.items()
+        )
+        return self.error(part, f"does not fit {wanted}. The module's tensors are {shapes}")
+
+    def read(self, part: str) -> np.ndarray:
+        return self.parts[part].read()
+
+    def check_groups(self, part: str, g_idx: np.ndarray, groups: int) -> None:
+        if g_idx.min() < 0 or g_idx.max() >= groups:
+            raise self.error(
+                part,
+                f"must name groups 0 to {groups - 1}; got values from {g_idx.min()} to "
+                f"{g_idx.max()}",
+            )

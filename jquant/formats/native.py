@@ -1,0 +1,88 @@
+"""The "jquant" format: weights in the kernels' own layout, so that loading repacks nothing.
+
+    <name>.jquant_tiles  uint32  the packed weight
+    <name>.jquant_order  int32   with act-order or an unusual group size
+
+The file's metadata describes each weight, in JSON, under the name of its tiles.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+from jquant.array import LAYOUT_VERSION, QuantizedArray
+from jquant.formats import settings as read
+from jquant.formats.base import Format
+from jquant.formats.module import Geometry, Module, join
+from jquant.formats.settings import Settings
+
+FORMAT_VERSION = 1
+
+_PREFIX = "jquant_"
+_TILES = f"{_PREFIX}tiles"
+
+
+class Native(Format):
+    name = "jquant"
+    parts = (_TILES, f"{_PREFIX}order")
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        for key, newest in ("format_version", FORMAT_VERSION), ("layout_version", LAYOUT_VERSION):
+            if (version := read.integer(settings, key)) not in range(1, newest + 1):
+                raise ValueError(
+                    f"The checkpoint's {key} is {version}; this jquant reads versions up to "
+                    f"{newest}. Upgrade jquant, or convert it with the version that saved it."
+                )
+
+    def weight_name(self, path: str) -> str:
+        return path
+
+    def module_path(self, name: str) -> str:
+        return name
+
+    def describe(self, module: Module) -> Geometry:
+        description = _description(module)
+        try:
+            n, k = map(int, description["shape"])
+            size = description["group_size"]
+            bits, ordered = int(description["bits"]), bool(description["ordered"])
+            return Geometry(n, k, bits, size and int(size), ordered)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise module.error(_TILES, f"has a malformed description: {error!r}") from None
+
+    def decode(self, module: Module) -> QuantizedArray:
+        description = _description(module)
+        if description.get("ordered"):
+            module.require(self.parts[1], ("int32",), None)
+        arrays = {part.removeprefix(_PREFIX): module.read(part) for part in module.parts}
+        try:
+            return QuantizedArray.from_stored(arrays, description)
+        except ValueError as error:
+            raise module.error(_TILES, f"cannot be used: {str(error).rstrip('.')}") from None
+
+    @classmethod
+    def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
+        settings = {
+            "quant_method": cls.name,
+            "format_version": FORMAT_VERSION,
+            "layout_version": LAYOUT_VERSION,
+        }
+        return cls(settings | ({} if origin is None else {"origin": origin.settings}))
+
+    def encode(self, path: str, w: QuantizedArray) -> dict[str, Any]:
+        return {_PREFIX + part: array for part, array in w.to_stored()[0].items()}
+
+    def notes(self, path: str, w: QuantizedArray) -> dict[str, str]:
+        return {join(path, _TILES): json.dumps(w.to_stored()[1])}
+
+
+def _description(module: Module) -> dict[str, Any]:
+    module.require(_TILES, ("uint32",), None, None, None)
+    try:
+        description = json.loads(module.parts[_TILES].note or "")
+    except (ValueError, RecursionError):
+        description = None
+    if not isinstance(description, dict):
+        raise module.error(_TILES, "has no description in the file's metadata")
+    return description

@@ -1,0 +1,97 @@
+"""Typed values out of quantization settings, however a tool or a person spelled them."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from pallas_kernels.gemm.layout import BITS
+
+Settings = Mapping[str, Any]
+
+SUPPORTED = (
+    "jquant reads weight-only integer checkpoints of 2, 3, 4 or 8 bits in these formats: gptq, "
+    "gptq_v2, marlin, awq (gemm), compressed-tensors (pack-quantized) and jquant."
+)
+
+
+def unsupported(found: str) -> ValueError:
+    return ValueError(f"{found} is not supported. {SUPPORTED}")
+
+
+def malformed(key: str, wanted: str, value: Any) -> ValueError:
+    return ValueError(f"The setting {key!r} must be {wanted}; got {reprlib.repr(value)}.")
+
+
+def first_key(settings: Settings, *keys: str) -> str | None:
+    """The first of `keys` that is set and not null."""
+    return next((key for key in keys if settings.get(key) is not None), None)
+
+
+def word(settings: Settings, *keys: str, default: str = "") -> str:
+    """A name, in lower case."""
+    if (key := first_key(settings, *keys)) is None:
+        return default
+    if not isinstance(settings[key], str):
+        raise malformed(key, "a string", settings[key])
+    return str(settings[key]).strip().lower()
+
+
+def flag(settings: Settings, key: str, default: bool = False) -> bool:
+    if (value := settings.get(key)) is None:
+        return default
+    text = str(value).strip().lower()
+    if text not in ("true", "false", "1", "0"):
+        raise malformed(key, "true or false", value)
+    return text in ("true", "1")
+
+
+def integer(settings: Settings, *keys: str) -> int | None:
+    if (key := first_key(settings, *keys)) is None:
+        return None
+    match = re.fullmatch(r"(-?[0-9]{1,9})(\.0*)?", str(settings[key]).strip())
+    if match is None:
+        raise malformed(key, "a whole number of at most nine digits", settings[key])
+    return int(match[1])
+
+
+def table(settings: Settings, key: str) -> Settings:
+    """A nested object; empty if it is absent."""
+    value = settings.get(key) or {}
+    if not isinstance(value, Mapping):
+        raise malformed(key, "an object", value)
+    return value
+
+
+def strings(settings: Settings, key: str) -> list[str]:
+    """A list of strings; a lone string counts as a list of one."""
+    value = settings.get(key) or []
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in values):
+        raise malformed(key, "a list of strings", value)
+    return values
+
+
+def bits(settings: Settings) -> int | None:
+    value = integer(settings, "bits", "w_bit", "num_bits")
+    if value is not None and value not in BITS:
+        raise unsupported(f"A width of {value} bits")
+    return value
+
+
+def group_size(settings: Settings) -> int | None:
+    """The group size as files spell it: -1 for a whole row, and None if it is not given."""
+    value = integer(settings, "group_size", "q_group_size")
+    if value is not None and value < 1 and value != -1:
+        raise malformed("group_size", "positive, or -1 for one group per row", value)
+    return value
+
+
+def matches(pattern: str, path: str) -> bool:
+    """Whether a regular expression from the settings matches the start of a module's path."""
+    try:
+        return re.match(pattern, path) is not None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(
+            f"The settings' pattern {reprlib.repr(pattern)} is not a regular expression: {error}."
+        ) from None

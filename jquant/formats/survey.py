@@ -1,0 +1,136 @@
+"""What a writer must know of all the weights before it writes the first."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jquant.array import QuantizedArray
+from jquant.packing import count_groups
+
+HEAD = "lm_head"
+
+
+class HostCodes(NamedTuple):
+    """`jquant.array.Codes` in NumPy, with consecutive groups spelled out."""
+
+    codes: np.ndarray
+    scales: np.ndarray
+    zeros: np.ndarray
+    g_idx: np.ndarray
+
+
+def host_codes(w: QuantizedArray) -> HostCodes:
+    codes, scales, zeros, g_idx = w.to_codes()
+    groups = _consecutive(w) if g_idx is None else np.asarray(g_idx, np.int32)
+    return HostCodes(np.asarray(codes), np.asarray(scales), np.asarray(zeros), groups)
+
+
+def is_embedding(path: str) -> bool:
+    """Whether a module is an embedding, going by its name: a checkpoint records no classes."""
+    return bool(re.search(r"embed(?!_out)|(^|_)emb$|^(wte|wpe|shared)$", path.rpartition(".")[2]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """The facts about one weight that decide which formats can hold it."""
+
+    path: str
+    n: int
+    k: int
+    bits: int
+    group_size: int | None
+    symmetric: bool
+    act_order: bool
+    even_groups: bool  # Every group has as many inputs as it would without act-order.
+    zero_range: tuple[int, int]
+    float16_scales: bool  # Every scale is exactly a float16.
+
+    @property
+    def groups(self) -> int:
+        return count_groups(self.k, self.group_size)
+
+    def demand(self, holds: bool, format: str, need: str) -> None:
+        """Raises unless `holds`. `need` says what the format needs, and what it got."""
+        if not holds:
+            raise misfit(f"{self.path!r} [{self.n}, {self.k}]", format, need)
+
+    def demand_constants(self, format: str, float16: bool) -> None:
+        """Checks that the zero points fit their fields and, if asked, the scales float16."""
+        largest, found = 2**self.bits - 1, self.zero_range[1]
+        self.demand(found <= largest, format, f"zero points up to {largest}; got {found}")
+        self.demand(
+            self.float16_scales or not float16,
+            format,
+            "float16 scales, and rounding these would change the weight (compressed-tensors "
+            "keeps any scales)",
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """The quantized modules, and the paths of the dense ones that look like linear layers."""
+
+    quantized: list[Traits]
+    dense: list[str]
+
+    def shared_group_size(self, format: str) -> int:
+        """The one group size, or -1, that describes every module."""
+        sizes = [traits.group_size for traits in self.quantized]
+        split = [traits.group_size for traits in self.quantized if traits.groups > 1]
+        size = split[0] if split else sizes[0] if len(set(sizes)) == 1 else None
+        for traits in self.quantized:
+            same = traits.group_size == size or traits.groups == 1 == count_groups(traits.k, size)
+            traits.demand(
+                same, format, f"one group size throughout; got {traits.group_size} beside {size}"
+            )
+        return size or -1
+
+
+def misfit(what: str, format: str, need: str) -> ValueError:
+    return ValueError(
+        f"{what} does not fit the {format} format, which needs {need}. The jquant format holds "
+        "every weight."
+    )
+
+
+def survey(tensors: Mapping[str, Any], format: str) -> Survey:
+    quantized, dense = [], []
+    for name, value in tensors.items():
+        path, _, part = name.rpartition(".")
+        if isinstance(value, QuantizedArray):
+            if part != "weight":
+                raise misfit(repr(name), format, "quantized tensors' names to end in '.weight'")
+            if value.to_stored()[1]["transposed"]:
+                raise misfit(repr(name), format, "weights as [out, in], not transposed: pass w.T")
+            quantized.append(_traits(path, value))
+        elif part == "weight" and value.ndim == 2 and not is_embedding(path):
+            dense.append(path)
+    return Survey(quantized, dense)
+
+
+def _traits(path: str, w: QuantizedArray) -> Traits:
+    codes, scales, zeros, g_idx = host_codes(w)
+    consecutive = _consecutive(w)
+    exact = scales.astype(np.float32)
+    with np.errstate(over="ignore"):
+        rounded = exact.astype(np.float16)
+    return Traits(
+        path=path,
+        n=codes.shape[0],
+        k=codes.shape[1],
+        bits=w.bits,
+        group_size=w.group_size,
+        symmetric=bool((zeros == 2 ** (w.bits - 1)).all()),
+        act_order=not np.array_equal(g_idx, consecutive),
+        even_groups=np.array_equal(np.sort(g_idx), consecutive),
+        zero_range=(int(zeros.min()), int(zeros.max())),
+        float16_scales=np.array_equal(rounded, exact, equal_nan=True),
+    )
+
+
+def _consecutive(w: QuantizedArray) -> np.ndarray:
+    k = w.shape[1]
+    return np.arange(k, dtype=np.int32) // min(w.group_size or k, k)
