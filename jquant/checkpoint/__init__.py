@@ -1,1 +1,7 @@
 """Finding, loading, saving and caching checkpoints."""
+
+from jquant.checkpoint.container import Checkpoint
+from jquant.checkpoint.reader import Reader, cache_path, load
+from jquant.checkpoint.writer import check_destination, save
+
+__all__ = ["Checkpoint", "Reader", "cache_path", "check_destination", "load", "save"]
