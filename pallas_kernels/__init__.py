@@ -1,12 +1,18 @@
 """Pallas GPU kernels for quantized language models: plain arrays in, plain arrays out."""
 
 from pallas_kernels.dispatch import Implementation, KernelUnavailableError, SlowPathWarning
+from pallas_kernels.gather.api import dequant_gather
+from pallas_kernels.gptq.api import gptq_gemm
+from pallas_kernels.sampling.api import top_p_sampling
 from pallas_kernels.target import gpu_target, interpret
 
 __all__ = [
     "Implementation",
     "KernelUnavailableError",
     "SlowPathWarning",
+    "dequant_gather",
+    "gptq_gemm",
     "gpu_target",
     "interpret",
+    "top_p_sampling",
 ]

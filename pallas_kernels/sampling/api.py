@@ -1,0 +1,169 @@
+"""The public functions of sampling."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.sampling import arguments, batching, levels, xla
+from pallas_kernels.sampling.settings import Draw, Logits, Probabilities, Scale, Settings
+
+_KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def sample_logits(
+    logits: Any,
+    seed: Any,
+    *,
+    step: Any = 0,
+    temperature: Any = 1.0,
+    top_k: Any = 0,
+    top_p: Any = 1.0,
+    min_p: Any = 0.0,
+    return_logprobs: bool = False,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Draws a token from each row of ``logits[..., vocab]``; `jquant.sample` documents it."""
+    logits = arguments.check_values("logits", logits)
+    settings = _check_settings(
+        logits.shape[:-1],
+        arguments.check_seed(seed),
+        step=step,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+    )
+    return _sample_logits(logits, settings, bool(return_logprobs), implementation)
+
+
+def top_p_sampling(
+    probs: Any, top_p: Any, seed: Any, *, implementation: Implementation | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Draws a token from the nucleus of each row.
+
+    A token is in the nucleus if the strictly more probable tokens hold less than `top_p` of the
+    row's sum. So ties at the cut are all kept, and the most probable token always is.
+
+    Args:
+        probs: ``[batch, vocab]``, floating point. Rows need not sum to 1.
+        top_p: ``[batch]``, ``[batch, 1]`` or a scalar, from 0 to 1.
+        seed: ``[batch, 1]``, ``[batch]`` or a scalar; integers or typed JAX keys. All 64 bits of a
+            Python or NumPy integer count, with x64 off too.
+        implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
+
+    Returns:
+        The drawn token's entry in `probs`, and its int32 id, each ``[batch, 1]``. A row with a NaN,
+        or with nothing above 0, gives NaN and -1.
+    """
+    probs = arguments.check_values("probs", probs)
+    if probs.ndim != 2:
+        raise ValueError(f"probs must be [batch, vocab]; got {list(probs.shape)}.")
+    seed, top_p = arguments.check_seed(seed), arguments.check_setting("top_p", top_p)
+    seed, top_p = (x[:, 0] if x.shape[1:] == (1,) else x for x in (seed, top_p))
+    settings = _check_settings(
+        probs.shape[:1], seed, step=0, temperature=1, top_k=0, top_p=top_p, min_p=0
+    )
+    return _sample_probabilities(probs, settings, implementation)
+
+
+def _check_settings(batch: tuple[int, ...], seed: arguments.AnyArray, **given: Any) -> Settings:
+    checked = {name: arguments.check_setting(name, value) for name, value in given.items()}
+    for name, value in {**checked, "seed": seed}.items():
+        arguments.check_per_row(name, value.shape, batch)
+    return Settings(**checked, stream=None, seed=arguments.seed_words(seed))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _sample_logits(
+    logits: jax.Array,
+    settings: Settings,
+    with_logprobs: bool,
+    implementation: Implementation | None,
+) -> Any:
+    settings = _complete(settings, logits.shape[:-1])
+    draw = _draw("sample", logits, settings, Logits, with_logprobs, implementation)
+    return (draw.token, _logprobs(logits, settings, draw)) if with_logprobs else draw.token
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample_probabilities(
+    probs: jax.Array, settings: Settings, implementation: Implementation | None
+) -> tuple[jax.Array, jax.Array]:
+    settings = _complete(settings, probs.shape[:-1])
+    token = _draw("top_p_sampling", probs, settings, Probabilities, False, implementation).token
+    ids = token[:, None]
+    return jnp.where(ids < 0, jnp.nan, jnp.take_along_axis(probs, jnp.maximum(ids, 0), 1)), ids
+
+
+def _complete(settings: Settings, batch: tuple[int, ...]) -> Settings:
+    """Gives the settings their dtypes, and each row that shares its seed a stream."""
+    top_k = settings.top_k
+    if top_k.dtype != jnp.int32:
+        top_k = jnp.clip(top_k, 0, min(jnp.iinfo(top_k.dtype).max, 2**31 - 1)).astype(jnp.int32)
+    step = settings.step
+    return Settings(
+        temperature=settings.temperature.astype(jnp.float32),
+        top_k=top_k,
+        top_p=settings.top_p.astype(jnp.float32),
+        min_p=settings.min_p.astype(jnp.float32),
+        step=step if step.dtype == jnp.int32 else step.astype(jnp.uint32),
+        stream=jnp.asarray(_streams(settings.seed.shape[:-1], batch)),
+        seed=settings.seed,
+    )
+
+
+def _streams(seeds: tuple[int, ...], batch: tuple[int, ...]) -> arguments.AnyArray:
+    """Numbers the rows along the axes over which the seeds are broadcast."""
+    seeds = (1,) * (len(batch) - len(seeds)) + seeds
+    shape = [rows if size == 1 else 1 for size, rows in zip(seeds, batch, strict=True)]
+    count = math.prod(shape)
+    if jax.export.is_symbolic_dim(count):
+        return jnp.arange(count, dtype=jnp.int32).reshape(shape)
+    return np.arange(count, dtype=np.int32).reshape(shape if count != 1 else ())  # Costs no launch.
+
+
+def _draw(
+    operation: str,
+    values: jax.Array,
+    settings: Settings,
+    scale: type[Scale],
+    with_cut: bool,
+    implementation: Implementation | None,
+) -> Draw:
+    def sample_rows(values: jax.Array, settings: Settings) -> Draw:
+        if values.shape[0] == 0:
+            nothing = jnp.zeros(0, jnp.int32)
+            return Draw(nothing, nothing if with_cut else None)
+        return dispatch(
+            operation,
+            implementation,
+            values,
+            settings,
+            xla=functools.partial(xla.sample_rows, scale=scale, with_cut=with_cut),
+            kernel=functools.partial(xla.sample_rows, scale=scale, with_cut=with_cut),
+            obstacle="no kernel is built",
+        )
+
+    values = values if values.dtype in _KERNEL_DTYPES else values.astype(jnp.float32)
+    return batching.over_batch(sample_rows, values, settings)
+
+
+def _logprobs(logits: jax.Array, settings: Settings, draw: Draw) -> jax.Array:
+    """The token's log-softmax over the kept set, in plain jnp so that it has a gradient."""
+    assert draw.cut is not None
+    x = logits.astype(jnp.float32)
+    top = lax.stop_gradient(x).max(-1, keepdims=True)
+    token, temperature = draw.token[..., None], settings.temperature[..., None]
+    certain = settings._replace(temperature=temperature).is_greedy(levels.level_of(top))
+    chosen = jnp.arange(x.shape[-1]) == jnp.maximum(token, 0)
+    certain |= token < 0
+    kept = ~certain & (x > levels.value_of(draw.cut)[..., None])
+    z = jnp.where(kept, x - top, 0) / jnp.where(certain, 1, temperature)
+    total = jnp.sum(jnp.where(kept | chosen, jnp.exp(z), 0), -1)
+    return jnp.where(draw.token < 0, jnp.nan, jnp.sum(jnp.where(chosen, z, 0), -1) - jnp.log(total))

@@ -1,0 +1,119 @@
+"""Takes a function of ``[rows, vocab]`` to any batch shape, to `jax.vmap` and to meshes."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pallas_kernels.sampling.settings import Draw, Settings
+
+Sampler = Callable[[jax.Array, Settings], Draw]
+
+# How many last axes of each setting belong to one row.
+_ROW_AXES = Settings(temperature=0, top_k=0, top_p=0, min_p=0, step=0, stream=0, seed=1)
+
+
+def over_batch(sample_rows: Sampler, values: jax.Array, settings: Settings) -> Draw:
+    """Samples from ``values[*batch, vocab]``; the settings broadcast against `batch`."""
+
+    @jax.custom_batching.custom_vmap
+    def sample(values: jax.Array, settings: Settings) -> Draw:
+        settings = jax.tree.map(functools.partial(_spread, values.shape[:-1]), settings, _ROW_AXES)
+        return _on_each_device(functools.partial(_as_rows, sample_rows), values, settings)
+
+    @sample.def_vmap
+    def _fold_into_batch(
+        size: int, mapped: list[Any], values: jax.Array, settings: Settings
+    ) -> tuple[Draw, Draw]:
+        if not mapped[0]:
+            values = jnp.broadcast_to(values, (size, *values.shape))
+
+        def align(setting: jax.Array, is_mapped: bool, row_axes: int) -> jax.Array:
+            missing = values.ndim - 1 + row_axes - setting.ndim
+            return jnp.expand_dims(setting, range(1, 1 + missing)) if is_mapped else setting
+
+        draw = sample(values, jax.tree.map(align, settings, mapped[1], _ROW_AXES))
+        return draw, jax.tree.map(lambda _: True, draw)
+
+    return sample(*lax.stop_gradient((values, settings)))
+
+
+def _spread(batch: tuple[int, ...], setting: jax.Array, row_axes: int) -> jax.Array:
+    """Gives a setting the batch's shape. A scalar stays one: spreading it would cost a launch."""
+    if setting.ndim == row_axes:
+        return setting
+    shape = (*batch, *setting.shape[setting.ndim - row_axes :])
+    return jnp.broadcast_to(setting, shape)
+
+
+def _as_rows(sample_rows: Sampler, values: jax.Array, settings: Settings) -> Draw:
+    *batch, vocab = values.shape
+
+    def flatten(setting: jax.Array, row_axes: int) -> jax.Array:
+        split = setting.ndim - row_axes
+        return setting.reshape(math.prod(setting.shape[:split]), *setting.shape[split:])
+
+    values = values.reshape(math.prod(batch), vocab)
+    draw = sample_rows(*_vary_alike((values, jax.tree.map(flatten, settings, _ROW_AXES))))
+    return jax.tree.map(lambda result: result.reshape(batch), draw)
+
+
+def _vary_alike(arrays: Any) -> Any:
+    """Inside `shard_map`, loops need all their inputs to vary over the same mesh axes."""
+
+    def varying(x: jax.Array) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(arrays)))
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying(x)), to="varying"), arrays)
+
+
+def _on_each_device(sample: Sampler, values: jax.Array, settings: Settings) -> Draw:
+    """Under a mesh, gives each device whole rows: no compiler can split a kernel or a search."""
+    meshes = [jax.typeof(x).sharding.mesh for x in (values, *settings)]
+    mesh = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
+    if mesh is None or mesh.are_all_axes_manual:
+        return sample(values, settings)
+
+    def spec(x: jax.Array, row_axes: int, axes: list[tuple[str, ...]]) -> P:
+        return P(*(names or None for names in axes)) if x.ndim > row_axes else P()
+
+    def specs(axes: list[tuple[str, ...]]) -> tuple[P, Settings]:
+        return jax.tree.map(functools.partial(spec, axes=axes), (values, settings), (1, _ROW_AXES))
+
+    explicit = [_names(entry) for entry in jax.typeof(values).sharding.spec[: values.ndim - 1]]
+    arguments = values, settings
+    if mesh.explicit_axes:
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(explicit))
+        arguments = jax.sharding.reshard(arguments, shardings)
+    in_specs = specs(_with_automatic_axes(mesh, values.shape[:-1], explicit))
+    return jax.shard_map(
+        sample,
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=in_specs[0],
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+    )(*arguments)
+
+
+def _with_automatic_axes(
+    mesh: AbstractMesh, batch: tuple[int, ...], explicit: list[tuple[str, ...]]
+) -> list[tuple[str, ...]]:
+    """Automatic shardings are unknown until compilation: each axis splits the rows if it can."""
+    axes = list(explicit)
+    for name in mesh.auto_axes:
+        for i, size in enumerate(batch):
+            if size % math.prod(mesh.shape[n] for n in (*axes[i], name)) == 0:
+                axes[i] += (name,)
+                break
+    return axes
+
+
+def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (entry,) if isinstance(entry, str) else entry or ()
