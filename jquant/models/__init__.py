@@ -1,0 +1,1 @@
+"""Language models: the decoder, its cache, generation and text."""

@@ -1,0 +1,108 @@
+"""Causal grouped-query attention over a cache: rope, the cache write and the softmax."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jquant.models.cache import LayerCache
+
+_MOST_SCORES = 2**26  # 256 MiB of float32; longer inputs attend a block of queries at a time.
+
+
+class Positions(NamedTuple):
+    """Where new tokens stand. Every layer shares it.
+
+    Attributes:
+        offset: int32 ``[batch, time]``: the number of real tokens before each, and so its slot.
+        real: bool ``[batch, time]``: False for padding, which is neither stored nor seen.
+        cos, sin: float32 ``[batch, time, head_dim / 2]``, of the rotary angles.
+    """
+
+    offset: jax.Array
+    real: jax.Array
+    cos: jax.Array
+    sin: jax.Array
+
+
+def locate(lengths: jax.Array, real: jax.Array, frequencies: tuple[float, ...]) -> Positions:
+    """The positions of tokens that follow `lengths` ``[batch]`` earlier ones."""
+    offset = lengths[:, None] + jnp.cumsum(real, axis=1, dtype=jnp.int32) - real
+    angles = offset.astype(jnp.float32)[..., None] * np.asarray(frequencies, np.float32)
+    return Positions(offset, real, jnp.cos(angles), jnp.sin(angles))
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cache: LayerCache,
+    positions: Positions,
+    window: int | None,
+) -> tuple[jax.Array, LayerCache]:
+    """Stores the new keys and values, and computes ``softmax(q k / sqrt(head_dim)) v``.
+
+    Args:
+        q: Queries ``[batch, time, heads, head_dim]``, before rope.
+        k: Keys ``[batch, time, kv_heads, head_dim]``, before rope.
+        v: Values, shaped as the keys.
+        cache: The earlier tokens. A token past its end is not stored.
+        positions: Where the new tokens stand.
+        window: How many tokens a token sees, itself included; None for all before it.
+
+    Returns:
+        An array like `q`, and the cache. Scores, the softmax and sums are in float32.
+    """
+    batch, time, heads, _ = q.shape
+    max_length = cache.keys.shape[2]
+    slots = jnp.where(positions.real, positions.offset, max_length)
+    cache = LayerCache(
+        _write(cache.keys, _rotate(k, positions), slots), _write(cache.values, v, slots)
+    )
+    q = _rotate(q, positions)
+    mix = functools.partial(_mix, cache=cache, window=window)
+    block = max(1, _MOST_SCORES // max(1, batch * heads * max_length))
+    if time <= block:
+        return mix(q, positions.offset), cache
+
+    blocks = -(-time // block)
+    by_block = _split_time(q, blocks), _split_time(positions.offset, blocks)
+    # Without the checkpoint, a gradient would keep every block's scores.
+    mixed = lax.map(jax.checkpoint(lambda inputs: mix(*inputs)), by_block)
+    return mixed.swapaxes(0, 1).reshape(batch, -1, *q.shape[2:])[:, :time], cache
+
+
+def _rotate(x: jax.Array, positions: Positions) -> jax.Array:
+    """Rope: turns each pair of features i and i + head_dim / 2 by its angle."""
+    cos, sin = positions.cos[:, :, None], positions.sin[:, :, None]
+    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def _write(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+    # With an index for each leading axis, XLA updates in place rather than transposing the cache.
+    rows, heads = np.arange(len(stored))[:, None, None], np.arange(stored.shape[1])
+    return stored.at[rows, heads, slots[:, :, None]].set(new, mode="drop")
+
+
+def _mix(q: jax.Array, offset: jax.Array, cache: LayerCache, window: int | None) -> jax.Array:
+    batch, time, heads, head_dim = q.shape
+    _, kv_heads, max_length, _ = cache.keys.shape
+    einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+
+    distance = offset[:, None, :, None, None] - jnp.arange(max_length, dtype=jnp.int32)
+    seen = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    grouped = q.reshape(batch, time, kv_heads, heads // kv_heads, head_dim)
+    scores = einsum("btkgd,bksd->bktgs", grouped, cache.keys) * head_dim**-0.5
+    weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(jnp.float32).min), axis=-1)
+    mixed = einsum("bktgs,bksd->bktgd", weights.astype(q.dtype), cache.values)
+    return mixed.swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
+
+
+def _split_time(x: jax.Array, blocks: int) -> jax.Array:
+    """``[batch, time, ...]`` as ``[blocks, batch, time / blocks, ...]``, padded with zeros."""
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % blocks)] + [(0, 0)] * (x.ndim - 2))
+    return x.reshape(len(x), blocks, -1, *x.shape[2:]).swapaxes(0, 1)

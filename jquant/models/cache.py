@@ -1,0 +1,63 @@
+"""The keys and values of the tokens that a model has read."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jquant.models.config import Config
+
+
+class LayerCache(NamedTuple):
+    """A layer's keys, after rope, and values: each ``[batch, kv_heads, max_length, head_dim]``."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class KVCache:
+    """A pytree. Row b holds its ``lengths[b]`` tokens in its first slots: padding takes no room."""
+
+    layers: tuple[LayerCache, ...]
+    lengths: jax.Array
+
+    @property
+    def batch(self) -> int:
+        return self.layers[0].keys.shape[0]
+
+    @property
+    def max_length(self) -> int:
+        return self.layers[0].keys.shape[2]
+
+    def __repr__(self) -> str:
+        return f"KVCache(batch={self.batch}, max_length={self.max_length})"
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def empty_cache(config: Config, batch: int, max_length: int, dtype: DTypeLike) -> KVCache:
+    shape = (batch, config.kv_heads, max_length, config.head_dim)
+    layers = (LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in config.windows)
+    return KVCache(tuple(layers), jnp.zeros(batch, jnp.int32))
+
+
+def grow_cache(cache: KVCache, max_length: int) -> KVCache:
+    """Moves `cache` into one of `max_length` slots, freeing the old one layer by layer."""
+    if max_length <= cache.max_length:
+        return cache
+    layers = []
+    for layer in cache.layers:
+        layers.append(_grow_layer(layer, max_length))
+        layer.keys.delete()
+        layer.values.delete()
+    return KVCache(tuple(layers), cache.lengths)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _grow_layer(layer: LayerCache, max_length: int) -> LayerCache:
+    padding = ((0, 0), (0, 0), (0, max_length - layer.keys.shape[2]), (0, 0))
+    return LayerCache(jnp.pad(layer.keys, padding), jnp.pad(layer.values, padding))

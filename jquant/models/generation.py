@@ -1,0 +1,115 @@
+"""The host's side of generation: reads tokens behind the device, and ends each request."""
+
+import collections
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from jquant.models.assets import Assets
+from jquant.models.decoder import Decoder
+from jquant.models.requests import Request
+from jquant.models.steps import Draw, draws
+from jquant.models.text_stream import TextStream
+
+Finish = Literal["stop", "length"] | None
+
+
+class Token(NamedTuple):
+    """One new token, from `LanguageModel.stream`.
+
+    Attributes:
+        request: The index of its prompt; 0 if there is only one.
+        id: The token id.
+        text: The text that became final with it; empty if the prompt was token ids.
+        logprob: Under the filtered distribution; None without ``return_logprobs=True``.
+        finish: For a request's last token, why it is the last; else None.
+    """
+
+    request: int
+    id: int
+    text: str
+    logprob: float | None
+    finish: Finish
+
+
+def stream_tokens(
+    decoder: Decoder, assets: Assets, requests: dict[int, Request], with_logprobs: bool
+) -> Iterator[Token]:
+    """Runs `requests`, given by their indices, as one batch."""
+    answers = [_Answer(i, r, assets) for i, r in requests.items() if r.max_new_tokens > 0]
+    if not answers:
+        return
+    for draw in _run_ahead(draws(decoder, [a.request for a in answers], with_logprobs)):
+        ids = np.asarray(draw.tokens)[:, 0].tolist()
+        logprobs: Sequence[float | None] = (
+            [None] * len(ids) if draw.logprobs is None else np.asarray(draw.logprobs).tolist()
+        )
+        for answer, token, logprob in zip(answers, ids, logprobs, strict=True):
+            if token < 0 and not answer.finished:
+                raise _nan_logits(answer, decoder)
+            if not answer.finished:
+                yield answer.add(token, logprob)
+        if all(answer.finished for answer in answers):
+            return
+
+
+def _run_ahead(draws: Iterator[Draw]) -> Iterator[Draw]:
+    """Keeps later steps queued on an accelerator while the host reads this one.
+
+    Steps past a stop token are wasted. On a CPU they would take the host's own cores.
+    """
+    ahead = 0 if jax.default_backend() == "cpu" else 2
+    # The first two draws may each wait for a compilation: let neither wait for the next.
+    yield from itertools.islice(draws, 2)
+    queue: collections.deque[Draw] = collections.deque()
+    for draw in draws:
+        for array in jax.tree.leaves((draw.tokens, draw.logprobs)):
+            array.copy_to_host_async()
+        queue.append(draw)
+        if len(queue) > ahead:
+            yield queue.popleft()
+    yield from queue
+
+
+class _Answer:
+    """The progress of one request."""
+
+    def __init__(self, index: int, request: Request, assets: Assets) -> None:
+        self.index, self.request = index, request
+        self.count, self.finished = 0, False
+        needs_text = request.is_text or request.stop_strings
+        self._text = (
+            TextStream(assets.tokenizer.decode, request.stop_strings) if needs_text else None
+        )
+
+    def add(self, token: int, logprob: float | None) -> Token:
+        self.count += 1
+        stopped, text = token in self.request.stop_ids, ""
+        self.finished = stopped or self.count == self.request.max_new_tokens
+        if self._text is not None:
+            text = "" if stopped else self._text.push(token)
+            text += self._text.flush() if self.finished else ""
+            stopped |= self._text.stopped
+            self.finished |= stopped
+        if self.finished and not stopped and self.request.cut_short:
+            warnings.warn(
+                f"Generation ended at the model's context limit of "
+                f"{len(self.request.ids) + self.count} tokens, short of max_new_tokens.",
+                stacklevel=2,
+            )
+        finish: Finish = "stop" if stopped else "length" if self.finished else None
+        return Token(self.index, token, text if self.request.is_text else "", logprob, finish)
+
+
+def _nan_logits(answer: _Answer, decoder: Decoder) -> ValueError:
+    advice = "Check the weights for NaN and infinity."
+    if decoder.dtype == np.float16:
+        advice = "Activations may overflow float16: try dtype='bfloat16'. " + advice
+    return ValueError(
+        f"The model gave NaN logits for new token {answer.count + 1} of prompt {answer.index}, "
+        f"so there is nothing to sample. {advice}"
+    )

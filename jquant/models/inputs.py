@@ -1,0 +1,113 @@
+"""Checks on the arguments of a model's methods. Values are checked only where they are concrete."""
+
+import numbers
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant import checks
+from jquant.models.cache import KVCache
+from jquant.models.config import Config
+from jquant.models.decoder import Decoder
+from pallas_kernels import Implementation
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def check_dtype(dtype: Any) -> np.dtype:
+    try:
+        name = jnp.dtype(dtype).name
+    except TypeError:
+        name = repr(dtype)
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; got {name}.")
+    return jnp.dtype(name)
+
+
+def default_dtype(config: Config) -> np.dtype:
+    """float32 on a CPU, where 16-bit arithmetic is slow; elsewhere the model's own 16-bit type."""
+    if jax.default_backend() == "cpu":
+        return jnp.dtype("float32")
+    return jnp.dtype("float16" if config.stored_dtype == "float16" else "bfloat16")
+
+
+def check_implementation(implementation: Any) -> Implementation | None:
+    if implementation is not None and implementation not in get_args(Implementation):
+        raise ValueError(
+            f"implementation must be None, 'xla' or 'mosaic_gpu'; got {implementation!r}."
+        )
+    return implementation
+
+
+def check_size(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer; got {value!r}.")
+    return int(value)
+
+
+def check_tokens(input_ids: Any, attention_mask: Any, config: Config) -> tuple[Any, Any]:
+    """The ids as int32 and the mask, if any, as bool."""
+    ids = _as_array("input_ids", input_ids)
+    if ids.ndim != 2 or ids.size == 0:
+        hint = " For one sequence, pass input_ids[None]." if ids.ndim == 1 and ids.size else ""
+        raise ValueError(
+            f"input_ids must have shape [batch, time], not empty; got {list(ids.shape)}.{hint}"
+        )
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"input_ids must be integers; got {ids.dtype}.")
+    real = None if attention_mask is None else _check_mask(attention_mask, ids.shape)
+    if not checks.is_traced(ids) and not checks.is_traced(real):
+        used = np.asarray(ids) if real is None else np.asarray(ids)[np.asarray(real)]
+        if (wrong := used[(used < 0) | (used >= config.vocab_size)]).size:
+            raise ValueError(
+                f"input_ids holds {wrong[0]}, outside the vocabulary of {config.vocab_size}."
+            )
+    return ids.astype(np.int32), real
+
+
+def check_cache(cache: Any, decoder: Decoder, shape: tuple[int, ...], real: Any) -> None:
+    """Checks that `cache` is this model's, and has room for ids of this shape."""
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache must come from model.init_cache; got {type(cache).__name__}.")
+    config, keys, (batch, time) = decoder.config, cache.layers[0].keys, shape
+    found = len(cache.layers), keys.shape[1], keys.shape[3], keys.dtype.name
+    wanted = config.layers, config.kv_heads, config.head_dim, decoder.dtype.name
+    if found != wanted:
+        raise ValueError(
+            f"The cache is another model's: its (layers, kv_heads, head_dim, dtype) are {found}, "
+            f"not {wanted}. Make one with this model's init_cache."
+        )
+    if cache.batch != batch:
+        raise ValueError(f"input_ids has a batch of {batch}, but the cache has {cache.batch}.")
+    if checks.is_traced(real):
+        return
+    held = 0 if checks.is_traced(cache.lengths) else np.asarray(cache.lengths)
+    needed = np.max(held + (time if real is None else np.asarray(real).sum(axis=1)))
+    if needed > cache.max_length:
+        raise ValueError(
+            f"The cache has max_length {cache.max_length}, but {needed} tokens would be in it. "
+            "Make a longer one with init_cache."
+        )
+
+
+def _check_mask(attention_mask: Any, shape: tuple[int, ...]) -> checks.AnyArray:
+    mask = _as_array("attention_mask", attention_mask)
+    checks.check_shape("attention_mask", mask, shape, "the shape of input_ids")
+    if not checks.is_traced(mask) and not np.isin(np.asarray(mask), (0, 1)).all():
+        raise ValueError("attention_mask must hold 1 for a token and 0 for padding, nothing else.")
+    return mask != 0
+
+
+def _as_array(name: str, value: Any) -> checks.AnyArray:
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be an array; got text. See model.tokenizer.encode.")
+    if isinstance(value, list | tuple) and any(map(checks.is_traced, jax.tree.leaves(value))):
+        return jnp.asarray(value)
+    try:
+        return checks.as_array(value)
+    except ValueError:
+        raise ValueError(
+            f"The rows of {name} differ in length: pad them, and pass attention_mask."
+        ) from None

@@ -1,0 +1,55 @@
+"""From a source to a decoder, refusing what can be refused before any weight is read."""
+
+import functools
+from collections.abc import Iterable, Iterator
+
+from jax.typing import DTypeLike
+
+from jquant.checkpoint.container import Checkpoint
+from jquant.checkpoint.reader import Reader
+from jquant.checkpoint.source import SourceLike
+from jquant.models.assets import Assets
+from jquant.models.config import parse_config
+from jquant.models.decoder import Decoder
+from jquant.models.inputs import default_dtype
+from jquant.models.layers import Matrix
+from jquant.models.recipe import Recipe
+from jquant.models.weights import build_decoder
+
+
+def load_model(
+    source: SourceLike | Checkpoint,
+    recipe: Recipe,
+    dtype: DTypeLike | None,
+    revision: str | None,
+    cache: bool,
+) -> tuple[Decoder, Assets]:
+    """See `LanguageModel.from_pretrained`."""
+    stored: Checkpoint | Reader
+    tensors: Iterable[tuple[str, Matrix]]
+    if isinstance(source, Checkpoint):
+        if revision is not None:
+            raise ValueError(f"revision={revision!r} applies to a Hub id, not to a Checkpoint.")
+        stored, tensors = source, source.items()
+    else:
+        stored = Reader(source, revision=revision)
+        tensors = _read(stored, recipe, cache)
+    if not stored.config and isinstance(stored, Reader):
+        raise FileNotFoundError(
+            f"{stored.source.label} has no config.json, which a language model needs. "
+            "jquant.load opens tensors alone."
+        )
+    config = parse_config(stored.config)
+    dtype = default_dtype(config) if dtype is None else dtype
+    assets = Assets(stored.config, stored.files)
+    return build_decoder(config, tensors, dtype, functools.partial(recipe.apply, config)), assets
+
+
+def _read(reader: Reader, recipe: Recipe, cache: bool) -> Iterator[tuple[str, Matrix]]:
+    """A dense checkpoint comes a tensor at a time, so that it is never held whole."""
+    if reader.format is None:
+        yield from reader.tensors()
+    elif recipe.bits is not None:
+        recipe.refuse("bits", f"its format is {reader.format.name}")
+    else:
+        yield from reader.load(cache=cache).items()

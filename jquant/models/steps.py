@@ -1,0 +1,117 @@
+"""The device's side of generation: a prefill, then a step for each token.
+
+Shapes come from a few buckets and every setting is a run-time value, so programs are reused.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant.models.cache import KVCache, empty_cache, grow_cache
+from jquant.models.decoder import Decoder, hidden_states, logits
+from jquant.models.requests import Request
+from jquant.sampling import sample
+
+_LEAST_PROMPT, _LEAST_CACHE = 32, 256
+_DOUBLING_ENDS = 512
+
+
+class Sampler(NamedTuple):
+    """The arguments of `jquant.sample` that stay the same at each step, ``[batch]`` each."""
+
+    seed: jax.Array
+    temperature: jax.Array
+    top_k: jax.Array
+    top_p: jax.Array
+    min_p: jax.Array
+
+
+class Draw(NamedTuple):
+    """A token for each row, ``[batch, 1]``; their log-probabilities; and how many were drawn."""
+
+    tokens: jax.Array
+    logprobs: jax.Array | None
+    drawn: jax.Array
+
+
+def bucket(length: int, least: int) -> int:
+    """The next of ..., 128, 256, 512, 768, 1024, 1536, 2048, 3072, ..."""
+    power = 1 << (max(length, least) - 1).bit_length()
+    between = power // 4 * 3
+    return between if power > _DOUBLING_ENDS and length <= between else power
+
+
+def draws(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) -> Iterator[Draw]:
+    """Starts one more step on the device for each draw that is asked for, and waits for none."""
+    ids, real = _pad_prompts([request.ids for request in requests])
+    sampler = _gather_settings(requests, decoder.config.vocab_size)
+    draw, cache = prefill(decoder, ids, real, sampler, with_logprobs)
+    yield draw
+
+    longest = max(len(request.ids) + request.max_new_tokens for request in requests)
+    cache = grow_cache(cache, bucket(longest, _LEAST_CACHE))
+    # A GPU needs the step as one program, to launch its kernels back to back. A CPU loses little
+    # by a call for each layer, and then compiles one block instead of all of them.
+    step = decode_step if jax.default_backend() == "cpu" else _decode_step_as_one
+    for _ in range(1, max(request.max_new_tokens for request in requests)):
+        draw, cache = step(decoder, cache, draw, sampler)
+        yield draw
+
+
+def prefill(
+    decoder: Decoder, ids: jax.Array, real: jax.Array, sampler: Sampler, with_logprobs: bool
+) -> tuple[Draw, KVCache]:
+    """Reads left-padded prompts into a cache of just their size, and draws the first tokens."""
+    cache = empty_cache(decoder.config, *ids.shape, decoder.dtype)
+    x, cache = hidden_states(decoder, ids, real, cache, donate=True)
+    first = jnp.asarray(np.int32(0))
+    return _draw(decoder.without_blocks(), _last(x), sampler, first, with_logprobs), cache
+
+
+def decode_step(
+    decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler
+) -> tuple[Draw, KVCache]:
+    """Reads the last tokens and draws the next. `cache` is updated in place."""
+    x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
+    return _draw(decoder.without_blocks(), x, sampler, last.drawn, last.logprobs is not None), cache
+
+
+_decode_step_as_one = jax.jit(decode_step, donate_argnums=1)
+
+
+@jax.jit
+def _last(x: jax.Array) -> jax.Array:
+    return x[:, -1:]
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _draw(
+    decoder: Decoder, x: jax.Array, sampler: Sampler, count: jax.Array, with_logprobs: bool
+) -> Draw:
+    settings = {**sampler._asdict(), "step": count, "implementation": decoder.implementation}
+    if not with_logprobs:
+        return Draw(sample(logits(decoder, x[:, 0]), **settings)[:, None], None, count + 1)
+    tokens, logprobs = sample(logits(decoder, x[:, 0]), return_logprobs=True, **settings)
+    return Draw(tokens[:, None], logprobs, count + 1)
+
+
+def _pad_prompts(prompts: Sequence[list[int]]) -> tuple[jax.Array, jax.Array]:
+    ids = np.full((len(prompts), bucket(max(map(len, prompts)), _LEAST_PROMPT)), -1, np.int32)
+    for row, prompt in zip(ids, prompts, strict=True):
+        row[-len(prompt) :] = prompt
+    return jax.device_put((ids, ids >= 0))
+
+
+def _gather_settings(requests: Sequence[Request], vocab_size: int) -> Sampler:
+    def column(name: str) -> jax.Array:
+        return jnp.asarray(np.array([r.settings[name] for r in requests], np.float32))
+
+    top_k = np.array([min(r.settings["top_k"], vocab_size) for r in requests], np.int32)
+    keys = jnp.stack([request.key for request in requests])
+    return Sampler(
+        keys, column("temperature"), jnp.asarray(top_k), column("top_p"), column("min_p")
+    )
