@@ -83,7 +83,8 @@ def replacing(
 
 def current_files(folder: pathlib.Path) -> dict[str, pathlib.Path]:
     """Where each file of `folder` is, counting a committed change as done."""
-    files = {path.name: path for path in folder.iterdir() if not path.is_dir()}
+    with os.scandir(folder) as entries:
+        files = {entry.name: folder / entry.name for entry in entries if not entry.is_dir()}
     moving, removals = _pending(folder)
     return {name: path for name, path in files.items() if name not in removals} | moving
 

@@ -1,5 +1,7 @@
 """Progress bars on stderr, for work that turns out to be long."""
 
+import sys
+
 import tqdm
 
 DELAY_SECONDS = 2.0
@@ -15,5 +17,6 @@ def bar(description: str, total_bytes: int) -> tqdm.tqdm:
         unit="B",
         unit_scale=True,
         delay=DELAY_SECONDS,
+        mininterval=0.1 if sys.stderr and sys.stderr.isatty() else DELAY_SECONDS,  # Spare logs.
         disable=bool(constants.HF_HUB_DISABLE_PROGRESS_BARS),
     )

@@ -71,12 +71,14 @@ class Contents:
         entries: Its quantized modules and dense tensors, checked but not read.
         files: The safetensors files.
         cache_path: Its entry in the repack cache; None if there is nothing to repack.
+        damage: Which file is truncated, if only the headers were asked for.
     """
 
     format: Format | None
     entries: dict[str, Module | StoredTensor]
     files: WeightFiles
     cache_path: pathlib.Path | None
+    damage: str | None
 
 
 class Reader:
@@ -160,9 +162,9 @@ class Reader:
                 stack.callback(file.close)
             headers = dict(zip(files.shards, map(tensor_file.read_header, opened), strict=True))
             tensors = self._merge(files, headers)
-            if not headers_only:
-                for tensor in tensors.values():
-                    tensor.check_present()
+            damage = next(filter(None, (tensor.truncation() for tensor in tensors.values())), None)
+            if damage and not headers_only:
+                raise ValueError(damage)
             format = self.format or _format_in_header(headers[files.shards[0]])
             entries = registry.group(tensors, format)
             quantized = any(isinstance(value, Module) for value in entries.values())
@@ -171,7 +173,7 @@ class Reader:
                     f"{self.source.label} has no model.safetensors, and {files.shards[0]} holds "
                     f"no {format.name} weights."
                 )
-            yield Contents(format, entries, files, entry if quantized else None)
+            yield Contents(format, entries, files, entry if quantized else None, damage)
 
     def _read_configs(self) -> dict[str, bytes]:
         present = self.source.names

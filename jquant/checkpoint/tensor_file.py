@@ -6,9 +6,11 @@ data. Data is read into aligned memory, which JAX adopts on a CPU with no second
 
 import dataclasses
 import math
+import mmap
 import os
 import pathlib
 import reprlib
+import sys
 from collections.abc import Mapping
 from typing import Any, BinaryIO, Protocol
 
@@ -21,6 +23,7 @@ import safetensors.numpy
 from jquant.checkpoint import limits
 
 _ALIGNMENT = 64  # What XLA asks of a host buffer.
+_MAP_BYTES = 2**18
 
 DTYPES = {
     code: jnp.dtype(name)
@@ -84,12 +87,14 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def check_present(self) -> None:
-        if (end := self.offset + self.nbytes) > self.source.size:
-            raise ValueError(
-                f"{self.file} is truncated: tensor {self.name!r} ends at byte {end:,}, but the "
-                f"file has {self.source.size:,}. Download or copy it again."
-            )
+    def truncation(self) -> str | None:
+        """What to tell the user if the file ends before this tensor does."""
+        if (end := self.offset + self.nbytes) <= self.source.size:
+            return None
+        return (
+            f"{self.file} is truncated: tensor {self.name!r} ends at byte {end:,}, but the file "
+            f"has {self.source.size:,}. Download or copy it again."
+        )
 
     def read(self) -> np.ndarray:
         data = _read(self.source, self.offset, self.nbytes, f"tensor {self.name!r}")
@@ -103,7 +108,7 @@ class Header:
 
 
 def read_header(source: Bytes) -> Header:
-    """Parses and checks a header. Whether the data is all there is left to `check_present`."""
+    """Parses and checks a header. `Tensor.truncation` tells whether the data is all there."""
     label = f"The header of {source.label}"
     start = _read(source, 0, 8, "the header").tobytes()
     if limits.is_lfs_pointer(start):
@@ -174,11 +179,23 @@ def _read(source: Bytes, offset: int, size: int, what: str) -> np.ndarray:
     truncated = f"{source.label} is truncated: it ends inside {what}. Download or copy it again."
     if offset + size > source.size:
         raise ValueError(truncated)
-    padded = np.empty(size + _ALIGNMENT, np.uint8)
-    data = padded[-padded.ctypes.data % _ALIGNMENT :][:size]
-    done = 0
+    data, done = _allocate(size), 0
     while done < size:
         if not (count := source.read_into(data.data[done:], offset + done)):
             raise ValueError(truncated)
         done += count
     return data
+
+
+def _allocate(size: int) -> np.ndarray:
+    """Aligned bytes.
+
+    Mapping a large buffer's pages in one call is twice as fast as faulting them in one by one, and
+    the memory goes back to the system as soon as it is freed. NumPy would ask for huge pages, which
+    a virtual machine can take several times longer to supply.
+    """
+    if sys.platform == "linux" and size >= _MAP_BYTES:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        return np.frombuffer(pages, np.uint8)
+    padded = np.empty(size + _ALIGNMENT, np.uint8)
+    return padded[-padded.ctypes.data % _ALIGNMENT :][:size]

@@ -86,11 +86,7 @@ class Gptq(Format):
             k = rows * 32 // widths[0]
             sizes = [rule.group_size] if rule.group_size else [-1, *_usual_sizes(k, groups)]
         for bits in widths:
-            if (rows, columns, zero_shape) != (
-                count_words(k, bits),
-                n,
-                (groups, count_words(n, bits)),
-            ):
+            if (32 * rows, columns, zero_shape) != (k * bits, n, (groups, count_words(n, bits))):
                 continue
             for size in (None if size == -1 else size for size in sizes):
                 if count_groups(k, size) == groups:

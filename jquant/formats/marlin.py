@@ -67,11 +67,10 @@ class Marlin(Format):
             _check_fit(traits)
         warn_of_embeddings(found, cls.name)
         group_size = found.shared_group_size(cls.name)
-        whole_rows = any(traits.groups == 1 and traits.k != 128 for traits in found.quantized)
         return cls(
             {
                 "bits": 4,
-                "group_size": 128 if group_size == 128 and not whole_rows else -1,
+                "group_size": 128 if group_size == 128 else -1,
                 "desc_act": False,
                 "sym": True,
                 "lm_head": any(traits.path == HEAD for traits in found.quantized),

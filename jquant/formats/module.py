@@ -95,3 +95,10 @@ class Module:
                 f"must name groups 0 to {groups - 1}; got values from {g_idx.min()} to "
                 f"{g_idx.max()}",
             )
+        # Packed, every group takes the room of the largest.
+        if (largest := np.bincount(g_idx.astype(np.int64)).max()) * groups > 8 * len(g_idx) + 4096:
+            raise self.error(
+                part,
+                f"must share the inputs about evenly among {groups} groups; got {largest} of "
+                f"{len(g_idx)} in one",
+            )

@@ -1,0 +1,125 @@
+import pytest
+from huggingface_hub import constants
+
+import jquant
+from jquant import cli
+from jquant.checkpoint import Reader
+from tests.support import hub as mock
+from tests.support.checkpoints import (
+    GPTQ,
+    NAME,
+    assert_exact,
+    gptq_tensors,
+    weight,
+    write_gptq,
+    write_sharded,
+)
+
+REPO = "someone/model"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with mock.serve(monkeypatch, tmp_path / "home") as server:
+        yield server
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub, tmp_path):
+    folder = write_sharded(tmp_path / "repo", gptq_tensors(weight()), GPTQ)
+    (folder / "tokenizer.json").write_text("{}")
+    needed = sorted(path.name for path in folder.iterdir())
+    for name in "README.md", "pytorch_model.bin", "model.safetensors", "other.safetensors":
+        (folder / name).write_text("not needed")
+    hub.publish(REPO, folder)
+    reader = Reader(REPO)
+    assert (reader.config["quantization_config"], set(reader.files)) == (GPTQ, {"tokenizer.json"})
+    entry = jquant.cache_path(REPO)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+    for _ in range(2):
+        assert_exact(jquant.load(REPO)[NAME], weight())
+    assert sorted(hub.downloads) == needed
+    assert entry.is_file()
+
+
+def test_revisions_have_their_own_weights_and_entries(hub, tmp_path):
+    first = hub.publish(REPO, write_gptq(tmp_path / "a"))
+    hub.publish(REPO, write_gptq(tmp_path / "b", weight(seed=1)), branch="gptq/other")
+    assert_exact(jquant.load(REPO)[NAME], weight())
+    assert_exact(jquant.load(REPO, revision="gptq/other")[NAME], weight(seed=1))
+    stale = jquant.cache_path(REPO)
+    assert stale.is_file()
+    hub.publish(REPO, write_gptq(tmp_path / "c", weight(seed=2)))
+    assert_exact(jquant.load(REPO)[NAME], weight(seed=2))
+    assert_exact(jquant.load(REPO, revision=first)[NAME], weight())
+    assert not stale.exists() and jquant.cache_path(REPO, revision="gptq/other").is_file()
+
+
+def test_one_load_reads_one_commit(hub, tmp_path):
+    hub.publish(REPO, write_gptq(tmp_path / "a"))
+    reader = Reader(REPO)
+    hub.publish(REPO, write_gptq(tmp_path / "b", weight(seed=1)))
+    assert_exact(reader.load()[NAME], weight())
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_token_is_sent(hub, tmp_path, monkeypatch, gated):
+    hub.publish(REPO, write_gptq(tmp_path / "repo"), token="hf_made_up", gated=gated)
+    with pytest.raises(OSError, match=f"{REPO}.*{'gated' if gated else 'private'}.*HF_TOKEN"):
+        jquant.load(REPO)
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    assert_exact(jquant.load(REPO)[NAME], weight())
+
+
+def test_offline_mode_uses_what_was_downloaded(hub, tmp_path, monkeypatch):
+    commit = hub.publish(REPO, write_gptq(tmp_path / "repo"))
+    hub.publish("someone/half", tmp_path / "repo")
+    jquant.load(REPO)
+    Reader("someone/half")
+    entry, requests = jquant.cache_path(REPO), hub.requests
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for revision in None, commit:
+        assert_exact(jquant.load(REPO, revision=revision)[NAME], weight())
+    assert jquant.cache_path(REPO) == entry
+    with pytest.raises(FileNotFoundError, match=r"someone/else.*HF_HUB_OFFLINE"):
+        jquant.load("someone/else")
+    with pytest.raises(FileNotFoundError, match=r"offline.*has no model\.safetensors"):
+        jquant.load("someone/half")
+    assert hub.requests == requests
+
+
+def test_an_outage_uses_what_was_downloaded(hub, tmp_path):
+    hub.publish(REPO, write_gptq(tmp_path / "repo"))
+    jquant.load(REPO)
+    hub.is_down = True
+    assert_exact(jquant.load(REPO)[NAME], weight())
+    with pytest.raises(OSError, match=r"someone/else.*could not be read from the Hub.*503"):
+        jquant.load("someone/else")
+
+
+def test_wrong_ids_and_revisions_are_named(hub, tmp_path):
+    hub.publish(REPO, write_gptq(tmp_path / "repo"))
+    for name in "someone/typo", "some--one/model":
+        with pytest.raises(FileNotFoundError, match=f"'{name}' is neither a path"):
+            jquant.load(name)
+    with pytest.raises(FileNotFoundError, match="no revision 'v9'"):
+        jquant.load(REPO, revision="v9")
+
+
+def test_refusals_come_before_any_weights_are_downloaded(hub, tmp_path):
+    hub.publish(REPO, write_gptq(tmp_path / "a", quant_method="exl2"))
+    with pytest.raises(ValueError, match="exl2"):
+        jquant.load(REPO)
+    (write_gptq(tmp_path / "b") / "model.safetensors").rename(tmp_path / "b" / "model.bin")
+    hub.publish(REPO, tmp_path / "b")
+    with pytest.raises(ValueError, match=r"model\.bin"):
+        jquant.load(REPO)
+    assert set(hub.downloads) == {"config.json"}
+
+
+def test_inspect_downloads_no_weights(hub, tmp_path, capsys, monkeypatch):
+    hub.publish(REPO, write_gptq(tmp_path / "repo"), token="hf_made_up")
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    monkeypatch.setattr(cli, "_keep_compiled_programs", lambda: None)
+    assert cli.main(["inspect", REPO]) == 0
+    assert "[64, 128]  4 bits" in capsys.readouterr().out
+    assert hub.downloads == ["config.json"]
