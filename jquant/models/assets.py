@@ -16,7 +16,10 @@ class Assets:
     def __init__(self, config: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
         self.config = copy.deepcopy(dict(config))
         self.files = dict(files)
-        self._identity = json.dumps(self.config, sort_keys=True), frozenset(self.files.items())
+        self._identity = (
+            json.dumps(self.config, sort_keys=True, default=str),
+            frozenset(self.files.items()),
+        )
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -169,7 +169,7 @@ def _keys(seed: Any, count: int) -> list[jax.Array]:
 
 def _stops_per_request(stop: Any, count: int) -> list[Any]:
     """A flat list is for every request; a list of lists has an entry for each."""
-    stop = _to_python(stop)
+    stop = list(stop) if isinstance(stop, set | frozenset) else _to_python(stop)
     if not _is_list(stop) or not any(entry is None or _is_list(entry) for entry in stop):
         return [stop] * count
     if len(stop) != count:

@@ -150,7 +150,7 @@ def test_defaults_come_from_generation_config(model):
     assert run(model, top_p=0.99) == run(model, top_p=0.99, temperature=1.0) != expected
     stopping = with_defaults(model, eos_token_id=[tiny.EOS, expected[0]])
     assert run(stopping) == run(stopping, stop="never seen") == expected[:1]
-    assert run(stopping, stop=[]) == run(stopping, stop=tiny.EOS) == expected
+    assert run(stopping, stop=[]) == run(stopping, stop={tiny.EOS}) == expected
 
 
 def test_text_goes_through_the_template_with_one_bos(model):
