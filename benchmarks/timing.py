@@ -45,3 +45,14 @@ def kernel_microseconds(call: Callable[[int], Any], calls: int, rounds: int = 3)
             raise RuntimeError(f"The profiler saw {len(kernels)} kernels in {calls} calls.")
         means.append(1e3 * sum(milliseconds for _, milliseconds in kernels) / calls)
     return statistics.median(means)
+
+
+def rotation(inputs: Any) -> list[Any]:
+    """Enough copies of a pytree of arrays that each call reads from memory, not from L2."""
+    count = copies_for(sum(leaf.nbytes for leaf in jax.tree.leaves(inputs)))
+    return [inputs, *(jax.tree.map(lambda leaf: leaf.copy(), inputs) for _ in range(count - 1))]
+
+
+def calls_for(copies: int, operations: float) -> int:
+    """Calls in a round: through all copies, and at least 16 unless they are long."""
+    return max(copies, 3 if operations > 1e11 else 16)

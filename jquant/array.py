@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant import checks, packing
 from jquant.packing import Packing
-from pallas_kernels.gather.api import packed_dequantize
+from pallas_kernels.gather.api import packed_gather
 from pallas_kernels.gemm.layout import RUNS, TILE_K, TILE_N, VERSION, Layout
 
 LAYOUT_VERSION = VERSION
@@ -166,7 +166,7 @@ class QuantizedArray:
             return jax.lax.map(lambda layer: layer.dequantize(dtype), self)
         n, k = self._packing.shape(self._tiles_v1)
         shape = n, k if self._order is None else len(self._order)
-        dense = packed_dequantize(self._tiles_v1, self._packing.layout, shape, dtype)
+        dense = packed_gather(None, self._tiles_v1, self._packing.layout, shape, dtype)
         dense = packing.restore_inputs(dense, self._order, k)
         return dense.T if self._transposed else dense
 

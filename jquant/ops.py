@@ -17,6 +17,7 @@ from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gather.api import packed_gather
 from pallas_kernels.gather.ids import as_ids
 from pallas_kernels.gemm.api import packed_gemm
+from pallas_kernels.gemm.xla import weight_dtype
 
 RowFunction = Callable[[jax.Array, QuantizedArray], jax.Array]
 
@@ -117,8 +118,7 @@ def _matmul(
 
 @jax.checkpoint  # The backward pass dequantizes again, so no dense weight is saved for it.
 def _tangent(dx: jax.Array, w: QuantizedArray) -> jax.Array:
-    # float16 cannot hold what a scale of another type may give.
-    dtype = jnp.float32 if dx.dtype == jnp.float16 != w.dtype else dx.dtype
+    dtype = weight_dtype(dx.dtype, w.dtype)
     dense = w.T.dequantize(dtype)
     return jnp.einsum("...k,nk->...n", dx.astype(dtype), dense, precision="highest").astype(
         dx.dtype

@@ -26,7 +26,7 @@ def unpack_fields(words: jax.Array, bits: int, width: int = 32) -> jax.Array:
     words = lax.bitcast_convert_type(words, jnp.uint32)
     period = math.lcm(bits, width)  # The pattern of fields repeats after this many bits.
     runs = _split_last(words, period // width)
-    index, shift = np.divmod(np.arange(0, period, bits, dtype=np.uint32), np.uint32(width))
+    index, shift = jnp.divmod(lax.iota(jnp.uint32, period // bits) * bits, width)
     if period == width:
         fields = runs >> shift
     else:

@@ -8,12 +8,8 @@ from hypothesis import strategies as st
 import jquant
 from pallas_kernels import target
 from pallas_kernels.gemm import reference, xla
+from tests.support.paths import both_paths
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
-
-# Each test runs on the jnp path of whatever device is here, and on the kernel where there is one.
-both_paths = pytest.mark.parametrize(
-    "implementation", ["xla", pytest.param("mosaic_gpu", marks=pytest.mark.gpu)]
-)
 
 
 @given(

@@ -1,16 +1,108 @@
+"""The gathers' public functions: checks, and the choice of implementation."""
+
 import functools
+import operator
 
 import jax
-from jax.typing import DTypeLike
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
+from pallas_kernels import target
+from pallas_kernels.blocks import map_blocks
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gather import reference
-from pallas_kernels.gemm.layout import Layout
+from pallas_kernels.gather.ids import as_ids
+from pallas_kernels.gemm.layout import BITS, SCALE_DTYPES, TILE_N, Layout
+from pallas_kernels.gemm.reference import dequantize
+
+# Below this many ids both paths are all launch time, and jnp can fuse with what follows.
+_KERNEL_FROM_IDS = 4
+_BLOCK_WEIGHTS = 1 << 22
+
+
+def dequant_gather(
+    ids: ArrayLike,
+    weight_packed: ArrayLike,
+    weight_scale: ArrayLike,
+    hidden: int,
+    num_bits: int,
+    *,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Looks rows up in an embedding table packed as compressed-tensors packs it.
+
+    ``row[k] = (field k - 2**(num_bits - 1)) * scale of k's group``, computed in float32.
+
+    Args:
+        ids: Integers of any shape. A negative id counts from the end, and one out of range gives
+            a row of NaN.
+        weight_packed: int32 ``[vocab, ceil(hidden * num_bits / 32)]``, fields from the low bits up.
+        weight_scale: ``[vocab, groups]`` for equal groups, or ``[vocab]``.
+        hidden: The width of a row. Static under `jax.jit`, like `num_bits`.
+        num_bits: 2, 3, 4 or 8.
+        implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
+
+    Returns:
+        ``[*ids.shape, hidden]`` in the dtype of `weight_scale`.
+    """
+    packed, scales = jnp.asarray(weight_packed), jnp.asarray(weight_scale)
+    hidden, bits = operator.index(hidden), operator.index(num_bits)
+    if bits not in BITS:
+        raise ValueError(f"num_bits must be one of {BITS}; got {bits}.")
+    if packed.dtype not in (jnp.int32, jnp.uint32):
+        raise TypeError(f"weight_packed must be int32; got {packed.dtype}.")
+    if scales.dtype.name not in SCALE_DTYPES:
+        raise TypeError(f"weight_scale must be one of {SCALE_DTYPES}; got {scales.dtype}.")
+    words = -(-hidden * bits // 32)
+    if packed.shape[1:] != (words,) or packed.size == 0:
+        raise ValueError(
+            f"weight_packed must be [vocab, {words}] for hidden={hidden} and num_bits={bits}, "
+            f"and not empty; got {list(packed.shape)}."
+        )
+    groups = scales.size // len(packed)
+    if scales.ndim > 2 or scales.shape[:1] != packed.shape[:1] or not groups or hidden % groups:
+        raise ValueError(
+            f"weight_scale must be [{len(packed)}, groups], where groups divides hidden={hidden}; "
+            f"got {list(scales.shape)}."
+        )
+    return _dequant_gather(as_ids(ids), packed, scales, hidden, bits, implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _dequant_gather(
+    ids: jax.Array,
+    packed: jax.Array,
+    scales: jax.Array,
+    hidden: int,
+    bits: int,
+    implementation: Implementation | None,
+) -> jax.Array:
+    if ids.size == 0:
+        return jnp.zeros((*ids.shape, hidden), scales.dtype)
+
+    def on_kernel(*arrays: jax.Array) -> jax.Array:
+        from pallas_kernels.gather import kernel
+
+        return kernel.stored_rows(*arrays, hidden=hidden, bits=bits)
+
+    rows = dispatch(
+        "dequant_gather",
+        implementation,
+        ids.ravel(),
+        packed,
+        scales.reshape(len(scales), -1),
+        xla=functools.partial(reference.stored_rows, hidden=hidden, bits=bits),
+        kernel=on_kernel,
+        capabilities=target.SINCE_AMPERE,
+        obstacle=_obstacle(ids.size * hidden, scales.dtype),
+        worthwhile=ids.size >= _KERNEL_FROM_IDS,
+    )
+    return rows.reshape(*ids.shape, hidden)
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "shape", "dtype", "implementation"))
 def packed_gather(
-    ids: jax.Array,
+    ids: jax.Array | None,
     tiles: jax.Array,
     layout: Layout,
     shape: tuple[int, int],
@@ -18,25 +110,42 @@ def packed_gather(
     *,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """Rows ``[len(ids), K]`` of a weight of `shape` ``[N, K]`` in the GEMM's packed layout."""
+    """Rows ``[len(ids), K]`` of a weight ``[N, K]`` in the GEMM's layout; all rows for None."""
     n, k = shape
+    count = n if ids is None else len(ids)
+    if count == 0:
+        return jnp.zeros((0, k), dtype)
 
-    def on_xla(ids: jax.Array, tiles: jax.Array) -> jax.Array:
-        return reference.tiled_rows(ids, tiles, layout, n, dtype)[:, :k]
+    def dense(block: jax.Array) -> jax.Array:
+        return dequantize(block, layout)[:, :k].astype(dtype).reshape(len(block), TILE_N, k)
 
-    return dispatch("take", implementation, ids, tiles, xla=on_xla, kernel=on_xla)
+    def on_xla(ids: jax.Array | None, tiles: jax.Array) -> jax.Array:
+        if ids is not None:
+            return reference.tiled_rows(ids, tiles, layout, n, dtype)[:, :k]
+        return map_blocks(dense, tiles, most=_BLOCK_WEIGHTS // (TILE_N * k)).reshape(-1, k)[:n]
+
+    def on_kernel(ids: jax.Array | None, tiles: jax.Array) -> jax.Array:
+        from pallas_kernels.gather import kernel
+
+        ids = jnp.arange(n, dtype=jnp.int32) if ids is None else ids
+        return kernel.tiled_rows(ids, tiles, layout, shape, dtype)
+
+    return dispatch(
+        "take",
+        implementation,
+        ids,
+        tiles,
+        xla=on_xla,
+        kernel=on_kernel,
+        capabilities=target.SINCE_AMPERE,
+        obstacle=_obstacle(count * k, dtype),
+        worthwhile=count >= _KERNEL_FROM_IDS,
+    )
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "shape", "dtype", "implementation"))
-def packed_dequantize(
-    tiles: jax.Array,
-    layout: Layout,
-    shape: tuple[int, int],
-    dtype: DTypeLike,
-    *,
-    implementation: Implementation | None = None,
-) -> jax.Array:
-    """All rows of a weight of `shape` ``[N, K]`` in the GEMM's packed layout."""
-    from pallas_kernels.gemm.reference import dequantize
-
-    return dequantize(tiles, layout)[: shape[0], : shape[1]].astype(dtype)
+def _obstacle(elements: int, dtype: DTypeLike) -> str | None:
+    if jnp.dtype(dtype).name not in SCALE_DTYPES:
+        return f"the kernel writes one of {SCALE_DTYPES}, not {jnp.dtype(dtype)}"
+    if elements >= 2**32 - 2**16:  # It counts pieces of the output in uint32.
+        return f"the result has {elements} elements, and the kernel writes fewer than 2**32"
+    return None

@@ -5,8 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import target
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gemm import xla
+from pallas_kernels.gemm.choose import hopper_config, portable_config
+from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.layout import Layout
 
 
@@ -52,9 +55,23 @@ def packed_gemm(
         return xla.gemm(x, tiles, layout, batch_invariant)
 
     def on_kernel(x: jax.Array, tiles: jax.Array) -> jax.Array:
-        return xla.gemm(x, tiles, layout, batch_invariant)
+        from pallas_kernels.gemm import hopper, portable
+
+        problem = Problem(len(x), x.shape[1], n, x.dtype, layout)
+        on_hopper = target.compute_capability() == target.HOPPER
+        kernel, choose = (hopper, hopper_config) if on_hopper else (portable, portable_config)
+        return kernel.gemm(
+            x, tiles, layout, choose(problem, target.multiprocessors(), batch_invariant)
+        )
 
     y = dispatch(
-        "matmul", implementation, x, tiles, xla=on_xla, kernel=on_kernel, obstacle=dtype_obstacle(x)
+        "matmul",
+        implementation,
+        x,
+        tiles,
+        xla=on_xla,
+        kernel=on_kernel,
+        capabilities=target.SINCE_AMPERE,
+        obstacle=dtype_obstacle(x),
     )
     return y[:, :n]

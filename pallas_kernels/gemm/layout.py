@@ -29,7 +29,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pallas_kernels.bits import pack_fields, pad_to_multiple, unpack_fields
@@ -137,7 +136,9 @@ def code_words(tiles: jax.Array, layout: Layout) -> jax.Array:
 def row_codes(words: jax.Array, layout: Layout) -> jax.Array:
     """The codes ``[..., 128]`` in one tile row's words ``[..., 4 * bits]``."""
     leading = words.shape[:-1]
-    halves = words.reshape(*leading, LANES, 1, layout.bits) >> np.uint32([[0], [16]])
+    halves = (
+        words.reshape(*leading, LANES, 1, layout.bits) >> (16 * lax.iota(jnp.uint32, 2))[:, None]
+    )
     streams = unpack_fields(halves, layout.bits, width=16)  # [..., lane, odd, j]
     return jnp.moveaxis(streams, -1, -3).reshape(*leading, TILE_K)
 

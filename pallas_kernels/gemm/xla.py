@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels.bits import pack_fields, pad_to_multiple, unpack_fields
 from pallas_kernels.blocks import map_blocks
@@ -42,14 +43,22 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, batch_invariant: bool) 
     return product(x)
 
 
-def _on_accelerator(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
-    weight = reference.dequantize(tiles, layout)
-    if len(x) <= _FEW_ROWS:  # XLA fuses all of this into one reduction.
+def times_weight(x: jax.Array, weight: jax.Array, scale_dtype: DTypeLike) -> jax.Array:
+    """``x @ weight.T`` in float32, for a float32 weight that is dequantized on the way."""
+    if len(x) <= _FEW_ROWS:  # On a GPU, XLA fuses the dequantization and this into one reduction.
         return (x.astype(jnp.float32)[:, None] * weight).sum(-1)
-    # float16 cannot hold what a scale of another type may give.
-    dtype = jnp.float32 if x.dtype == jnp.float16 != jnp.dtype(layout.scale_dtype) else x.dtype
+    dtype = weight_dtype(x.dtype, scale_dtype)
     x, weight = x.astype(dtype), weight.astype(dtype)
     return jnp.dot(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
+
+
+def weight_dtype(x_dtype: DTypeLike, scale_dtype: DTypeLike) -> DTypeLike:
+    """The activations' dtype, unless it lacks the range for what these scales may give."""
+    return jnp.float32 if x_dtype == jnp.float16 != jnp.dtype(scale_dtype) else x_dtype
+
+
+def _on_accelerator(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
+    return times_weight(x, reference.dequantize(tiles, layout), layout.scale_dtype)
 
 
 def _on_cpu(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:

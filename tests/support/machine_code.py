@@ -1,11 +1,14 @@
 """Lowers and compiles JAX functions for NVIDIA GPUs on a machine that has none."""
 
 import dataclasses
+import functools
 import importlib.util
+import multiprocessing
 import os
 import pathlib
 import re
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import jax
@@ -16,6 +19,7 @@ import pallas_kernels
 
 # Opt-in shared memory per block, in KiB, by compute capability.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+_ALLOW_MOSAIC = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
 
 
 @dataclasses.dataclass
@@ -61,34 +65,61 @@ def compile_kernels(f, *args, capability=90, dump_to=None):
     """
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         pytest.skip("compiling to machine code needs the cuda extra")
-    topology = topologies.get_topology_desc(
-        platform="cuda", topology="1x1x1", target_config=_describe(capability)
-    )
-    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
-    args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
     with tempfile.TemporaryDirectory() as scratch:
         folder = pathlib.Path(dump_to or scratch)
-        with (
-            mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder)),
-            pallas_kernels.gpu_target(f"sm_{capability}"),
-        ):
-            jax.jit(f).lower(*args).compile()
-        kernels = [
-            Kernel(*(ptx.with_suffix(s).read_text() for s in (".ptx", ".ptxas", ".resources.txt")))
-            for ptx in sorted(folder.glob("*.ptx"))
-        ]
+        work = functools.partial(_compile, _export(f, args, capability, folder), capability, folder)
+        work() if capability == 90 else _process_for(capability).submit(work).result()
+        dumps = (sorted(folder.glob(f"*.{suffix}")) for suffix in ("ptx", "ptxas", "resources.txt"))
+        kernels = [Kernel(*(p.read_text() for p in paths)) for paths in zip(*dumps, strict=True)]
     assert kernels, "no Mosaic GPU kernel was compiled"
     return kernels
+
+
+def _export(f, args, capability, folder):
+    leaves, tree = jax.tree.flatten(args)
+    flat = jax.jit(lambda *leaves: jax.tree.leaves(f(*tree.unflatten(leaves))))
+    export = jax.export.export(flat, platforms=["cuda"], disabled_checks=_ALLOW_MOSAIC)
+    with (
+        pallas_kernels.gpu_target(f"sm_{capability}"),
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder)),
+        # Mosaic takes the instruction set from the default device.
+        mock.patch("jax.extend.backend.get_default_device", lambda: _device(capability)),
+    ):
+        return export(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves)).serialize()
+
+
+@functools.cache
+def _process_for(capability):
+    """Mosaic compiles for one generation only in a process: the first that it meets."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _compile(serialized, capability, folder):
+    exported = jax.export.deserialize(serialized)
+    mesh = jax.sharding.Mesh([_device(capability)], "device")
+    sharding = jax.sharding.NamedSharding(mesh, jax.P())
+    args = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in exported.in_avals]
+    with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder)):
+        jax.jit(exported.call).lower(*args).compile()
+
+
+@functools.cache
+def _device(capability):
+    config = _describe(capability)
+    return topologies.get_topology_desc("", "cuda", topology="1x1x1", target_config=config).devices[
+        0
+    ]
 
 
 def _describe(capability):
     """XLA's GpuTargetConfigProto as text: an H100's figures, but for the generation."""
     shared = SHARED_KIB[capability] * 1024
+    features = "feature_extension: ACCELERATED_FEATURES" if capability >= 90 else ""
     return f"""
     platform_name: "CUDA"  device_description_str: "sm_{capability}"
     dnn_version_info {{ major: 9 }}  runtime_version {{ major: 13 }}
     gpu_device_info {{
-      cuda_compute_capability {{ major: {capability // 10} minor: {capability % 10} }}
+      cuda_compute_capability {{ major: {capability // 10} minor: {capability % 10} {features} }}
       core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
       threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
       registers_per_block_limit: 65536  registers_per_core_limit: 65536

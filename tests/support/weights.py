@@ -56,9 +56,12 @@ def random_activations(*shape, dtype="float32", seed=1):
 
 def bit_stream(fields, bits):
     """Each row as a little-endian stream of int32 words."""
-    single = (fields[..., None].astype(np.int64) >> np.arange(bits) & 1).reshape(len(fields), -1)
+    single = np.unpackbits(
+        fields.astype(np.uint8)[..., None], axis=-1, count=bits, bitorder="little"
+    )
+    single = single.reshape(len(fields), -1)
     single = np.pad(single, ((0, 0), (0, -single.shape[1] % 32)))
-    return np.packbits(single.astype(np.uint8), axis=1, bitorder="little").copy().view("<i4")
+    return np.packbits(single, axis=1, bitorder="little").copy().view("<i4")
 
 
 def relative_error(got, want):

@@ -1,0 +1,129 @@
+"""The gather kernels, for the compressed-tensors layout and for the GEMM's.
+
+Each thread makes 16 bytes of the output at a time, so that a warp's stores are contiguous; that is
+what brings the time to the memory's floor. Threads are dealt out over rows and columns alike, so
+narrow rows leave none idle. The two layouts differ only in how a thread reads its few weights.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_kernels import lanes
+from pallas_kernels.gather.ids import resolve
+from pallas_kernels.gemm.layout import LANES, TILE_K, TILE_N, Layout, as_scales
+from pallas_kernels.lane_fields import divide, field, load_bits, load_word, u32
+
+# From the tables' refs, a row, a column and a count: float32 steps and the scale that they share.
+Reader = Callable[..., tuple[list[jax.Array], jax.Array]]
+
+_MOST_PIECES = 4  # For each thread. More loads in flight gained nothing on an H100.
+_BLOCKS_TO_FILL = 2048
+
+
+@functools.partial(jax.jit, static_argnames=("hidden", "bits"))
+def stored_rows(
+    ids: jax.Array, packed: jax.Array, scales: jax.Array, hidden: int, bits: int
+) -> jax.Array:
+    """As `reference.stored_rows`."""
+    group_size = hidden // scales.shape[1]
+    count = math.gcd(16 // scales.dtype.itemsize, group_size)
+    read = functools.partial(_read_stored, bits, group_size)
+    return _gather(read, ids, (packed, scales), (len(packed), hidden), scales.dtype, count)
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "shape", "dtype"))
+def tiled_rows(
+    ids: jax.Array, tiles: jax.Array, layout: Layout, shape: tuple[int, int], dtype: DTypeLike
+) -> jax.Array:
+    """As `reference.tiled_rows`, but without the padding."""
+    count = 16 // jnp.dtype(dtype).itemsize
+    n, k = shape
+    read = functools.partial(_read_tiled, layout)
+    table = tiles.reshape(len(tiles), -1)
+    return _gather(read, ids, (table,), (n, k + -k % count), dtype, count)[:, :k]
+
+
+def _gather(
+    read: Reader,
+    ids: jax.Array,
+    tables: tuple[jax.Array, ...],
+    shape: tuple[int, int],
+    dtype: DTypeLike,
+    count: int,
+) -> jax.Array:
+    """A piece is `count` adjacent elements of the output."""
+    rows, width = shape
+    total = len(ids) * width // count
+    each = int(np.clip(total // (lanes.THREADS * _BLOCKS_TO_FILL), 1, _MOST_PIECES))
+
+    def kernel(ids_gmem: Any, *refs: Any) -> None:
+        *table_refs, out_gmem = refs
+        first = lax.axis_index("block").astype(u32) * u32(each * lanes.THREADS) + lanes.lane_ids()
+        writes = []
+        for i in range(each):  # Every load starts before the first store.
+            piece = first + u32(i * lanes.THREADS)
+            position, column = divide(jnp.minimum(piece, u32(total - 1)), width // count)
+            column *= u32(count)
+            row, valid = resolve(lanes.load(ids_gmem, 0, position)[0], rows)
+            steps, scale = read(*table_refs, row.astype(u32), column, count)
+            scale = jnp.where(valid, scale.astype(jnp.float32), np.float32("nan"))
+            writes.append((position, column, [step * scale for step in steps], piece < u32(total)))
+        for write in writes:
+            lanes.store(out_gmem, *write)
+
+    grid = {"block": -(-total // (each * lanes.THREADS))}
+    out_type = jax.ShapeDtypeStruct((len(ids), width), dtype)
+    return lanes.launch(kernel, out_type, grid, "dequant_gather")(ids[None], *tables)
+
+
+def _read_stored(
+    bits: int,
+    group_size: int,
+    packed_gmem: Any,
+    scales_gmem: Any,
+    row: jax.Array,
+    column: jax.Array,
+    count: int,
+) -> tuple[list[jax.Array], jax.Array]:
+    per_load, zero = min(count, 4 if bits == 8 else 8), 2 ** (bits - 1)
+    steps = []
+    for first in range(0, count, per_load):
+        word = load_bits(packed_gmem, row, (column + u32(first)) * u32(bits), per_load * bits)
+        steps += [field(word, i * bits, bits, minus=zero) for i in range(per_load)]
+    return steps, lanes.load(scales_gmem, row, divide(column, group_size)[0])[0]
+
+
+def _read_tiled(
+    layout: Layout, tiles_gmem: Any, row: jax.Array, column: jax.Array, count: int
+) -> tuple[list[jax.Array], jax.Array]:
+    """Adjacent inputs are the same register ``j`` of adjacent lanes; see `gemm.layout`."""
+    bits = layout.bits
+    (n_tile, row), (k_tile, k) = divide(row, TILE_N), divide(column, TILE_K)
+    tile = k_tile * u32(layout.words)
+
+    def constant(at: int, width: int) -> jax.Array:
+        first_bit = (row * u32(layout.runs) + divide(k, layout.run)[0]) * u32(width)
+        word = load_word(tiles_gmem, n_tile, tile + u32(at) + (first_bit >> u32(5)))
+        return word >> (first_bit & u32(31))
+
+    zero = field(constant(layout.zeros_at, layout.zero_bits), 0, layout.zero_bits)
+    j, in_register = divide(k, 8)
+    index, shift = divide(j * u32(bits), 16)
+    steps = []
+    for i in range(count // 2):
+        lane = tile + (row * u32(LANES) + (in_register >> u32(1)) + u32(i)) * u32(bits)
+        pair = load_word(tiles_gmem, n_tile, lane + index) >> shift
+        if 16 % bits:  # The codes may go on in the lane's next word.
+            held = ((u32(0x10000) >> shift) - u32(1)) * u32(0x10001)
+            rest = load_word(tiles_gmem, n_tile, lane + index + u32(1)) << (u32(16) - shift)
+            pair = (pair & held) | (rest & ~held)
+        steps += [field(pair, 16 * odd, bits) - zero for odd in range(2)]
+    return steps, as_scales(constant(layout.scales_at, layout.scale_bits), layout)

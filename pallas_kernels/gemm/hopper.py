@@ -1,0 +1,138 @@
+"""The dequant-GEMM kernel for Hopper.
+
+    global memory --TMA--> shared memory --> registers --> tensor cores --> y
+           tma_pipeline.py          registers.py     products.py     stores.py
+
+Each block takes `config.rows` rows of x and `config.width` tiles of outputs through all of K, or
+through its share of K where a cluster splits it.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.bits import pad_to_multiple
+from pallas_kernels.gemm.config import Config, Problem, Schedule
+from pallas_kernels.gemm.indexing import SLAB, Index, Place, loop
+from pallas_kernels.gemm.layout import TILE_N, Layout
+from pallas_kernels.gemm.products import Products
+from pallas_kernels.gemm.register_store import RegisterStore
+from pallas_kernels.gemm.stores import PartialStore, Store, TmaStore
+from pallas_kernels.gemm.tma_pipeline import TmaPipeline
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "config"))
+def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.Array:
+    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N."""
+    m = len(x)
+    # A tiled TMA copy takes whole slabs, and either at most 8 rows or a multiple of 8.
+    x = pad_to_multiple(pad_to_multiple(x, 8 if m > 8 else 1, axis=0), SLAB)
+    schedule = Schedule(Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout), config)
+    store = _choose_store(schedule)
+    cluster = {"cluster": (config.split,), "cluster_names": ("rank",)} if config.split > 1 else {}
+    out = plgpu.kernel(
+        functools.partial(_kernel, schedule, store),
+        out_type=store.out_type(),
+        scratch_types=TmaPipeline.scratch(schedule) | {"y_smem": store.scratch()},
+        grid=(schedule.blocks,),
+        grid_names=("block",),
+        num_threads=config.workers + config.producer,
+        thread_name="worker",
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
+        kernel_name="dequant_gemm_hopper",
+        **cluster,
+    )(x, tiles)
+    return store.result(out)[:m]
+
+
+def _choose_store(schedule: Schedule) -> Store:
+    if schedule.config.sources == 1 and schedule.config.rows > 32:
+        return TmaStore(schedule)
+    return PartialStore(schedule) if target.interpreting() else RegisterStore(schedule)
+
+
+def _kernel(
+    schedule: Schedule,
+    store: Store,
+    x_gmem: Any,
+    w_gmem: Any,
+    y_gmem: Any,
+    *,
+    y_smem: Any,
+    **buffers: Any,
+) -> None:
+    c, place = schedule.config, Place.here(schedule)
+    pipeline = TmaPipeline(place, x_gmem, w_gmem, **buffers)
+    products = Products(place, pipeline.x_smem, pipeline.w_smem)
+
+    def run_job(job: Index) -> None:
+        total = _sum_scaled if c.math == "wgmma_scaled" else _sum_exact
+        store.write(place, job, total(pipeline, products, job * schedule.steps), y_gmem, y_smem)
+
+    def consume() -> None:
+        if schedule.persistent:
+            loop(0, place.job_count(), run_job)
+        else:
+            run_job(0)
+        store.finish()
+
+    store.start(place, y_smem)
+    if not c.producer:
+        pl.when(place.worker == 0)(pipeline.fill)
+        consume()
+        return
+    # Two workers with large accumulators take over the producer's registers.
+    rebalance = c.workers == 2 and c.rows * c.n_tiles >= 128
+
+    @pl.when(place.worker == c.workers)
+    def _() -> None:
+        if rebalance:
+            plgpu.set_max_registers(40, action="decrease")
+        pipeline.produce()
+
+    @pl.when(place.worker < c.workers)
+    def _() -> None:
+        if rebalance:
+            plgpu.set_max_registers(232, action="increase")
+        consume()
+
+
+def _sum_exact(pipeline: TmaPipeline, products: Products, first: Index) -> Sequence[jax.Array]:
+    """A job's sums, by the two kinds of math that scale each run's sum."""
+    c = products.config
+    add = products.add_by_mma if c.math == "mma" else products.add_by_wgmma
+
+    def step(i: Index, sums: list[jax.Array]) -> list[jax.Array]:
+        sums = add(pipeline.acquire(i), sums)
+        pipeline.release(i)
+        pipeline.top_up(i)
+        return sums
+
+    bounds = jnp.int32(first), jnp.int32(first + pipeline.schedule.steps)
+    return lax.fori_loop(*bounds, step, [products.zeros()] * c.n_tiles)
+
+
+def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index) -> Sequence[jax.Array]:
+    """A job's sums, from scaled weights. A stage is in use until the next step's first wgmma."""
+    stop = first + pipeline.schedule.steps
+
+    def step(sum_refs: Sequence[Any], i: Index) -> None:
+        release_previous = functools.partial(pipeline.release, i - 1, when=i > first)
+        products.add_scaled(pipeline.acquire(i), sum_refs, release_previous)
+        pipeline.top_up(i)
+
+    def total(*sum_refs: Any) -> list[jax.Array]:
+        loop(first, stop, functools.partial(step, sum_refs))
+        sums = [ref[...] for ref in sum_refs]
+        if pipeline.schedule.persistent:
+            pipeline.release(stop - 1)
+        return sums
+
+    return products.with_accumulators(total, products.config.n_tiles)

@@ -1,0 +1,86 @@
+"""The dequant-GEMM kernel for every card since Ampere: `mma` and `cp.async` alone.
+
+It shares the Hopper kernel's products and stores, but has no TMA, no cluster and no producer: the
+whole block copies, then computes, with one barrier a step.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.bits import pad_to_multiple
+from pallas_kernels.gemm.async_copies import AsyncCopies, InterpretedCopies
+from pallas_kernels.gemm.config import Config, Problem, Schedule
+from pallas_kernels.gemm.indexing import Index, Place, divide, stage_buffers
+from pallas_kernels.gemm.layout import TILE_K, TILE_N, Layout
+from pallas_kernels.gemm.products import Products
+from pallas_kernels.gemm.register_store import RegisterStore
+from pallas_kernels.gemm.stores import PartialStore, Store
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "config"))
+def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.Array:
+    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N."""
+    x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
+    schedule = Schedule(Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout), config)
+    partial = config.split > 1 or target.interpreting()
+    store = PartialStore(schedule) if partial else RegisterStore(schedule)
+    # One stage is refilled while the others are in flight or in use.
+    stages = min(config.stages, schedule.steps + 1)
+    scratch = stage_buffers(schedule, min(stages, schedule.steps)) | {"y_smem": store.scratch()}
+    if target.interpreting():
+        k_tiles = schedule.steps * config.depth * config.split
+        x = pad_to_multiple(pad_to_multiple(x, config.rows, axis=0), k_tiles * TILE_K)
+        tiles = pad_to_multiple(pad_to_multiple(tiles, config.width, axis=0), k_tiles, axis=1)
+        scratch["barrier"] = plgpu.Barrier(num_arrivals=config.workers)
+    out = plgpu.kernel(
+        functools.partial(_kernel, schedule, store, stages),
+        out_type=store.out_type(),
+        scratch_types=scratch,
+        grid=(config.split, schedule.blocks),  # Only the last axis may pass 65535.
+        grid_names=("rank", "block"),
+        num_threads=config.workers,
+        thread_name="worker",
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
+        kernel_name="dequant_gemm_portable",
+    )(x, tiles)
+    return store.result(out)
+
+
+def _kernel(
+    schedule: Schedule,
+    store: Store,
+    stages: int,
+    x_gmem: Any,
+    w_gmem: Any,
+    y_gmem: Any,
+    *,
+    y_smem: Any,
+    **buffers: Any,
+) -> None:
+    place = Place.here(schedule)
+    kind = InterpretedCopies if target.interpreting() else AsyncCopies
+    copies = kind(place, x_gmem, w_gmem, **buffers)
+    products = Products(place, copies.x_smem, copies.w_smem)
+    ahead = stages - 1
+    for first in range(ahead):
+        copies.start(first, first)
+        copies.commit()
+
+    def step(i: Index, sums: list[jax.Array]) -> list[jax.Array]:
+        copies.wait(pending=ahead - 1)  # Step i is here, and everyone is done with step i - 1.
+        if ahead < schedule.steps:
+            stage = divide(i + ahead, stages)[1]
+            pl.when(i + ahead < schedule.steps)(lambda: copies.start(i + ahead, stage))
+        copies.commit()
+        return products.add_by_mma(divide(i, stages)[1], sums)
+
+    zeros = [products.zeros()] * schedule.config.n_tiles
+    sums = lax.fori_loop(jnp.int32(0), jnp.int32(schedule.steps), step, zeros)
+    store.write(place, 0, sums, y_gmem, y_smem)

@@ -1,0 +1,121 @@
+"""One warpgroup's products for one pipeline step, on tensor cores.
+
+They compute ``y.T = w @ x.T``: dequantized weights are the left operand, in registers, and the few
+rows of x are the narrow right operand. A sum is float32 ``[64 outputs, rows]``, one for each tile.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.gemm.indexing import SLAB, Index, Place
+from pallas_kernels.gemm.layout import TILE_K, TILE_N
+from pallas_kernels.gemm.registers import load_tile
+
+
+class Products:
+    def __init__(self, place: Place, x_smem: Any, w_smem: Any) -> None:
+        self.problem, self.config = place.schedule.problem, place.schedule.config
+        self.n_worker, self.k_worker = place.n_worker, place.k_worker
+        self.x_smem, self.w_smem = x_smem, w_smem
+
+    def zeros(self) -> jax.Array:
+        zeros = jnp.zeros((TILE_N, self.config.rows), jnp.float32)
+        return plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
+
+    def with_accumulators(
+        self, body: Callable[..., list[jax.Array]], count: int
+    ) -> list[jax.Array]:
+        """Runs `body` on `count` wgmma accumulators that start at zero."""
+        shape = TILE_N, self.config.rows
+        if not target.interpreting():
+            return pl.run_scoped(body, *[plgpu.ACC(shape, jnp.float32)] * count)
+
+        def twin(*refs: Any) -> list[jax.Array]:
+            for ref in refs:
+                ref[...] = self.zeros()
+            return body(*refs)
+
+        return pl.run_scoped(twin, *[plgpu.MemorySpace.REGS(shape, jnp.float32)] * count)
+
+    def add_by_mma(self, stage: Index, sums: Sequence[jax.Array]) -> list[jax.Array]:
+        """Synchronous and lean: the fastest for up to 16 rows."""
+        c, dtype, run = self.config, self.problem.dtype, self.problem.layout.run
+        sums, width = list(sums), min(run, SLAB)
+        for k_tile in range(c.k_tiles):
+            slabs = [self._x(stage, k_tile, start) for start in range(0, TILE_K, SLAB)]
+            slabs = [plgpu.load(slab, layout=plgpu.Layout.MMA_RHS(dtype)) for slab in slabs]
+            x = [slab[i : i + width] for slab in slabs for i in range(0, SLAB, width)]
+            for n_tile in range(c.n_tiles):
+                tile = self._tile(stage, n_tile, k_tile)
+                for first in range(0, TILE_K, run):
+                    part = self.zeros()
+                    for start in range(first, first + run, width):
+                        steps = tile.operand(start, width, False, plgpu.Layout.MMA_LHS(dtype))
+                        part = _mma(part, steps, x[start // width])
+                    sums[n_tile] += part * tile.scales(first // run, c.rows)
+        return sums
+
+    def add_by_wgmma(self, stage: Index, sums: Sequence[jax.Array]) -> list[jax.Array]:
+        """Each run is dequantized while the wgmmas of the run before it are in flight."""
+        c, run, totals = self.config, self.problem.layout.run, list(sums)
+
+        def add(part_ref: Any) -> list[jax.Array]:
+            pending = None
+            for k_tile, n_tile in np.ndindex(c.k_tiles, c.n_tiles):
+                tile = self._tile(stage, n_tile, k_tile)
+                for first in range(0, TILE_K, run):
+                    starts = range(first, first + run, SLAB)
+                    steps = [tile.operand(at, SLAB, False, plgpu.Layout.WGMMA) for at in starts]
+                    if pending is not None:
+                        totals[pending[0]] += part_ref[...] * pending[1]
+                        part_ref[...] = self.zeros()
+                    for start, operand in zip(starts, steps, strict=True):
+                        _wgmma(part_ref, operand, self._x(stage, k_tile, start))
+                    pending = n_tile, tile.scales(first // run, c.rows)
+            assert pending is not None
+            totals[pending[0]] += part_ref[...] * pending[1]
+            return totals
+
+        return self.with_accumulators(add, 1)
+
+    def add_scaled(
+        self, stage: Index, sum_refs: Sequence[Any], previous_step_done: Callable[[], None]
+    ) -> None:
+        """Leaves its last wgmma in flight; `previous_step_done` is called once that is so."""
+        for k_tile, n_tile in np.ndindex(self.config.k_tiles, self.config.n_tiles):
+            tile = self._tile(stage, n_tile, k_tile)
+            for start in range(0, TILE_K, SLAB):
+                weights = tile.operand(start, SLAB, True, plgpu.Layout.WGMMA)
+                _wgmma(sum_refs[n_tile], weights, self._x(stage, k_tile, start))
+                plgpu.wgmma_wait(1)  # The next slab is dequantized while this one runs.
+                if k_tile == n_tile == start == 0:
+                    previous_step_done()
+
+    def _tile(self, stage: Index, n_tile: int, k_tile: int) -> Any:
+        c = self.config
+        at = stage, self.n_worker * c.n_tiles + n_tile, self.k_worker * c.k_tiles + k_tile
+        return load_tile(self.w_smem.at[at], self.problem.layout, self.problem.dtype)
+
+    def _x(self, stage: Index, k_tile: int, start: int) -> Any:
+        column = (self.k_worker * self.config.k_tiles + k_tile) * TILE_K + start
+        return self.x_smem.at[stage, :, pl.ds(column, SLAB)].T
+
+
+def _mma(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    if target.interpreting():
+        return total + jnp.dot(a, b, preferred_element_type=jnp.float32)
+    return plgpu.mma(total, a, b)
+
+
+def _wgmma(total_ref: Any, a: jax.Array, b_smem: Any) -> None:
+    if target.interpreting():  # Before jax 0.12.1 it takes no operand from registers.
+        total_ref[...] = _mma(total_ref[...], a, b_smem[...])
+    else:
+        plgpu.wgmma(total_ref, a, b_smem)

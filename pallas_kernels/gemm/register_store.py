@@ -1,0 +1,161 @@
+"""Adds a block's partial sums and writes y straight from registers. Below the Pallas level.
+
+The unit is one warp's 16 outputs by 8 rows: four floats a thread. Where K is split, every unit has
+one owner, whose block has an inbox in shared memory with a place for each partial sum. The owner
+adds them in a fixed order, so the result is the same on every run.
+
+    inbox: | mbarrier, 16 bytes | unit 0: source 0, source 1, ... | unit 1: ... |
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, vector
+
+from pallas_kernels import ptx
+from pallas_kernels.gemm.config import Config, Schedule, cdiv
+from pallas_kernels.gemm.indexing import Index, Place, divide
+from pallas_kernels.gemm.layout import TILE_N
+from pallas_kernels.gemm.stores import Store
+
+_HEADER_BYTES, _UNIT_BYTES = 16, 32 * 16
+
+
+class RegisterStore(Store):
+    """`PartialStore` is its twin in the interpreter."""
+
+    def scratch(self) -> Any:
+        c = self.schedule.config
+        places = cdiv(_units(c), c.split) * c.sources if c.sources > 1 else 0
+        return plgpu.SMEM(((_HEADER_BYTES + places * _UNIT_BYTES) // 4,), jnp.float32)
+
+    def start(self, place: Place, smem: Any) -> None:
+        """Opens the inbox to the cluster. Every thread of the block calls this."""
+        c = self.schedule.config
+        if c.split == 1:
+            return
+
+        @plgpu.inline_mgpu(arg_types=(ptx.REF, ptx.SCALAR))
+        def open_inbox(_: Any, inbox: ir.Value, expected_bytes: Any) -> None:
+            ptx.effect(
+                """{ .reg .pred first; setp.eq.u32 first, $2, 0;
+                @first mbarrier.init.shared::cta.b64 [$0], 1;
+                @first mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;
+                fence.mbarrier_init.release.cluster;
+                barrier.cluster.arrive.relaxed.aligned; }""",
+                *map(ptx.raw, (ptx.shared_address(inbox), expected_bytes, ptx.thread())),
+            )
+
+        owned = divide(_units(c) - place.rank + c.split - 1, c.split)[0]
+        open_inbox(smem, owned * c.sources * _UNIT_BYTES)
+
+    def write(
+        self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
+    ) -> None:
+        accumulators = [plgpu.Layout.WGMMA] * len(sums)
+
+        @plgpu.inline_mgpu(arg_types=(accumulators, ptx.REF, ptx.REF, *[ptx.SCALAR] * 3))
+        def write(_: Any, sums: list[Any], y: ir.Value, inbox: ir.Value, *where: Any) -> None:
+            _Warp(self.schedule, y, inbox, *map(ptx.integer, where)).write(sums)
+
+        write(list(sums), y_gmem, smem, *map(jnp.int32, (*place.own_corner(job), place.rank)))
+
+
+def _units(config: Config) -> int:
+    return config.width * 4 * config.rows // 8
+
+
+class _Warp:
+    """One warp's part in `RegisterStore.write`."""
+
+    def __init__(
+        self, schedule: Schedule, y: ir.Value, inbox: ir.Value, row: Any, tile: Any, rank: Any
+    ) -> None:
+        self.problem, self.config, self.y = schedule.problem, schedule.config, y
+        self.row, self.tile, self.rank = row, tile, rank
+        self.inbox = ptx.shared_address(inbox)
+        self.warp, self.lane = ptx.integer(mgpu.warp_idx()), ptx.thread() % 32
+        self.k_worker = self.warp // (4 * self.config.n_workers)
+
+    def write(self, sums: list[Any]) -> None:
+        c = self.config
+        units = {
+            (n_tile, j): [vector.extract(pair, [], [i]) for pair in pairs for i in range(2)]
+            for n_tile, total in enumerate(sums)
+            for j, pairs in enumerate(total.registers.reshape(-1, 2))
+        }
+        if c.sources == 1:
+            for place, values in units.items():
+                self._store(*place, values)
+            return
+        first = self.warp % (4 * c.n_workers) * len(units)
+        self._exchange([(first + i, values) for i, values in enumerate(units.values())])
+        for i, place in enumerate(units):
+            with mgpu.when(ptx.raw((first + i) % c.sources == self.k_worker * c.split + self.rank)):
+                self._store(*place, self._collect(first + i))
+
+    def _address(self, unit: Any, source: Any) -> ir.Value:
+        place = unit // self.config.split * self.config.sources + source
+        return ptx.raw(self.inbox + _HEADER_BYTES + place * _UNIT_BYTES + self.lane * 16)
+
+    def _exchange(self, units: list[tuple[Any, list[ir.Value]]]) -> None:
+        """Sends each unit to its owner's inbox, and waits until this block's is full."""
+        c = self.config
+        source = self.rank * c.k_workers + self.k_worker
+        if c.split == 1:
+            for unit, values in units:
+                text = "st.shared.v4.f32 [$4], {$0, $1, $2, $3};"
+                ptx.effect(text, *values, self._address(unit, source))
+            ptx.effect(f"bar.sync 15, {ptx.WARPGROUP * c.workers};")
+            return
+        ptx.effect("barrier.cluster.wait.aligned;")  # Every inbox is open.
+        for unit, values in units:  # plgpu.async_store_smem would fence the whole GPU before each.
+            ptx.effect(
+                """{ .reg .b32 to, barrier;
+                mapa.shared::cluster.u32 to, $4, $6; mapa.shared::cluster.u32 barrier, $5, $6;
+                st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32
+                    [to], {$0, $1, $2, $3}, [barrier]; }""",
+                *values,
+                self._address(unit, source),
+                ptx.raw(self.inbox),
+                ptx.raw(unit % c.split),
+            )
+        ptx.effect(
+            """{ .reg .pred full;
+            AGAIN: mbarrier.try_wait.parity.shared::cta.b64 full, [$0], 0; @!full bra AGAIN; }""",
+            ptx.raw(self.inbox),
+        )
+
+    def _collect(self, unit: Any) -> list[ir.Value]:
+        text = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
+        parts = [
+            ptx.effect(text, self._address(unit, source), outs=["f32"] * 4)
+            for source in range(self.config.sources)
+        ]
+        return [functools.reduce(arith.addf, column) for column in zip(*parts, strict=True)]
+
+    def _store(self, n_tile: int, j: int, values: list[ir.Value]) -> None:
+        """movmatrix transposes the unit, so that a thread holds adjacent outputs of one row."""
+        p = self.problem
+        pair = "f16x2" if p.dtype == np.float16 else "bf16x2"
+        row = self.row + 8 * j + self.lane // 4
+        column = (self.tile + n_tile) * TILE_N + self.warp % 4 * 16 + self.lane % 4 * 2
+        ptx.effect(
+            f"""{{ .reg .pred inside; .reg .b32 a, b; .reg .b64 at;
+            cvt.rn.{pair}.f32 a, $1, $0; movmatrix.sync.aligned.m8n8.trans.b16 a, a;
+            cvt.rn.{pair}.f32 b, $3, $2; movmatrix.sync.aligned.m8n8.trans.b16 b, b;
+            setp.lt.u32 inside, $5, {p.m}; setp.lt.and.u32 inside, $6, {p.n_tiles * TILE_N}, inside;
+            mad.wide.u32 at, $5, {2 * p.n_tiles * TILE_N}, $4; mad.wide.u32 at, $6, 2, at;
+            @inside st.global.b32 [at], a; @inside st.global.b32 [at + 16], b; }}""",
+            *values,
+            ptx.pointer(self.y),
+            ptx.raw(row),
+            ptx.raw(column),
+        )

@@ -1,0 +1,221 @@
+"""From a packed tile to tensor-core operands, in registers. Below the Pallas level.
+
+A warpgroup holds a 64-row operand so that thread ``32 warp + 4 quad + lane`` has, in register
+``(j, hi)``, columns ``8 j + 2 lane`` and the next of row ``16 warp + 8 hi + quad``.
+
+Codes become floats with no conversion instruction. Put into the mantissa of a power of two whose
+last place is worth 1, a code reads as that power plus the code. The zero point gets the same bias,
+and their difference is exact.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_kernels import ptx, target
+from pallas_kernels.gemm.layout import LANES, TILE_N, Layout, code_words, constants, row_codes
+
+BOTH = 0x00010001  # Multiplying by this copies a 16-bit value into both halves of a word.
+
+
+def load_tile(tile_ref: Any, layout: Layout, dtype: np.dtype) -> "Tile | InterpretedTile":
+    """Reads a tile from shared memory, for activations of `dtype`."""
+    return (InterpretedTile if target.interpreting() else Tile)(tile_ref, layout, dtype)
+
+
+class Tile:
+    """Each thread's share of a tile: for two rows, its lane's code words and all the constants."""
+
+    def __init__(self, tile_ref: Any, layout: Layout, dtype: np.dtype) -> None:
+        self.layout, self.dtype = layout, dtype
+        self.type = ptx.words_type(2 * (layout.bits + 2 * layout.runs))
+
+        @plgpu.inline_mgpu(arg_types=(ptx.REF,), return_type=self.type)
+        def load(_: Any, tile: ir.Value) -> Any:
+            thread = ptx.thread() % ptx.WARPGROUP
+            row, lane = thread // 32 * 16 + thread % 32 // LANES, thread % LANES
+            rows = (Row.read(tile, row + 8 * hi, lane, layout) for hi in range(2))
+            return ptx.from_words([word for words in rows for word in words])
+
+        self.words = load(tile_ref)
+
+    def operand(self, start: int, width: int, scaled: bool, layout: Any) -> jax.Array:
+        """Columns ``start`` to ``start + width`` of ``code - zero``, times the scale if `scaled`."""
+
+        def register(row: Row, j: int) -> ir.Value:
+            pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(self.dtype))
+            j += start // 8
+            return llvm.bitcast(pair, row.weights(j) if scaled else row.steps(j))
+
+        return self._build(width, self.dtype, layout, register)
+
+    def scales(self, run: int, width: int) -> jax.Array:
+        """The float32 scales of a run, broadcast to an accumulator ``[64, width]``."""
+
+        def register(row: Row, _: int) -> ir.Value:
+            scale = row.scale(run)
+            return vector.broadcast(ir.VectorType.get((2,), scale.type), scale)
+
+        return self._build(width, np.dtype(np.float32), plgpu.Layout.WGMMA, register)
+
+    def _build(
+        self, width: int, dtype: np.dtype, layout: Any, register: Callable[["Row", int], ir.Value]
+    ) -> jax.Array:
+        result = plgpu.ShapeDtypeStruct((TILE_N, width), dtype, layout)
+
+        @plgpu.inline_mgpu(arg_types=(self.type.layout,), return_type=result)
+        def build(_: Any, array: Any) -> Any:
+            words = ptx.to_words(array)
+            halves = words[: len(words) // 2], words[len(words) // 2 :]
+            rows = [Row(half, self.layout, self.dtype) for half in halves]
+            return fragments(result, lambda j, hi: register(rows[hi], j))
+
+        return build(self.words)
+
+
+class InterpretedTile:
+    """`Tile` in jnp, for the interpreter."""
+
+    def __init__(self, tile_ref: Any, layout: Layout, dtype: np.dtype) -> None:
+        tile = tile_ref[...]
+        scales, zeros = constants(tile, layout)
+        codes = row_codes(code_words(tile, layout), layout).astype(jnp.int32)
+        self.dtype, self.run_scales = dtype, scales.astype(jnp.float32)
+        self.steps = codes - jnp.repeat(zeros, layout.run, axis=1)
+        self.weights = self.steps * jnp.repeat(self.run_scales, layout.run, axis=1)
+
+    def operand(self, start: int, width: int, scaled: bool, layout: Any) -> jax.Array:
+        return (self.weights if scaled else self.steps)[:, start : start + width].astype(self.dtype)
+
+    def scales(self, run: int, width: int) -> jax.Array:
+        return jnp.broadcast_to(self.run_scales[:, run, None], (TILE_N, width))
+
+
+def fragments(result: Any, register: Callable[[int, int], ir.Value]) -> Any:
+    """An operand or accumulator of type `result`, from ``register(j, hi)``."""
+    registers = np.empty((result.shape[1] // 8, 2), object)
+    for j, hi in np.ndindex(registers.shape):
+        registers[j, hi] = register(j, hi)
+    layout = result.layout.to_mgpu()
+    registers = registers.reshape(layout.registers_shape(result.shape))
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+class Row:
+    """One lane's share of one row. The compiler merges what several registers compute alike."""
+
+    def __init__(self, words: list[ir.Value], layout: Layout, dtype: np.dtype) -> None:
+        self.layout, self.dtype, self.math = layout, dtype, PairMath(dtype)
+        self.codes, constants = words[: layout.bits], words[layout.bits :]
+        self.scales, self.zeros = constants[: layout.runs], constants[layout.runs :]
+
+    @staticmethod
+    def read(tile: ir.Value, row: Any, lane: Any, layout: Layout) -> list[ir.Value]:
+        """Loads the words that the constructor takes."""
+        words = ptx.load(tile, (row * LANES + lane) * (4 * layout.bits), layout.bits, 32)
+        for at, bits in (layout.scales_at, layout.scale_bits), (layout.zeros_at, layout.zero_bits):
+            words += ptx.load(tile, row * (layout.runs * bits // 8) + 4 * at, layout.runs, bits)
+        return words
+
+    def steps(self, j: int) -> ir.Value:
+        """Register `j` of ``code - zero``, exactly."""
+        bits, zero = self.layout.bits, self.zeros[8 * j // self.layout.run]
+        word, place = self._field(j)
+        if bits > self.math.mantissa:
+            return self._wide_steps(word, zero)
+        bias = self.math.power_of_two(self.math.mantissa - place)
+        code = mask_or(word, (2**bits - 1) * BOTH << place, bias)
+        return self.math.sub(code, ptx.raw(ptx.integer(zero) * (BOTH << place) + bias))
+
+    def weights(self, j: int) -> ir.Value:
+        """Register `j` of ``(code - zero) * scale``, rounded once."""
+        steps, run = self.steps(j), 8 * j // self.layout.run
+        if self.layout.scale_dtype == self.dtype.name:
+            return self.math.mul(steps, ptx.raw(ptx.integer(self.scales[run]) * BOTH))
+        # bfloat16 cannot hold this scale, but it can hold its leading part and the rest.
+        scale = self.scale(run)
+        leading = self.math.splat(scale)
+        rest = self.math.splat(arith.subf(scale, widen(leading, self.dtype.name)))
+        return self.math.fma(steps, leading, self.math.mul(steps, rest))
+
+    def scale(self, run: int) -> ir.Value:
+        """A scale in float32."""
+        return widen(self.scales[run], self.layout.scale_dtype)
+
+    def _field(self, j: int) -> tuple[ir.Value, int]:
+        """A word with both codes of register `j` inside the mantissas, and their lowest bit."""
+        bits = self.layout.bits
+        index, offset = divmod(j * bits, 16)
+        if offset + bits > 16:  # At 3 bits, two codes in sixteen straddle words.
+            held = 16 - offset
+            low = arith.shrui(self.codes[index], ptx.constant(offset))
+            high = arith.shli(self.codes[index + 1], ptx.constant(held))
+            select = f"lop3.b32 $0, $1, $2, {(2**held - 1) * BOTH}, 0xE4;"  # mask ? low : high
+            return ptx.pure(select, low, high), 0
+        # One shift serves as many codes as the mantissa holds.
+        first, window = -16 * index % bits, max(self.math.mantissa // bits, 1) * bits
+        shift = offset - (offset - first) % window
+        word = self.codes[index]
+        return arith.shrui(word, ptx.constant(shift)) if shift else word, offset - shift
+
+    def _wide_steps(self, word: ir.Value, zero: ir.Value) -> ir.Value:
+        """8 bits in bfloat16, whose mantissa has 7: the top bit goes into an exponent."""
+        bias = self.math.power_of_two(7)
+        low = mask_or(word, 0x7F * BOTH, bias)  # 128 + code % 128
+        top = ptx.pure(f"lop3.b32 $0, $1, {0x80 * BOTH}, {bias}, 0xAE;", word)  # 128 if set, or 256
+        centred = arith.sitofp(ir.F32Type.get(), arith.subi(zero, ptx.constant(128)))
+        return self.math.sub(self.math.sub(low, top), self.math.splat(centred))
+
+
+class PairMath:
+    """Arithmetic on two 16-bit floats in a word."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype, self.mantissa = dtype, int(jnp.finfo(dtype).nmant)
+        self.suffix = "f16x2" if dtype == jnp.float16 else "bf16x2"
+        self.fma_only = dtype == jnp.bfloat16 and mgpu.utils.get_arch().major < 9
+
+    def power_of_two(self, exponent: int) -> int:
+        return self._pattern(2.0**exponent)
+
+    def splat(self, value: ir.Value) -> ir.Value:
+        """A float32, rounded, in both halves."""
+        return ptx.pure(f"cvt.rn.{self.suffix}.f32 $0, $1, $1;", value)
+
+    def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return ptx.pure(f"fma.rn.{self.suffix} $0, $1, $2, $3;", a, b, c)
+
+    def sub(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        if self.fma_only:
+            return self.fma(b, ptx.constant(self._pattern(-1.0)), a)
+        return ptx.pure(f"sub.rn.{self.suffix} $0, $1, $2;", a, b)
+
+    def mul(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        if self.fma_only:
+            return self.fma(a, b, ptx.constant(self._pattern(-0.0)))
+        return ptx.pure(f"mul.rn.{self.suffix} $0, $1, $2;", a, b)
+
+    def _pattern(self, value: float) -> int:
+        return int(np.array(value, self.dtype).view(np.uint16)) * BOTH
+
+
+def mask_or(word: ir.Value, mask: int, bits: int) -> ir.Value:
+    """``word & mask | bits`` in one instruction; the compiler would use two."""
+    return ptx.pure(f"lop3.b32 $0, $1, {mask}, {bits}, 0xEA;", word)
+
+
+def widen(pattern: ir.Value, dtype: str) -> ir.Value:
+    """The float32 value of a number of `dtype` in a word's low bits."""
+    if dtype == "float16":
+        text = "{ .reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, low; }"
+        return ptx.pure(text, pattern, out="f32")
+    if dtype == "bfloat16":
+        pattern = arith.shli(pattern, ptx.constant(16))
+    return arith.bitcast(ir.F32Type.get(), pattern)

@@ -1,0 +1,101 @@
+"""The ways in which a warpgroup's float32 sums leave the kernel."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gemm.config import Schedule
+from pallas_kernels.gemm.indexing import SWIZZLED, Index, Place
+from pallas_kernels.gemm.layout import TILE_N
+
+
+@dataclasses.dataclass
+class Store(abc.ABC):
+    schedule: Schedule
+
+    def out_type(self) -> jax.ShapeDtypeStruct:
+        """The kernel's output."""
+        p = self.schedule.problem
+        return jax.ShapeDtypeStruct((p.m, p.n_tiles * TILE_N), p.dtype)
+
+    def result(self, out: jax.Array) -> jax.Array:
+        """y, from the kernel's output."""
+        return out
+
+    def scratch(self) -> Any:
+        """The shared memory that `start` and `write` are given."""
+        return None
+
+    def start(self, place: Place, smem: Any) -> None:  # noqa: B027
+        """Every thread of the block calls this first."""
+
+    @abc.abstractmethod
+    def write(
+        self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
+    ) -> None:
+        """Stores a warpgroup's sums for one job: ``[64 outputs, rows]`` for each of its tiles."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Every warpgroup that wrote calls this last."""
+
+
+class TmaStore(Store):
+    """For many rows and a whole K: y leaves through shared memory, in pieces of 64 outputs."""
+
+    @property
+    def piece_rows(self) -> int:
+        rows = self.schedule.config.rows
+        return math.gcd(rows, 64 if rows <= 128 else 32)
+
+    def scratch(self) -> Any:
+        shape = self.schedule.config.n_workers, self.piece_rows, TILE_N
+        return plgpu.SMEM(shape, self.schedule.problem.dtype, transforms=SWIZZLED)
+
+    def write(
+        self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
+    ) -> None:
+        (row, tile), piece_smem, size = (
+            place.own_corner(job),
+            smem.at[place.worker],
+            self.piece_rows,
+        )
+        for i, total in enumerate(sums):
+            for start in range(0, total.shape[1], size):
+                piece = total[:, start : start + size].astype(y_gmem.dtype)
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                piece_smem.T[...] = plgpu.layout_cast(piece, plgpu.Layout.WGMMA)  # stmatrix.trans
+                plgpu.commit_smem()
+                at = pl.ds(row + start, size), pl.ds((tile + i) * TILE_N, TILE_N)
+                plgpu.copy_smem_to_gmem(piece_smem, y_gmem.at[at])
+
+    def finish(self) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+class PartialStore(Store):
+    """The kernel writes every partial sum out and jnp adds them: a split K with no cluster."""
+
+    def out_type(self) -> jax.ShapeDtypeStruct:
+        s, c = self.schedule, self.schedule.config
+        shape = c.sources, s.n_blocks * c.width * TILE_N, s.m_blocks * c.rows
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    def result(self, out: jax.Array) -> jax.Array:
+        p = self.schedule.problem
+        total = sum(out[1:], out[0])  # In this order, whatever the shape.
+        return total.T[: p.m, : p.n_tiles * TILE_N].astype(p.dtype)
+
+    def write(
+        self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
+    ) -> None:
+        c, (row, tile) = self.schedule.config, place.own_corner(job)
+        source = place.rank * c.k_workers + place.k_worker
+        for i, total in enumerate(sums):
+            y_gmem[source, pl.ds((tile + i) * TILE_N, TILE_N), pl.ds(row, c.rows)] = total

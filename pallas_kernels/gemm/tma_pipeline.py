@@ -1,0 +1,132 @@
+"""Hopper's stream of weights and activations into shared memory, through a ring of stages."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.gemm.config import Schedule
+from pallas_kernels.gemm.indexing import Index, Place, divide, loop, stage_buffers
+from pallas_kernels.gemm.layout import TILE_K
+
+
+@dataclasses.dataclass
+class TmaPipeline:
+    """One block's view of the stream."""
+
+    place: Place
+    x_gmem: Any
+    w_gmem: Any
+    x_smem: Any
+    w_smem: Any
+    x_full: Any
+    w_full: Any
+    empty: Any
+
+    @staticmethod
+    def scratch(schedule: Schedule) -> dict[str, Any]:
+        c, stages = schedule.config, schedule.stages
+        copies = c.width * (c.depth if schedule.overhangs_k else 1)
+        return stage_buffers(schedule, stages) | {
+            "x_full": plgpu.Barrier(num_barriers=stages),
+            "w_full": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            "empty": plgpu.Barrier(num_arrivals=c.workers, num_barriers=stages),
+        }
+
+    def __post_init__(self) -> None:
+        self.schedule = self.place.schedule
+        self.total_steps = self.place.job_count() * self.schedule.steps
+
+    def produce(self) -> None:
+        """All that a producer warpgroup does."""
+        total = self.total_steps
+
+        def stream(fetch: Callable[[Index], None]) -> None:
+            first = self.schedule.stages
+            first = jnp.minimum(first, total) if first > self.schedule.steps else first
+            loop(0, first, fetch)
+            if self.schedule.reuses_stages:
+                loop(first, total, functools.partial(self._refill, fetch))
+
+        self._in_copy_warps(stream)
+
+    def fill(self) -> None:
+        """With no producer, the first warpgroup starts the copies, and later calls `top_up`."""
+        self._in_copy_warps(lambda fetch: loop(0, self.schedule.stages, fetch))
+
+    def top_up(self, step: Index) -> None:
+        """Refills a stage after `step`, where there is no producer to do it."""
+        s = self.schedule
+        if s.config.producer or not s.reuses_stages:
+            return
+        in_use = s.config.workers > 1 or s.config.math == "wgmma_scaled"
+        next_step = step - int(in_use) + s.stages
+
+        @pl.when((self.place.worker == 0) & (next_step >= s.stages) & (next_step < s.steps))
+        def _() -> None:
+            self._in_copy_warps(lambda fetch: self._refill(fetch, next_step))
+
+    def acquire(self, step: Index) -> Index:
+        """Waits for a step's data, and returns its stage."""
+        stage = self._stage(step)
+        plgpu.barrier_wait(self.x_full.at[stage])
+        plgpu.barrier_wait(self.w_full.at[stage])
+        return stage
+
+    def release(self, step: Index, when: Any = True) -> None:
+        """Hands a step's stage back, if a later step is to use it."""
+        if not self.schedule.reuses_stages:
+            return
+        if target.interpreting():  # It cannot see that the loads were consumed before this point.
+            plgpu.commit_smem()
+        when &= step + self.schedule.stages < self.total_steps
+        # A predicate, not pl.when: a branch between wgmmas in flight makes ptxas serialize them.
+        plgpu.barrier_arrive(self.empty.at[self._stage(step)], predicate=when)
+
+    def _stage(self, step: Index) -> Index:
+        return divide(step, self.schedule.stages)[1]
+
+    def _in_copy_warps(self, run: Callable[[Callable[[Index], None]], None]) -> None:
+        """Warp 0 copies weights and warp 1 activations.
+
+        Each has a barrier of its own. Two warps that issue copies on one barrier have crashed
+        with an illegal instruction, so no barrier here is ever shared between issuing warps.
+        """
+
+        @plgpu.warp_map
+        def _(warp: Index) -> None:
+            pl.when(warp == 0)(lambda: run(self._fetch_weights))
+            pl.when(warp == 1)(lambda: run(self._fetch_activations))
+
+    def _refill(self, fetch: Callable[[Index], None], step: Index) -> None:
+        plgpu.barrier_wait(self.empty.at[self._stage(step)])
+        fetch(step)
+
+    def _fetch_activations(self, step: Index) -> None:
+        """Rows past M and columns past K arrive as zeros."""
+        c, stage = self.schedule.config, self._stage(step)
+        row, _, k_tile = self.place.locate(step)
+        source = self.x_gmem.at[pl.ds(row, c.rows), pl.ds(k_tile * TILE_K, c.depth * TILE_K)]
+        plgpu.copy_gmem_to_smem(source, self.x_smem.at[stage], self.x_full.at[stage])
+
+    def _fetch_weights(self, step: Index) -> None:
+        """Past either edge, the last tile stands in: it meets zeros, or its result is dropped."""
+        s, stage = self.schedule, self._stage(step)
+        c, p = s.config, s.problem
+        _, first_n, first_k = self.place.locate(step)
+        length = 1 if s.overhangs_k else c.depth
+        for i, j in np.ndindex(c.width, c.depth // length):
+            n_tile = jnp.minimum(first_n + i, p.n_tiles - 1) if p.n_tiles % c.width else first_n + i
+            k_tile = jnp.minimum(first_k + j, p.k_tiles - 1) if s.overhangs_k else first_k
+            plgpu.copy_gmem_to_smem(
+                self.w_gmem.at[n_tile, pl.ds(k_tile, length)],
+                self.w_smem.at[stage, i, pl.ds(j, length)],
+                self.w_full.at[stage],
+                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,  # This selects a plain bulk copy.
+            )

@@ -1,0 +1,1 @@
+"""The dequant-GEMM on GPTQ's stored layout, with no repacking."""

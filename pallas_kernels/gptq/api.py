@@ -1,0 +1,148 @@
+"""`gptq_gemm`: checks, and the choice of implementation."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from pallas_kernels import target
+from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.gemm.api import dtype_obstacle
+from pallas_kernels.gemm.layout import BITS, SCALE_DTYPES
+from pallas_kernels.gptq import reference
+
+# The kernel dequantizes again for every 64 rows; past this, one dense weight and cuBLAS win.
+_KERNEL_UP_TO_ROWS = 128
+
+
+def gptq_gemm(
+    a: ArrayLike,
+    qweight: ArrayLike,
+    qzeros: ArrayLike,
+    scales: ArrayLike,
+    g_idx: ArrayLike | None = None,
+    bits: int = 4,
+    *,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Multiplies by a weight in GPTQ's stored layout. Repacked by `jquant`, it runs faster.
+
+    ``y[m, n] = sum over k of a[m, k] * (code[k, n] - zero[g, n]) * scales[g, n]``, ``g = g_idx[k]``.
+
+    Args:
+        a: Activations ``[..., K]``.
+        qweight: int32 ``[K * bits / 32, N]``; each column is a bit stream of codes.
+        qzeros: int32 ``[groups, N * bits / 32]``; each row is a bit stream. A zero point is its
+            field plus one, unmasked: at 4 bits, a stored 15 is 16.
+        scales: ``[groups, N]``.
+        g_idx: The group of each input, in any order. None, or empty, means equal consecutive
+            groups. Values out of range raise if concrete, and are clamped if traced.
+        bits: 2, 3, 4 or 8. Static under `jax.jit`.
+        implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
+
+    Returns:
+        ``[..., N]`` in the dtype of `a`, summed in float32.
+    """
+    a, qweight, qzeros, scales = map(jnp.asarray, (a, qweight, qzeros, scales))
+    _check(a, qweight, qzeros, scales, bits)
+    groups = _group_indices(g_idx, a.shape[-1], len(scales))
+    return _gptq_gemm(a, qweight, qzeros, scales, groups, bits, implementation)
+
+
+def _check(
+    a: jax.Array, qweight: jax.Array, qzeros: jax.Array, scales: jax.Array, bits: int
+) -> None:
+    if bits not in BITS:
+        raise ValueError(f"bits must be one of {BITS}; got {bits!r}.")
+    for name, array, allowed in (
+        ("a", a, SCALE_DTYPES),
+        ("qweight", qweight, ("int32", "uint32")),
+        ("qzeros", qzeros, ("int32", "uint32")),
+        ("scales", scales, SCALE_DTYPES),
+    ):
+        if array.dtype.name not in allowed:
+            raise TypeError(f"{name} must be one of {allowed}; got {array.dtype}.")
+    if a.ndim == 0 or a.shape[-1] == 0 or scales.ndim != 2 or scales.size == 0:
+        raise ValueError(
+            f"a must be [..., K] and scales [groups, N]; got {list(a.shape)} and "
+            f"{list(scales.shape)}."
+        )
+    k, (groups, n) = a.shape[-1], scales.shape
+    for name, array, wanted in (
+        ("qweight", qweight, (-(-k * bits // 32), n)),
+        ("qzeros", qzeros, (groups, -(-n * bits // 32))),
+    ):
+        if array.shape != wanted:
+            raise ValueError(
+                f"{name} must be {list(wanted)} for a {list(a.shape)}, scales "
+                f"{list(scales.shape)} and bits={bits}; got {list(array.shape)}."
+            )
+
+
+def _group_indices(g_idx: ArrayLike | None, k: int, groups: int) -> jax.Array | None:
+    if g_idx is None or np.size(g_idx) == 0:
+        if k % groups:
+            raise ValueError(f"{groups} groups do not divide K={k} equally: pass g_idx.")
+        return None
+    indices = g_idx if isinstance(g_idx, jax.Array) else np.asarray(g_idx)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(f"g_idx must be integers; got {indices.dtype}.")
+    if indices.shape != (k,):
+        raise ValueError(
+            f"g_idx must be [{k}], one group for each input; got {list(indices.shape)}."
+        )
+    if not isinstance(indices, jax.core.Tracer):
+        low, high = np.asarray(indices).min(), np.asarray(indices).max()
+        if low < 0 or high >= groups:
+            raise ValueError(f"g_idx must lie in 0..{groups - 1}; got values from {low} to {high}.")
+    return jnp.asarray(indices, jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _gptq_gemm(
+    a: jax.Array,
+    qweight: jax.Array,
+    qzeros: jax.Array,
+    scales: jax.Array,
+    g_idx: jax.Array | None,
+    bits: int,
+    implementation: Implementation | None,
+) -> jax.Array:
+    m, k, (groups, n) = math.prod(a.shape[:-1]), a.shape[-1], scales.shape
+    if m == 0:
+        return jnp.zeros((*a.shape[:-1], n), a.dtype)
+
+    def on_kernel(*arrays: jax.Array) -> jax.Array:
+        from pallas_kernels.gptq import kernel
+
+        return kernel.gemm(*arrays, bits=bits)
+
+    y = dispatch(
+        "gptq_gemm",
+        implementation,
+        a.reshape(m, k),
+        qweight,
+        qzeros,
+        scales,
+        np.arange(k, dtype=np.int32) // (k // groups) if g_idx is None else g_idx,
+        xla=functools.partial(reference.gemm, bits=bits),
+        kernel=on_kernel,
+        capabilities=target.SINCE_AMPERE,
+        obstacle=dtype_obstacle(a) or _obstacle(a, scales),
+        worthwhile=m <= _KERNEL_UP_TO_ROWS,
+    )
+    return y.reshape(*a.shape[:-1], n)
+
+
+def _obstacle(a: jax.Array, scales: jax.Array) -> str | None:
+    k, n = a.shape[-1], scales.shape[1]
+    if k % 32 or n % 4:
+        return f"the kernel needs K to be a multiple of 32 and N of 4, not K={k} and N={n}"
+    if a.dtype == jnp.float16 != scales.dtype:
+        return (
+            f"the kernel rounds weights to float16, which lacks the range of {scales.dtype} scales"
+        )
+    return None

@@ -1,0 +1,26 @@
+"""What `gptq_gemm` computes, in plain jnp."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.bits import unpack_fields
+from pallas_kernels.gemm.xla import times_weight
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def gemm(
+    a: jax.Array,
+    qweight: jax.Array,
+    qzeros: jax.Array,
+    scales: jax.Array,
+    g_idx: jax.Array,
+    bits: int,
+) -> jax.Array:
+    """``a @ ((code - zero[g_idx]) * scale[g_idx])``, where a zero point is its field plus one."""
+    codes = unpack_fields(qweight.T, bits)[:, : a.shape[1]].astype(jnp.int32)
+    zeros = unpack_fields(qzeros, bits)[:, : scales.shape[1]].astype(jnp.int32) + 1
+    zero, scale = (jnp.take(c, g_idx, axis=0, mode="clip").T for c in (zeros, scales))
+    weight = (codes - zero).astype(jnp.float32) * scale.astype(jnp.float32)
+    return times_weight(a, weight, scales.dtype).astype(a.dtype)

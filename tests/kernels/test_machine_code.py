@@ -1,0 +1,111 @@
+"""The GEMM and gather kernels, lowered for CUDA and compiled to machine code with no GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jquant
+import pallas_kernels
+from tests.support.machine_code import compile_kernels, count_kernels
+
+pytestmark = pytest.mark.kernel
+
+Shape = jax.ShapeDtypeStruct
+
+
+def abstract_weight(n, k, bits=4, group_size=128, scale_dtype="bfloat16"):
+    from_codes = functools.partial(
+        jquant.QuantizedArray.from_codes, bits=bits, group_size=group_size
+    )
+    groups = -(-k // (group_size or k))
+    return jax.eval_shape(from_codes, Shape((n, k), "uint8"), Shape((n, groups), scale_dtype))
+
+
+def product(x, w):
+    return x @ w.T
+
+
+def check(kernels, shared_kib=227):
+    [kernel] = kernels
+    assert kernel.spill_bytes == 0
+    assert kernel.warnings == []
+    assert kernel.shared_bytes <= shared_kib * 1024
+    return kernel.ptx
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "dtype", "bits", "group_size", "scale_dtype"),
+    [
+        (1, 4096, 4096, "bfloat16", 4, 128, "bfloat16"),
+        (1, 576, 1536, "bfloat16", 4, 64, "bfloat16"),
+        (8, 14336, 4096, "float16", 3, 32, "float16"),
+        (16, 4096, 28672, "bfloat16", 2, 128, "float16"),
+        (16, 8192, 57344, "bfloat16", 8, None, "float32"),
+        (17, 4864, 896, "float16", 4, 128, "float16"),
+        (64, 4096, 28672, "bfloat16", 4, 128, "bfloat16"),
+        (128, 14336, 4096, "float16", 4, 32, "bfloat16"),
+        (512, 4096, 4096, "bfloat16", 8, 16, "float32"),
+        (4096, 4096, 4096, "bfloat16", 4, 128, "float16"),
+    ],
+)
+def test_hopper_gemm(m, k, n, dtype, bits, group_size, scale_dtype):
+    w = abstract_weight(n, k, bits, group_size, scale_dtype)
+    assert "cp.async.bulk" in check(compile_kernels(product, Shape((m, k), dtype), w))
+
+
+@pytest.mark.parametrize(
+    ("capability", "m", "bits"), [(80, 1, 4), (86, 16, 8), (89, 512, 4), (100, 8, 3), (120, 64, 2)]
+)
+def test_portable_gemm(capability, m, bits):
+    arguments = Shape((m, 4096), "bfloat16"), abstract_weight(4096, 4096, bits)
+    ptx = check(compile_kernels(product, *arguments, capability=capability), shared_kib=99)
+    assert f".target sm_{capability}" in ptx
+    assert not any(
+        word in ptx for word in ("cp.async.bulk", "wgmma", "mbarrier", "barrier.cluster")
+    )
+
+
+@pytest.mark.parametrize(("capability", "bits"), [(90, 4), (80, 3), (120, 8)])
+def test_gathers_and_gptq_gemm(capability, bits):
+    ids, table = Shape((4096,), "int32"), Shape((1000, 64 * bits), "int32")
+    gptq = (
+        Shape((128, 2048), "float16"),
+        Shape((64 * bits, 2048), "int32"),
+        Shape((16, 64 * bits), "int32"),
+        Shape((16, 2048), "float16"),
+        Shape((2048,), "int32"),
+    )
+    for f, *arguments in (
+        (jquant.take, abstract_weight(49152, 576, bits, 64), ids),
+        (
+            functools.partial(pallas_kernels.dequant_gather, hidden=2048, num_bits=bits),
+            *(ids, table, Shape((1000, 8), "bfloat16")),
+        ),
+        (functools.partial(pallas_kernels.gptq_gemm, bits=bits), *gptq),
+    ):
+        check(compile_kernels(f, *arguments, capability=capability))
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
+def test_lowering_with_x64(target):
+    def all_kernels(w, ids, *gptq):
+        x = jquant.take(w, ids)
+        return x @ w.T, x[:1] @ w.T, x[:40] @ w.T, pallas_kernels.gptq_gemm(x[:1], *gptq)
+
+    gptq = Shape((128, 128), "int32"), Shape((8, 16), "int32"), Shape((8, 128), "float16")
+    with jax.enable_x64(), pallas_kernels.gpu_target(target):
+        w, ids = abstract_weight(16384, 1024), Shape((512,), jnp.int64)
+        assert count_kernels(all_kernels, w, ids, *gptq) == 5
+
+
+def test_what_takes_the_jnp_path():
+    w, x = abstract_weight(256, 256), Shape((1, 256), "bfloat16")
+    assert count_kernels(product, x, w) == 1
+    assert count_kernels(lambda x, w: jquant.matmul(x, w.T, implementation="xla"), x, w) == 0
+    assert count_kernels(product, Shape((1, 256), "float32"), w) == 0
+    with pallas_kernels.gpu_target("sm_75"):
+        assert count_kernels(product, x, w) == 0
+        with pytest.raises(jquant.KernelUnavailableError, match="no kernel for sm_75"):
+            count_kernels(lambda x, w: jquant.matmul(x, w.T, implementation="mosaic_gpu"), x, w)

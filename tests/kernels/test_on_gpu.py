@@ -1,0 +1,106 @@
+"""The real GEMM and gather kernels, over every width and every kind of configuration."""
+
+import itertools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jquant
+from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
+
+pytestmark = pytest.mark.gpu
+
+# "sm_80" forces the kernel for other cards onto this one.
+both_kernels = pytest.mark.parametrize("target", ["sm_90", "sm_80"])
+
+
+def check_products(weight, dtype, row_counts, target, **options):
+    w, exact = weight.pack(), weight.exact().T
+    for m in row_counts:
+        x = random_activations(m, len(exact), dtype=dtype)
+        with jquant.gpu_target(target):
+            y = np.asarray(jquant.matmul(x, w.T, implementation="mosaic_gpu", **options))
+        errors = [relative_error(a, b) for a, b in zip(y, x.astype("f8") @ exact, strict=True)]
+        assert np.max(errors) < 1.5 * TOLERANCE[dtype], m  # The worst row, not the mean.
+        assert np.mean(errors) < TOLERANCE[dtype], m
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("group_size", [16, 32, 64, 128, None])
+def test_every_width_and_group_size(group_size, bits, dtype, target):
+    scale_dtypes = ["float16", "bfloat16", "float32"]
+    scale_dtype = scale_dtypes[(bits + (group_size or 0) // 16) % 3]
+    check_products(random_weight(320, 576, bits, group_size, scale_dtype), dtype, (5, 130), target)
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("k", "n"), [(100, 250), (896, 4864), (4864, 896), (4096, 4096), (1024, 9000), (384, 36000)]
+)
+@pytest.mark.parametrize("row_counts", [(1, 13), (17, 64), (100, 600)])
+def test_every_kind_of_shape(row_counts, k, n, target):
+    check_products(random_weight(n, k, scale_dtype="bfloat16"), "bfloat16", row_counts, target)
+
+
+@both_kernels
+@pytest.mark.parametrize("order", ["shuffled", "uneven"])
+def test_act_order(order, target):
+    check_products(random_weight(512, 1000, order=order), "float16", (1, 70), target)
+
+
+@both_kernels
+@pytest.mark.parametrize(("k", "n", "group_size"), [(4096, 1024, 32), (1408, 9000, 128)])
+def test_batch_invariance(k, n, group_size, target):
+    w = random_weight(n, k, 4, group_size).pack()
+    x = random_activations(300, k, dtype="float16")
+    with jquant.gpu_target(target):
+        whole = np.asarray(jquant.matmul(x, w.T, batch_invariant=True))
+        for rows in slice(171, 172), slice(5, 18), slice(30, 60):
+            part = jquant.matmul(x[rows], w.T, batch_invariant=True)
+            np.testing.assert_array_equal(part, whole[rows])
+
+
+@pytest.mark.parametrize(
+    ("bits", "dtype"), itertools.product([2, 3, 4, 8], ["float16", "bfloat16", "float32"])
+)
+def test_take(bits, dtype):
+    scale_dtype = {2: "float32", 3: "bfloat16"}.get(bits, "float16")
+    weight = random_weight(1000, 580, bits, {2: 16, 3: 32, 4: 64, 8: None}[bits], scale_dtype)
+    ids = np.random.default_rng(0).integers(-1000, 1000, 9000)
+    rows = jquant.take(weight.pack(), ids, dtype=dtype, implementation="mosaic_gpu")
+    np.testing.assert_array_equal(rows, weight.exact().astype("f4").astype(jnp.dtype(dtype))[ids])
+
+
+@both_kernels
+def test_a_weight_and_an_output_past_2_to_the_31_elements(target):
+    """Both are one small block, repeated: the last block must come out as the first."""
+    weight, copies = random_weight(1024, 2048), 1100
+    w = jax.tree.map(lambda tiles: jnp.tile(tiles, (copies, 1, 1)), weight.pack())
+    x = random_activations(2048, 2048, dtype="float16")
+    want = x.astype("f8") @ weight.exact().T
+    for m in 1, 2048:
+        with jquant.gpu_target(target):
+            y = jquant.matmul(x[:m], w.T, implementation="mosaic_gpu")
+        assert relative_error(y[:, -1024:], want[:m]) < TOLERANCE["float16"]
+    rows = jquant.take(w, np.arange(-1024, 0), implementation="mosaic_gpu")
+    np.testing.assert_array_equal(rows, weight.exact().astype("f2"))
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(1, 4096, 4096), (16, 14336, 4096), (1, 8192, 57344), (64, 4096, 4096), (512, 4096, 14336)],
+)
+def test_soak(m, k, n, target):
+    """Seconds of back-to-back calls give the same bits. The clock only ends the run."""
+    w = jax.tree.map(lambda tiles: jnp.tile(tiles, (n // 256, 1, 1)), random_weight(256, k).pack())
+    x = jnp.asarray(random_activations(m, k, dtype="float16"))
+    with jquant.gpu_target(target):
+        first, end = x @ w.T, time.monotonic() + 3
+        while time.monotonic() < end:
+            assert all([jnp.array_equal(x @ w.T, first) for _ in range(200)])  # noqa: C419
