@@ -127,7 +127,7 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """``[out, in]``, or ``[in, out]`` for ``w.T``, after the leading axes of stacked weights."""
+        """``[out, in]``, or ``[in, out]`` for ``w.T``, after the leading axes of a stack."""
         n, k = self._packing.shape(self._tiles_v1)
         return (*self._tiles_v1.shape[:-3], *((k, n) if self._transposed else (n, k)))
 
@@ -160,7 +160,7 @@ class QuantizedArray:
         return dataclasses.replace(self, _transposed=not self._transposed)
 
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
-        """The dense weight: computed in float32, where 16-bit scales are exact, and rounded once."""
+        """The dense weight, computed in float32 (exact for 16-bit scales) and rounded once."""
         dtype = checks.check_float_dtype(self.dtype if dtype is None else dtype)
         if self.ndim > 2:
             return jax.lax.map(lambda layer: layer.dequantize(dtype), self)

@@ -29,7 +29,7 @@ def constant(value: int) -> ir.Value:
 
 
 def pure(text: str, *args: ir.Value, out: str = "i32") -> ir.Value:
-    """A PTX snippet with no side effects, from 32-bit registers ``$1...`` to the register ``$0``."""
+    """A PTX snippet with no side effects, from 32-bit registers ``$1...`` to ``$0``."""
     constraints = ["=f" if out == "f32" else "=r", *map(_constraint, args)]
     return llvm.inline_asm(ir.Type.parse(out), list(args), text, ",".join(constraints))
 

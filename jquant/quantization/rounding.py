@@ -39,7 +39,7 @@ def quantize(
             raise ValueError("dense holds NaN or infinity, which cannot be quantized.")
         if not fits:
             raise ValueError(
-                f"dense is too large for {weight.dtype} scales; scale it down or cast it to bfloat16."
+                f"dense is too large for {weight.dtype} scales; cast it to bfloat16 first."
             )
     return weight
 

@@ -33,7 +33,7 @@ from jax import lax
 
 from pallas_kernels.bits import pack_fields, pad_to_multiple, unpack_fields
 
-# Stored weights carry this number. A change to the layout raises it and keeps a decoder for the old.
+# Stored weights carry this number. A new layout raises it and keeps a decoder for the old.
 VERSION = 1
 
 TILE_N, TILE_K, LANES = 64, 128, 4

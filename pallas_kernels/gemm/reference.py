@@ -9,7 +9,7 @@ from pallas_kernels.gemm.layout import Layout, unpack
 
 
 def apply_constants(codes: jax.Array, scales: jax.Array, zeros: jax.Array) -> jax.Array:
-    """``(code - zero) * scale`` in float32, for codes ``[..., K]`` and constants ``[..., runs]``."""
+    """``(code - zero) * scale`` in float32, for codes ``[..., K]``, constants ``[..., runs]``."""
     runs = codes.reshape(*scales.shape, codes.shape[-1] // scales.shape[-1]).astype(jnp.int32)
     steps = (runs - zeros.astype(jnp.int32)[..., None]).astype(jnp.float32)
     return (steps * scales.astype(jnp.float32)[..., None]).reshape(codes.shape)

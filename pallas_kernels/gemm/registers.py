@@ -47,7 +47,7 @@ class Tile:
         self.words = load(tile_ref)
 
     def operand(self, start: int, width: int, scaled: bool, layout: Any) -> jax.Array:
-        """Columns ``start`` to ``start + width`` of ``code - zero``, times the scale if `scaled`."""
+        """`width` columns from `start` on of ``code - zero``, times the scale if `scaled`."""
 
         def register(row: Row, j: int) -> ir.Value:
             pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(self.dtype))

@@ -93,7 +93,7 @@ def _whole_field_words(tiles: jax.Array, layout: Layout) -> jax.Array:
 
 
 def _sum_by_words(x: jax.Array, layout: Layout, tiles: jax.Array) -> jax.Array:
-    """Sums ``x * code`` inside each word, then over each run, and only then applies the constants."""
+    """Sums ``x * code`` inside each word, then over each run, and then applies the constants."""
     bits, m = _field_bits(layout), len(x)
     fields, mask = 32 // bits, 2**bits - 1
     # A field that is masked but not shifted is too large by a power of two, which x takes back.

@@ -30,7 +30,8 @@ def gptq_gemm(
 ) -> jax.Array:
     """Multiplies by a weight in GPTQ's stored layout. Repacked by `jquant`, it runs faster.
 
-    ``y[m, n] = sum over k of a[m, k] * (code[k, n] - zero[g, n]) * scales[g, n]``, ``g = g_idx[k]``.
+    ``y[m, n] = sum over k of a[m, k] * (code[k, n] - zero[g, n]) * scales[g, n]``, where
+    ``g = g_idx[k]``.
 
     Args:
         a: Activations ``[..., K]``.

@@ -21,7 +21,7 @@ def interpreted(capfd):
 
 
 # (kernel, M, K, N, bits, group size, config). No size is a multiple of what a block takes.
-# The scaled case has one block: the interpreter takes two blocks' registers for one, and sees races.
+# The scaled case has one block: the interpreter sees races between two blocks' registers.
 PIPELINES = {
     "split K, topped up": ("hopper", 3, 640, 64, 4, 32, Config(split=2, stages=2)),
     "persistent": (

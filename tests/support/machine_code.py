@@ -1,10 +1,10 @@
 """Lowers and compiles JAX functions for NVIDIA GPUs on a machine that has none."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
 import multiprocessing
-import os
 import pathlib
 import re
 import tempfile
@@ -81,7 +81,7 @@ def _export(f, args, capability, folder):
     export = jax.export.export(flat, platforms=["cuda"], disabled_checks=_ALLOW_MOSAIC)
     with (
         pallas_kernels.gpu_target(f"sm_{capability}"),
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder)),
+        _dumping_to(folder),
         # Mosaic takes the instruction set from the default device.
         mock.patch("jax.extend.backend.get_default_device", lambda: _device(capability)),
     ):
@@ -99,8 +99,16 @@ def _compile(serialized, capability, folder):
     mesh = jax.sharding.Mesh([_device(capability)], "device")
     sharding = jax.sharding.NamedSharding(mesh, jax.P())
     args = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in exported.in_avals]
-    with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder)):
+    with _dumping_to(folder):
         jax.jit(exported.call).lower(*args).compile()
+
+
+@contextlib.contextmanager
+def _dumping_to(folder):
+    importlib.import_module("jax.experimental.pallas.mosaic_gpu")  # It finds the CUDA tools.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MOSAIC_GPU_DUMP_TO", str(folder))
+        yield
 
 
 @functools.cache
