@@ -109,6 +109,8 @@ def step(action: str, folder: pathlib.Path) -> None:
 
 def in_fresh_process(action: str, folder: pathlib.Path) -> Result:
     os.sync()  # So that no step shares the machine with the writing of an earlier one's files.
+    for path in [*folder.iterdir(), *folder.with_name("cache").rglob("*.safetensors")]:
+        subprocess.run(["cat", path], check=True, stdout=subprocess.DEVNULL)  # Into the page cache.
     command = [sys.executable, "-m", "benchmarks.load", "--step", action, "--folder", str(folder)]
     env = os.environ | {
         "HF_ASSETS_CACHE": str(folder.with_name("cache")),
@@ -119,8 +121,8 @@ def in_fresh_process(action: str, folder: pathlib.Path) -> Result:
     return Result(*json.loads(output))
 
 
-def measure(root: pathlib.Path, repeats: int) -> dict[str, Result]:
-    """The median time and the median peak of each kind of load."""
+def measure(root: pathlib.Path, repeats: int) -> dict[str, list[Result]]:
+    """Runs each kind of load in turn, `repeats` times over."""
     gptq, saved = root / "gptq", root / "saved"
     steps = {
         "import": ("import", gptq),
@@ -137,24 +139,27 @@ def measure(root: pathlib.Path, repeats: int) -> dict[str, Result]:
             if not folder.exists():
                 in_fresh_process("save", gptq)
             runs[name].append(in_fresh_process(action, folder))
-    return {name: Result(*map(statistics.median, zip(*r, strict=True))) for name, r in runs.items()}
+    return runs
 
 
-def report(results: dict[str, Result], size: int) -> None:
+def report(runs: dict[str, list[Result]], size: int) -> None:
+    """Prints median times, with their range, and the highest peak."""
     processor = re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())
     print(
         f"{size / 1e9:.2f} GB onto {jax.devices()[0].device_kind}; {os.cpu_count()} cores of "
         f"{processor[0] if processor else 'an unnamed processor'}; jax {jax.__version__}\n"
     )
-    bare, first = results.pop("import").peak_bytes, results["first load"].seconds
-    plain = min(result.seconds for name, result in results.items() if "safetensors" in name)
-    print(
-        f"{'':20} {'seconds':>8} {'s/GB':>6} {'/first':>7} {'/safetensors':>13} {'memory/size':>12}"
-    )
-    for name, (seconds, peak) in results.items():
+    bare = min(result.peak_bytes for result in runs.pop("import"))
+    times = {name: sorted(result.seconds for result in results) for name, results in runs.items()}
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    plain = min(seconds for name, seconds in medians.items() if "safetensors" in name)
+    print(f"{'':20} seconds         range   s/GB  /first  /safetensors  memory/size")
+    for name, seconds in medians.items():
+        spread = f"{times[name][0]:.2f}-{times[name][-1]:.2f}"
+        peak = max(result.peak_bytes for result in runs[name]) - bare
         print(
-            f"{name:20} {seconds:8.2f} {seconds / size * 1e9:6.2f} {seconds / first:7.2f} "
-            f"{seconds / plain:13.2f} {(peak - bare) / size:12.2f}"
+            f"{name:20} {seconds:7.2f} {spread:>13} {seconds / size * 1e9:6.2f} "
+            f"{seconds / medians['first load']:7.2f} {seconds / plain:13.2f} {peak / size:12.2f}"
         )
 
 

@@ -1,8 +1,9 @@
 """A model repository on the Hugging Face Hub, at one commit."""
 
 import contextlib
+import dataclasses
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import huggingface_hub
@@ -84,7 +85,13 @@ class Repository(Source):
     def open(self, names: Sequence[str], headers_only: bool) -> list[Bytes]:
         if not headers_only or all(self._is_downloaded(name) for name in names):
             return super().open(names, headers_only)
-        return [_RemoteBytes(self, name) for name in names]
+        return [self._open_remote(name) for name in names]
+
+    def _open_remote(self, name: str) -> Bytes:
+        url = huggingface_hub.hf_hub_url(self._id, name, revision=self._commit)
+        with self._explained():
+            size = self._sizes[name] or huggingface_hub.get_hf_file_metadata(url).size
+        return _RemoteBytes(self.describe(name), size or 0, url, self._explained)
 
     def _is_downloaded(self, name: str) -> bool:
         path = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self._commit)
@@ -121,24 +128,23 @@ class Repository(Source):
             ) from error
 
 
+@dataclasses.dataclass
 class _RemoteBytes:
     """A file on the Hub, read by HTTP range requests."""
 
-    def __init__(self, repository: Repository, name: str) -> None:
-        self.label, self._explained = repository.describe(name), repository._explained
-        self._url = huggingface_hub.hf_hub_url(repository._id, name, revision=repository._commit)
-        with self._explained():
-            size = repository._sizes[name] or huggingface_hub.get_hf_file_metadata(self._url).size
-        self.size = size or 0
+    label: str
+    size: int
+    url: str
+    explained: Callable[[], contextlib.AbstractContextManager[None]]
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         wanted = {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
         data = bytearray()
         with (
-            self._explained(),
+            self.explained(),
             utils.get_session().stream(
                 "GET",
-                self._url,
+                self.url,
                 headers=utils.build_hf_headers() | wanted,
                 follow_redirects=True,
                 timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,

@@ -194,7 +194,7 @@ def _write_weights(folder: pathlib.Path, shards: Iterator[_Shard]) -> None:
     if len(names) == 1:
         (folder / f"0{WEIGHTS}").rename(folder / f"model{WEIGHTS}")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for i, tensors in enumerate(names):
         shard = f"model-{i + 1:05}-of-{len(names):05}{WEIGHTS}"
         (folder / f"{i}{WEIGHTS}").rename(folder / shard)

@@ -46,8 +46,9 @@ class Native(Format):
         try:
             n, k = map(int, description["shape"])
             size = description["group_size"]
-            bits, ordered = int(description["bits"]), bool(description["ordered"])
-            return Geometry(n, k, bits, size and int(size), ordered)
+            # An unusual group size has an order too, but a stride of its own.
+            act_order = bool(description["ordered"]) and description["stride"] == size
+            return Geometry(n, k, int(description["bits"]), size and int(size), act_order)
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise module.error(_TILES, f"has a malformed description: {error!r}") from None
 
