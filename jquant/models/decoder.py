@@ -111,22 +111,41 @@ def _block(
     implementation: Implementation | None,
 ) -> tuple[jax.Array, LayerCache]:
     """One layer: attention and then a gated MLP, each added to x ``[batch, time, hidden]``."""
+    h = rms_norm(x, block.input_layernorm, config.norm_epsilon)
+    mixed, cache = attention_heads(block, h, cache, positions, config, window, implementation)
+    x = x + linear(mixed, block.o_proj, implementation)
+
+    h = rms_norm(x, block.post_attention_layernorm, config.norm_epsilon)
+    return x + linear(gated_units(block, h, implementation), block.down_proj, implementation), cache
+
+
+def attention_heads(
+    block: Block,
+    h: jax.Array,
+    cache: LayerCache,
+    positions: Positions,
+    config: Config,
+    window: int | None,
+    implementation: Implementation | None,
+) -> tuple[jax.Array, LayerCache]:
+    """The input of `o_proj`, from the normed h ``[batch, time, hidden]``; and the cache."""
     project = functools.partial(linear, implementation=implementation)
     norm = functools.partial(rms_norm, epsilon=config.norm_epsilon)
-    batch, time, _ = x.shape
+    batch, time, _ = h.shape
 
-    h = norm(x, block.input_layernorm)
     q = project(h, block.q_proj).reshape(batch, time, config.heads, config.head_dim)
     k = project(h, block.k_proj).reshape(batch, time, config.kv_heads, config.head_dim)
     v = project(h, block.v_proj).reshape(batch, time, config.kv_heads, config.head_dim)
     if block.q_norm is not None and block.k_norm is not None:
         q, k = norm(q, block.q_norm), norm(k, block.k_norm)
     mixed, cache = attend(q, k, v, cache, positions, window)
-    x = x + project(mixed.reshape(batch, time, config.heads * config.head_dim), block.o_proj)
+    return mixed.reshape(batch, time, config.heads * config.head_dim), cache
 
-    h = norm(x, block.post_attention_layernorm)
-    gated = jax.nn.silu(project(h, block.gate_proj)) * project(h, block.up_proj)
-    return x + project(gated, block.down_proj), cache
+
+def gated_units(block: Block, h: jax.Array, implementation: Implementation | None) -> jax.Array:
+    """The input of `down_proj`, from the normed h ``[batch, time, hidden]``."""
+    project = functools.partial(linear, implementation=implementation)
+    return jax.nn.silu(project(h, block.gate_proj)) * project(h, block.up_proj)
 
 
 run_block = jax.jit(_block, static_argnums=(4, 5, 6))
