@@ -72,7 +72,11 @@ class Targets:
             self._schemes |= dict.fromkeys(read.strings(group, "targets"), scheme)
         if not self._schemes:
             raise read.unsupported(f"compressed-tensors' format {layout!r} with no config_groups")
-        self._patterns = sorted(target for target in self._schemes if target.startswith("re:"))
+        self._patterns = [
+            (read.regex(target.removeprefix("re:")), scheme)
+            for target, scheme in sorted(self._schemes.items())
+            if target.startswith("re:")
+        ]
         self._distinct = list(dict.fromkeys(self._schemes.values()))
 
     def candidates(self, path: str) -> list[Scheme]:
@@ -83,9 +87,9 @@ class Targets:
         """
         if path in self._schemes:
             return [self._schemes[path]]
-        for pattern in self._patterns:
-            if read.matches(pattern.removeprefix("re:"), path):
-                return [self._schemes[pattern]]
+        for pattern, scheme in self._patterns:
+            if pattern.match(path):
+                return [scheme]
         likely = self._schemes.get("Embedding" if is_embedding(path) else "Linear")
         return sorted(self._distinct, key=lambda scheme: scheme != likely)
 

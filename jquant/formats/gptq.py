@@ -60,11 +60,11 @@ class Gptq(Format):
             raise read.unsupported(f"GPTQ with pack_dtype {words!r}, not 'int32',")
         self._rule = _Rule.parse(settings, _Rule(None, None, desc_act=False, sym=False))
         dynamic = read.table(settings, "dynamic")
-        self._overrides = {
-            pattern.removeprefix("+:"): _Rule.parse(read.table(dynamic, pattern), self._rule)
-            for pattern in dynamic
-            if not pattern.startswith("-:")  # The tensors show which modules are dense.
-        }
+        self._overrides = [
+            (read.regex(key.removeprefix("+:")), _Rule.parse(read.table(dynamic, key), self._rule))
+            for key in dynamic
+            if not key.startswith("-:")  # The tensors show which modules are dense.
+        ]
         quantizers = " ".join(read.strings(read.table(settings, "meta"), "quantizer"))
         version = re.search(r"gptqmodel:\s*v?([0-9]{1,9})", quantizers.lower())
         self._by_gptqmodel = version is not None
@@ -119,8 +119,8 @@ class Gptq(Format):
         )
 
     def _rule_for(self, path: str) -> _Rule:
-        for pattern, rule in self._overrides.items():
-            if read.matches(pattern, path):
+        for pattern, rule in self._overrides:
+            if pattern.match(path):
                 return rule
         return self._rule
 

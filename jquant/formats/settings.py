@@ -87,10 +87,10 @@ def group_size(settings: Settings) -> int | None:
     return value
 
 
-def matches(pattern: str, path: str) -> bool:
-    """Whether a regular expression from the settings matches the start of a module's path."""
+def regex(pattern: str) -> re.Pattern[str]:
+    """A pattern for modules' paths, compiled once: settings may hold more than `re` caches."""
     try:
-        return re.match(pattern, path) is not None
+        return re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(
             f"The settings' pattern {reprlib.repr(pattern)} is not a regular expression: {error}."
