@@ -6,8 +6,11 @@ from jquant.checkpoint.reader import cache_path, load
 from jquant.checkpoint.writer import save
 from jquant.formats.base import CheckpointWarning
 from jquant.models.cache import KVCache
+from jquant.models.evaluation import evaluate
 from jquant.models.model import LanguageModel
+from jquant.models.quantizer import quantize_model
 from jquant.ops import matmul, take
+from jquant.quantization.gptq import quantize_gptq
 from jquant.quantization.rounding import quantize
 from jquant.sampling import key, sample
 from pallas_kernels import KernelUnavailableError, SlowPathWarning, gpu_target
@@ -21,11 +24,14 @@ __all__ = [
     "QuantizedArray",
     "SlowPathWarning",
     "cache_path",
+    "evaluate",
     "gpu_target",
     "key",
     "load",
     "matmul",
     "quantize",
+    "quantize_gptq",
+    "quantize_model",
     "sample",
     "save",
     "take",

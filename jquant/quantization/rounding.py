@@ -26,13 +26,8 @@ def quantize(
         group_size: Inputs that share a scale, the last group may be short; None for a whole row.
         symmetric: Fix the zero point at ``2**(bits - 1)``, as some engines require.
     """
-    if isinstance(dense, QuantizedArray):
-        raise TypeError("The weight is quantized already; pass w.dequantize() to round it again.")
+    dense = check_dense(dense)
     bits, group_size = checks.check_bits(bits), checks.check_group_size(group_size)
-    dense = jnp.asarray(dense)
-    checks.check_matrix("dense", dense)
-    if not jnp.issubdtype(dense.dtype, jnp.floating):
-        raise TypeError(f"dense must be floating-point; got {dense.dtype}.")
     weight, finite, fits = _round(dense, bits, group_size, bool(symmetric))
     if not checks.is_traced(finite):
         if not finite:
@@ -42,6 +37,17 @@ def quantize(
                 f"dense is too large for {weight.dtype} scales; cast it to bfloat16 first."
             )
     return weight
+
+
+def check_dense(dense: ArrayLike) -> jax.Array:
+    """`dense` as a JAX array, if it is a floating-point matrix."""
+    if isinstance(dense, QuantizedArray):
+        raise TypeError("The weight is quantized already; pass w.dequantize() to round it again.")
+    dense = jnp.asarray(dense)
+    checks.check_matrix("dense", dense)
+    if not jnp.issubdtype(dense.dtype, jnp.floating):
+        raise TypeError(f"dense must be floating-point; got {dense.dtype}.")
+    return dense
 
 
 def scale_dtype_for(dtype: DTypeLike) -> DTypeLike:

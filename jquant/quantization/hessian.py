@@ -1,0 +1,57 @@
+"""What GPTQ needs to know of a layer's inputs, and its damped factorization."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_TRIES = 12  # Each with ten times the damping of the last.
+_LEAST_DAMPING = 1e-6  # Less is lost in float32's rounding of the Hessian.
+
+
+class Moments(NamedTuple):
+    """Sums over tokens, in float32, where X ``[tokens, in]`` holds the inputs that a layer gets.
+
+    Attributes:
+        hessian: ``X^T X``, ``[in, in]``.
+        drift: ``X^T (wanted outputs - X W^T)``, ``[in, out]``, with the dense weight W. It is not
+            zero when earlier layers have been quantized.
+    """
+
+    hessian: jax.Array
+    drift: jax.Array
+
+
+def moments(inputs: jax.Array, misses: jax.Array) -> Moments:
+    """``X^T X`` and ``X^T misses``. A GPU may round the factors to tf32, for its tensor cores."""
+    x = inputs.reshape(-1, inputs.shape[-1]).astype(jnp.float32)
+    return Moments(x.T @ x, x.T @ misses.reshape(len(x), -1).astype(jnp.float32))
+
+
+def default_damping(inputs: int, tokens: int) -> float:
+    """GPTQ's usual 0.01, and more when there are few tokens for each weight to be fitted to."""
+    return 0.01 + 0.5 * inputs / tokens
+
+
+def factorize(hessian: jax.Array, damping: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An upper triangular R with ``R R^T = hessian + damping * I``, and the damping it took.
+
+    The Hessian's diagonal must have a mean of 1 or be 0. The damping grows until R exists.
+    """
+    backward, identity = hessian[::-1, ::-1], jnp.eye(len(hessian), dtype=jnp.float32)
+    State = tuple[jax.Array, jax.Array, jax.Array]
+
+    def unsound(state: State) -> jax.Array:
+        tries, used, lower = state
+        # Exact arithmetic gives no pivot below the damping: a smaller one is rounding noise.
+        return (tries < _TRIES) & ~jnp.all(jnp.diag(lower) ** 2 > used / 2)
+
+    def attempt(state: State) -> State:
+        tries, used, _ = state
+        used = jnp.where(tries == 0, used, used * 10)
+        return tries + 1, used, lax.linalg.cholesky(backward + used * identity)
+
+    start = jnp.int32(0), jnp.maximum(damping, _LEAST_DAMPING), jnp.zeros_like(hessian)
+    _, used, lower = lax.while_loop(unsound, attempt, start)
+    return lower[::-1, ::-1], used
