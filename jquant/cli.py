@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import jax
 
-from jquant.commands import convert, generate, inspect
+from jquant.commands import convert, evaluate, generate, inspect, quantize
 
-COMMANDS = (generate, convert, inspect)
+COMMANDS = (generate, quantize, evaluate, convert, inspect)
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 

@@ -86,7 +86,7 @@ def _check_models(models: list[LanguageModel]) -> None:
 def _windows(
     models: list[LanguageModel], source: Any, window: int | None, max_tokens: int | None
 ) -> Windows:
-    length = check_window(window, *models)
+    length = check_window(window, *(model.config for model in models))
     if (text := as_text(source, models[0])) is not None:
         source, window = np.array(_encode(models, text), np.int32), length
     rows = token_rows(source, min(models, key=lambda model: model.config.context_limit), window)

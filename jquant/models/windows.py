@@ -9,6 +9,7 @@ import numpy as np
 import tqdm
 
 from jquant.models import inputs
+from jquant.models.config import Config
 from jquant.models.corpus import join_documents, read_documents
 from jquant.models.model import LanguageModel
 
@@ -45,9 +46,9 @@ class Windows(NamedTuple):
         return map(Windows, *(np.split(x, count) for x in padded))
 
 
-def check_window(window: int | None, *models: LanguageModel) -> int:
+def check_window(window: int | None, *configs: Config) -> int:
     """The window's length: by default `WINDOW`, or the context limit if that is less."""
-    limit = min(model.config.context_limit for model in models)
+    limit = min(config.context_limit for config in configs)
     if window is None:
         return min(WINDOW, limit)
     if not 2 <= inputs.check_size("window", window) <= limit:
@@ -69,7 +70,7 @@ def as_text(source: Any, model: LanguageModel) -> str | None:
 
 
 def token_rows(source: Any, model: LanguageModel, window: int | None) -> list[np.ndarray]:
-    """Checks token ids. One sequence is cut into windows; rows are cut only if `window` is given."""
+    """Checked ids. A sequence is cut into windows; rows only by `window` or the context limit."""
     listed = isinstance(source, list | tuple)
     if not listed and not isinstance(source, np.ndarray | jax.Array):
         raise TypeError(
@@ -78,7 +79,7 @@ def token_rows(source: Any, model: LanguageModel, window: int | None) -> list[np
         )
     flat = not any(np.ndim(item) for item in source[:1]) if listed else source.ndim < 2
     rows = [np.asarray(source)] if flat else list(source if listed else np.asarray(source))
-    length = check_window(window, model) if flat or window else model.config.context_limit
+    length = check_window(window, model.config) if flat or window else model.config.context_limit
     return [
         piece
         for row in rows
@@ -98,7 +99,7 @@ def calibration_windows(
 ) -> Windows:
     """See `jquant.quantize_model`."""
     samples = None if samples is None else inputs.check_size("samples", samples)
-    length = check_window(window, model)
+    length = check_window(window, model.config)
     if source is None:
         usual = _CPU_GENERATED_SAMPLES if jax.default_backend() == "cpu" else SAMPLES
         return Windows.of(_generate(model, samples or usual, length, seed))
