@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels import target
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.sampling import arguments, batching, levels, xla
 from pallas_kernels.sampling.settings import Draw, Logits, Probabilities, Scale, Settings
@@ -137,7 +138,8 @@ def _draw(
     implementation: Implementation | None,
 ) -> Draw:
     def sample_rows(values: jax.Array, settings: Settings) -> Draw:
-        if values.shape[0] == 0:
+        rows = values.shape[0]
+        if rows == 0:
             nothing = jnp.zeros(0, jnp.int32)
             return Draw(nothing, nothing if with_cut else None)
         return dispatch(
@@ -146,12 +148,19 @@ def _draw(
             values,
             settings,
             xla=functools.partial(xla.sample_rows, scale=scale, with_cut=with_cut),
-            kernel=functools.partial(xla.sample_rows, scale=scale, with_cut=with_cut),
-            obstacle="no kernel is built",
+            kernel=functools.partial(_kernel, scale=scale, with_cut=with_cut),
+            capabilities=target.SINCE_AMPERE,  # The reductions need `redux.sync`.
+            obstacle="the batch size is symbolic" if jax.export.is_symbolic_dim(rows) else None,
         )
 
     values = values if values.dtype in _KERNEL_DTYPES else values.astype(jnp.float32)
     return batching.over_batch(sample_rows, values, settings)
+
+
+def _kernel(values: jax.Array, settings: Settings, **options: Any) -> Draw:
+    from pallas_kernels.sampling import kernel
+
+    return kernel.sample_rows(values, settings, **options)
 
 
 def _logprobs(logits: jax.Array, settings: Settings, draw: Draw) -> jax.Array:

@@ -60,12 +60,12 @@ def _as_rows(sample_rows: Sampler, values: jax.Array, settings: Settings) -> Dra
         return setting.reshape(math.prod(setting.shape[:split]), *setting.shape[split:])
 
     values = values.reshape(math.prod(batch), vocab)
-    draw = sample_rows(*_vary_alike((values, jax.tree.map(flatten, settings, _ROW_AXES))))
+    draw = sample_rows(*vary_alike((values, jax.tree.map(flatten, settings, _ROW_AXES))))
     return jax.tree.map(lambda result: result.reshape(batch), draw)
 
 
-def _vary_alike(arrays: Any) -> Any:
-    """Inside `shard_map`, loops need all their inputs to vary over the same mesh axes."""
+def vary_alike(arrays: Any) -> Any:
+    """Inside `shard_map`, marks all as varying over the same axes, as loops and branches need."""
 
     def varying(x: jax.Array) -> frozenset[str]:
         return jax.typeof(x).manual_axis_type.varying

@@ -26,7 +26,7 @@ def level_of(x: jax.Array) -> jax.Array:
 
 def top_level(maximum: jax.Array) -> jax.Array:
     """The level of a maximum, with every NaN above all numbers."""
-    return jnp.where(maximum != maximum, NAN, level_of(maximum))
+    return jnp.where(maximum == maximum, level_of(maximum), NAN)
 
 
 def value_of(level: jax.Array) -> jax.Array:

@@ -66,9 +66,12 @@ def earliest(key: RowKey, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     return _exponential(bits) * f32(1 / SLOTS), first + slot * LANES
 
 
-def gumbel(key: RowKey, tokens: jax.Array) -> jax.Array:
-    """What to add to each token's log2 weight so that the largest sum is a draw."""
-    least, holder = earliest(key, tokens)
+def gumbel(key: RowKey, tokens: jax.Array, groups: jax.Array | None = None) -> jax.Array:
+    """What to add to each token's log2 weight so that the largest sum is a draw.
+
+    To save work, `groups` may give one token of each group, in a shape that broadcasts.
+    """
+    least, holder = earliest(key, tokens if groups is None else groups)
     return -jnp.log2(jnp.where(tokens == holder, least, least + _exponential(_hash(key, tokens))))
 
 

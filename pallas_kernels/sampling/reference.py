@@ -22,7 +22,7 @@ def _sample_row(x: jax.Array, settings: Settings) -> jax.Array:
     mass = jnp.cumsum(jnp.where(ranked >= kth, weights, 0))
     pth = ranked[jnp.argmax(mass >= settings.top_p * mass[-1])]
     z = (x - top) / settings.temperature
-    kept = (x >= kth) & ((x >= pth) | ~settings.uses_top_p()) & (jnp.exp(z) >= settings.min_p)
+    kept = (x >= kth) & ((x >= pth) | ~settings.uses_top_p()) & (z >= jnp.log(settings.min_p))
 
     scores = z / jnp.log(2) + noise.gumbel(settings.key(), jnp.arange(vocab, dtype=jnp.int32))
     token = jnp.argmax(jnp.where(kept, scores, -jnp.inf))

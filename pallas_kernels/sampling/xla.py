@@ -1,7 +1,8 @@
-"""The jnp path. It finds each filter's cut by bisection, and never sorts."""
+"""The jnp path. It never sorts: top_k's cut is found by bisection, and top_p judges winners."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,41 +22,71 @@ def sample_rows(
     """Samples from ``values[rows, vocab]``. Each setting has a first axis of 1 or `rows`."""
     rows, vocab = values.shape
     settings = jax.tree.map(lambda s: jnp.broadcast_to(s, (rows, *s.shape[1:])), settings)
-    one_row = functools.partial(_sample_row, scale)
+    one_row = functools.partial(_sample_row, scale, with_cut)
 
     def in_chunks(*args: jax.Array) -> Draw:
         chunk = _CPU_CHUNK // vocab
         return lax.map(lambda row: one_row(*row), args, batch_size=chunk if chunk > 1 else None)
 
     if jax.export.is_symbolic_dim(rows) or rows * vocab <= _CPU_CHUNK:
-        draw = jax.vmap(one_row)(values, settings)
-    else:
-        draw = lax.platform_dependent(values, settings, cpu=in_chunks, default=jax.vmap(one_row))
-    return draw if with_cut else Draw(draw.token, None)
+        return jax.vmap(one_row)(values, settings)
+    return lax.platform_dependent(values, settings, cpu=in_chunks, default=jax.vmap(one_row))
 
 
-def _sample_row(scale_type: type[Scale], values: jax.Array, settings: Settings) -> Draw:
-    x = values.astype(jnp.float32)
-    top = levels.top_level(x).max()
+def _sample_row(
+    scale_type: type[Scale], with_cut: bool, values: jax.Array, settings: Settings
+) -> Draw:
+    vocab, x = values.size, _as_tiles(values.astype(jnp.float32))
+    top = _over_slots(jnp.maximum, levels.top_level, x).max()
     scale = scale_type(levels.value_of(top), settings.temperature)
     greedy, valid = settings.is_greedy(top), has_token(scale_type, top)
 
     # A filter that is off searches an empty range, which takes no pass.
-    tiles, searching = _as_tiles(x), valid & ~greedy
-    cut = jnp.full_like(top, scale.bottom)
-    ceiling = jnp.where(searching & settings.uses_top_k(x.size), top, cut)
-    cut = _highest_rejected(lambda n: _count_above(x, n) >= settings.top_k, cut, ceiling)
+    bottom = jnp.full_like(top, scale.bottom)
+    uses_k, uses_p = (
+        on & valid & ~greedy for on in (settings.uses_top_k(vocab), settings.uses_top_p())
+    )
+    ceiling = jnp.where(uses_k, top, bottom)
+    cut = _highest_rejected(lambda n: _count_above(x, n) >= settings.top_k, bottom, ceiling)
 
-    mass_above = functools.partial(_mass_above, FixedPoint(x.size), tiles, scale.weight(tiles))
+    mass_above = functools.partial(_mass_above, FixedPoint(vocab), x, scale.weight(x))
     limit = settings.top_p * mass_above(cut)
-    ceiling = jnp.where(searching & settings.uses_top_p(), top, cut)
-    cut = _highest_rejected(lambda n: mass_above(n) >= limit, cut, ceiling)
     cut = jnp.where(greedy, top - 1, jnp.maximum(cut, min_p_cut(scale, top, settings.min_p)))
 
-    gumbel = noise.gumbel(settings.key(), jnp.arange(x.size, dtype=jnp.int32))
-    scores = jnp.where(greedy, 0, scale.log2_weight(x) + gumbel)
-    token = lax.argmax(jnp.where(x > levels.value_of(cut), scores, -jnp.inf), 0, jnp.int32)
-    return Draw(jnp.where(valid, token, NO_TOKEN), cut)
+    def rejects(level: jax.Array) -> jax.Array:
+        return uses_p & (level < top) & (mass_above(level) >= limit)
+
+    if with_cut:
+        cut = _highest_rejected(rejects, cut, jnp.where(uses_p, top, cut))
+    tokens = jnp.arange(x.size, dtype=jnp.int32).reshape(x.shape)
+    gumbel = noise.gumbel(settings.key(), tokens, groups=tokens[:, :1])
+    token = _race(x, tokens, jnp.where(greedy, 0, scale.log2_weight(x) + gumbel), cut, rejects)
+    return Draw(jnp.where(valid, token, NO_TOKEN), cut if with_cut else None)
+
+
+def _race(
+    x: jax.Array,
+    tokens: jax.Array,
+    scores: jax.Array,
+    floor: jax.Array,
+    rejects: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """The best kept token. A rejected winner takes all below it out, and the rest race again."""
+
+    def run(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        floor = levels.value_of(carry[1])
+        best = _over_slots(
+            jnp.maximum, lambda x, s: jnp.where(x > floor, s, -jnp.inf), x, scores
+        ).max()
+
+        def winners(x: jax.Array, score: jax.Array, token: jax.Array) -> jax.Array:
+            return jnp.where((x > floor) & (score == best), token, tokens.size - 1)
+
+        token = _over_slots(jnp.minimum, winners, x, scores, tokens).min()
+        level = levels.level_of(x.ravel()[token])
+        return token, level, (level > carry[1]) & rejects(level)
+
+    return lax.while_loop(lambda carry: carry[2], run, (floor, floor, floor == floor))[0]
 
 
 def _highest_rejected(
@@ -80,15 +111,21 @@ def _as_tiles(x: jax.Array) -> jax.Array:
     return padded.reshape(-1, slots, lanes)
 
 
-def _count_above(x: jax.Array, level: jax.Array) -> jax.Array:
-    return jnp.sum(x > levels.value_of(level), dtype=jnp.int32)
-
-
-def _mass_above(
-    fixed: FixedPoint, tiles: jax.Array, weights: jax.Array, level: jax.Array
+def _over_slots(
+    combine: Callable[..., jax.Array], term: Callable[..., jax.Array], *tiles: jax.Array
 ) -> jax.Array:
+    """Combines each group's terms in slot order. On a CPU this also beats XLA's reductions."""
+    terms = (term(*(array[:, slot] for array in tiles)) for slot in range(tiles[0].shape[1]))
+    return functools.reduce(combine, terms)
+
+
+def _count_above(x: jax.Array, level: jax.Array) -> jax.Array:
     cut = levels.value_of(level)
-    slots = (jnp.where(tiles[:, j] > cut, weights[:, j], 0) for j in range(tiles.shape[1]))
-    groups = fixed.encode(functools.reduce(jnp.add, slots))
+    return _over_slots(jnp.add, lambda x: (x > cut).astype(jnp.int32), x).sum(dtype=jnp.int32)
+
+
+def _mass_above(fixed: FixedPoint, x: jax.Array, weights: jax.Array, level: jax.Array) -> jax.Array:
+    cut = levels.value_of(level)
+    groups = fixed.encode(_over_slots(jnp.add, lambda x, w: jnp.where(x > cut, w, 0), x, weights))
     lanes = Limbs(*(limb.sum(0, dtype=jnp.int32) for limb in groups)).carried()
     return fixed.decode(Limbs(*(limb.sum(dtype=jnp.int32) for limb in lanes)))

@@ -1,0 +1,114 @@
+"""The Mosaic GPU kernel: one launch, in which a block or a cluster of blocks takes each row.
+
+`plan` spreads the row, `tiles` reads it, `passes` reduces it, and `search` says which pass is next.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.sampling import search
+from pallas_kernels.sampling.all_reduce import AllReduce, InterpretedAllReduce
+from pallas_kernels.sampling.batching import vary_alike
+from pallas_kernels.sampling.noise import LANES, TILE
+from pallas_kernels.sampling.passes import Passes
+from pallas_kernels.sampling.plan import Plan, choose
+from pallas_kernels.sampling.settings import Draw, Scale, Settings
+from pallas_kernels.sampling.tiles import GlobalTiles, SharedTiles
+
+
+class _Scratch(NamedTuple):
+    copy: tuple[Any, ...]  # The resident tiles and a barrier for each.
+    words: Any  # Group maxima, then the all-reduce's scratch: apart, each would be padded to 1 KiB.
+    barriers: list[Any]
+
+
+def sample_rows(
+    values: jax.Array,
+    settings: Settings,
+    *,
+    scale: type[Scale],
+    with_cut: bool,
+    plan: Plan | None = None,
+) -> Draw:
+    """Samples from ``values[rows, vocab]``. Each setting has a first axis of 1 or `rows`."""
+    rows, vocab = values.shape
+    plan = plan or choose(rows, vocab, values.dtype.itemsize)
+    all_reduce = (InterpretedAllReduce if target.interpreting() else AllReduce)(plan)
+    per_row = jax.ShapeDtypeStruct((rows,), jnp.int32)
+    block_tiles = plan.warpgroups * plan.tiles_per_worker(vocab)
+    maxima_words = block_tiles * LANES if plan.keep_maxima else 0
+
+    def sample(values_gmem: Any, *refs: Any, scratch: _Scratch) -> None:
+        split = len(Settings._fields)
+        token_gmem, cut_gmem, *boards = refs[split:]
+        row, worker, warpgroup = _position(plan)
+        share = plan, values_gmem.at[row], worker, warpgroup
+        tiles = SharedTiles(*share, *scratch.copy) if plan.resident else GlobalTiles(*share)
+        reduce_smem = scratch.words.at[pl.ds(maxima_words, all_reduce.scratch_words)]
+        all_reduce.start(row, worker, reduce_smem, *boards, *scratch.barriers)
+        own = _read_settings(Settings(*refs[:split]), row)
+        key = lax.optimization_barrier(own.key())  # Computed while the row loads.
+        all_reduce.await_start()
+        passes = Passes(tiles, scratch.words if plan.keep_maxima else None, all_reduce, key)
+        draw = search.sample_row(passes, own, scale, with_cut)
+
+        @pl.when(worker == 0)
+        def _store() -> None:
+            token_gmem[row], cut_gmem[row] = draw
+
+    copy = plgpu.SMEM((block_tiles * TILE,), values.dtype), plgpu.Barrier(num_barriers=block_tiles)
+    scratch = _Scratch(
+        copy=copy if plan.resident else (),
+        words=plgpu.SMEM((maxima_words + all_reduce.scratch_words,), jnp.float32),
+        barriers=all_reduce.barrier_types(),
+    )
+    with jax.enable_x64(False):
+        token, cut, *_ = plgpu.kernel(
+            sample,
+            out_type=[per_row, per_row, *all_reduce.output_types(rows)],
+            scratch_types={"scratch": scratch},
+            compiler_params=_compiler_params(),
+            **_launch_shape(plan, rows),
+        )(values, *settings)
+    _, draw = vary_alike((values, Draw(token, cut if with_cut else None)))
+    return draw
+
+
+def _launch_shape(plan: Plan, rows: int) -> dict[str, Any]:
+    shape: dict[str, Any] = {"grid": (rows,), "grid_names": ("row",)}
+    if plan.blocks > 1:
+        shape |= {"cluster": (plan.blocks,), "cluster_names": ("block",)}
+    if plan.warpgroups > 1:
+        shape |= {"num_threads": plan.warpgroups, "thread_name": "warpgroup"}
+    return shape
+
+
+def _position(plan: Plan) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """This warpgroup's row, its number among the row's workers, and its number in its block."""
+    block = lax.axis_index("block") if plan.blocks > 1 else jnp.int32(0)
+    warpgroup = lax.axis_index("warpgroup") if plan.warpgroups > 1 else jnp.int32(0)
+    return lax.axis_index("row"), warpgroup * plan.blocks + block, warpgroup
+
+
+def _read_settings(refs: Settings, row: jax.Array) -> Settings:
+    def read(ref: Any, *rest: int) -> jax.Array:
+        return ref[(row if ref.shape[0] > 1 else 0, *rest)]
+
+    return Settings._make([*map(read, refs[:-1]), (read(refs.seed, 0), read(refs.seed, 1))])
+
+
+def _compiler_params() -> plgpu.CompilerParams:
+    return plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane,  # The default cannot bitcast a scalar.
+        approx_math=True,  # exp2 and log2 become one instruction each.
+        # Warps branch on their own, so barriers around stores would deadlock. None is needed: what
+        # a lane stores, only that lane reads before the first all-reduce.
+        unsafe_no_auto_barriers=True,
+        reduction_scratch_bytes=0,
+    )

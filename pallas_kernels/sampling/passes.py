@@ -1,0 +1,203 @@
+"""The passes that the kernel makes over a row. Each ends in one all-reduce.
+
+Only `survey` must read every value. It keeps each group's maximum, by which later passes skip the
+groups that cannot matter.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.sampling import lanes, noise
+from pallas_kernels.sampling.all_reduce import AllReduce, Operation
+from pallas_kernels.sampling.levels import level_of, top_level, value_of
+from pallas_kernels.sampling.mass import FixedPoint, Limbs
+from pallas_kernels.sampling.noise import LANES, SLOTS
+from pallas_kernels.sampling.search import Point, Survey, Winner
+from pallas_kernels.sampling.settings import Scale
+from pallas_kernels.sampling.tiles import Tiles
+
+f32, i32 = np.float32, np.int32
+_INF = f32(np.inf)
+_NO_ID = i32(2**31 - 1)
+
+
+class _Tally(NamedTuple):
+    """What each lane has seen above each of some cuts."""
+
+    masses: list[Limbs]
+    counts: list[jax.Array]  # float32: its additions have a pipeline to themselves.
+    least: jax.Array  # The least value above the first cut.
+
+
+class Passes:
+    """Implements `search.Row`."""
+
+    def __init__(self, tiles: Tiles, maxima_smem: Any, all_reduce: AllReduce, key: noise.RowKey):
+        self.vocab = tiles.vocab
+        self._tiles, self._maxima_smem, self._all_reduce = tiles, maxima_smem, all_reduce
+        self._key, self._fixed = key, FixedPoint(tiles.vocab)
+
+    def survey(self, scale: Scale) -> Survey:
+        """The first pass. `scale` may have any top: it serves only to compare scores."""
+
+        def visit(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            top, low, score = carry
+            least, holder = self._earliest(tile)
+            gumbel = lax.optimization_barrier(-jnp.log2(least))  # Computed while the tile loads.
+            self._tiles.await_tile(tile)
+            maxima = _tree_max(self._tiles.read(tile))
+            if self._maxima_smem is not None:
+                self._maxima_ref(tile)[...] = maxima
+            low = jnp.where(maxima > -_INF, jnp.minimum(low, maxima), low)
+            own = scale.log2_weight(self._tiles.gather(tile, holder)) + gumbel
+            return jnp.maximum(top, maxima), low, jnp.maximum(score, own)
+
+        start = lanes.full(-_INF), lanes.full(_INF), lanes.full(-_INF)
+        top, low, score = self._tiles.fold(visit, start)
+        top, low, score = self._all_reduce(
+            [("max", top_level(top)), ("min", level_of(low)), ("max", level_of(score))]
+        )
+        return Survey(top, value_of(low), value_of(score) - scale.log2_weight(value_of(top)))
+
+    def first_above(self, level: jax.Array) -> jax.Array:
+        cut = value_of(level)
+
+        def visit(tile: Any, first: jax.Array) -> jax.Array:
+            tokens = self._slot_zero(tile)
+            for slot, x in enumerate(self._tiles.read(tile)):
+                first = jnp.minimum(first, jnp.where(x > cut, tokens + slot * LANES, _NO_ID))
+            return first
+
+        return self._all_reduce([("min", self._fold_above(cut, visit, lanes.full(_NO_ID)))])[0]
+
+    def race(self, scale: Scale, floor: jax.Array, bar: jax.Array) -> Winner:
+        cut, lane = value_of(floor), lanes.index()
+
+        def score_group(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            """The warp turns to one lane's group, and each of its lanes takes one slot."""
+            chosen, waiting, best = carry
+            tokens = (lane & (SLOTS - 1)) * LANES + (self._tiles.first_token(tile) + chosen)
+            x = self._tiles.gather(tile, tokens)
+            score = scale.log2_weight(x) + noise.gumbel(self._key, tokens)
+            wins = (x > cut) & (score > best[0])
+            best = jax.tree.map(functools.partial(lax.select, wins), (score, tokens, x), best)
+            waiting = jnp.where(lane != chosen, waiting, LANES)
+            return lanes.warp_min(waiting), waiting, best
+
+        def visit(tile: Any, best: tuple[Any, ...]) -> tuple[Any, ...]:
+            maxima = self._maxima(tile)
+            bound = scale.log2_weight(maxima) - jnp.log2(self._earliest(tile)[0])
+            waiting = jnp.where((maxima > cut) & (bound >= bar), lane, LANES)
+            start = lanes.warp_min(waiting), waiting, best
+            body = functools.partial(score_group, tile)
+            return lax.while_loop(lambda carry: carry[0] < LANES, body, start)[2]
+
+        start = lanes.full(-_INF), lanes.full(_NO_ID), lanes.full(-_INF)
+        score, token, x = self._tiles.fold(visit, start)
+        score, token, level = self._all_reduce(
+            [("max", level_of(score)), ("tiebreak", token), ("tiebreak", level_of(x))]
+        )
+        return Winner(value_of(score), token, level)
+
+    def count_groups(self, cuts: Sequence[jax.Array]) -> list[jax.Array]:
+        def visit(tile: Any, counts: list[jax.Array]) -> list[jax.Array]:
+            maxima = self._maxima(tile)
+            return [n + (maxima > cut).astype(i32) for n, cut in zip(counts, cuts, strict=True)]
+
+        counts = self._tiles.fold(visit, [lanes.full(i32(0))] * len(cuts))
+        return self._all_reduce([("add", count) for count in counts])
+
+    def weigh(self, scale: Scale, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+        cut = value_of(level)
+
+        def visit(tile: Any, carry: tuple[Limbs, Limbs]) -> tuple[Limbs, Limbs]:
+            above = total = lanes.full(f32(0))
+            for x in self._tiles.read(tile):
+                weight = scale.weight(x)
+                above, total = lax.select(x > cut, above + weight, above), total + weight
+            return carry[0].plus(self._fixed.encode(above)), carry[1].plus(
+                self._fixed.encode(total)
+            )
+
+        above, total = self._tiles.fold(visit, (_no_mass(), _no_mass()))
+        words = self._all_reduce([("add", limb) for limb in (*above.carried(), *total.carried())])
+        return self._fixed.decode(Limbs(*words[:2])), self._fixed.decode(Limbs(*words[2:]))
+
+    def probe(self, scale: Scale, levels: Sequence[jax.Array]) -> tuple[list[Point], jax.Array]:
+        cuts, n = [value_of(level) for level in levels], len(levels)
+        lowest = functools.reduce(jnp.minimum, cuts)
+
+        def visit(tile: Any, tally: _Tally) -> _Tally:
+            xs = self._tiles.read(tile)
+            survivors = lanes.full(f32(0))
+            for x in xs:
+                survivors = lax.select(x > lowest, survivors + f32(1), survivors)
+            # Under a high cut, a group seldom has more survivors than its maximum.
+            return lax.cond(
+                lanes.warp_any(survivors > 1),
+                lambda: self._add(tally, scale, xs, cuts),
+                lambda: self._add(tally, scale, [self._maxima(tile)], cuts),
+            )
+
+        start = _Tally([_no_mass()] * n, [lanes.full(f32(0))] * n, lanes.full(_INF))
+        tally = self._fold_above(lowest, visit, start)
+        reductions: list[tuple[Operation, jax.Array]] = [("min", level_of(tally.least))]
+        for mass, count in zip(tally.masses, tally.counts, strict=True):
+            reductions += [("add", word) for word in (count.astype(i32), *mass.carried())]
+        least, *words = self._all_reduce(reductions)
+        masses = map(self._fixed.decode, map(Limbs, words[1::3], words[2::3]))
+        return list(map(Point, levels, words[::3], masses)), least
+
+    def _add(
+        self, tally: _Tally, scale: Scale, xs: list[jax.Array], cuts: list[jax.Array]
+    ) -> _Tally:
+        sums, counts, least = [lanes.full(f32(0))] * len(cuts), list(tally.counts), tally.least
+        for x in xs:  # Each select compiles to one predicated instruction.
+            weight = scale.weight(x)
+            least = lax.select(x > cuts[0], jnp.minimum(least, x), least)
+            for j, cut in enumerate(cuts):
+                sums[j] = lax.select(x > cut, sums[j] + weight, sums[j])
+                counts[j] = lax.select(x > cut, counts[j] + f32(1), counts[j])
+        masses = list(map(Limbs.plus, tally.masses, map(self._fixed.encode, sums)))
+        return _Tally(masses, counts, least)
+
+    def _fold_above(self, cut: jax.Array, visit: Any, carry: Any) -> Any:
+        """Like `Tiles.fold`, but a warp skips a tile in which it has nothing above `cut`."""
+
+        def visit_if_needed(tile: Any, carry: Any) -> Any:
+            needed = lanes.warp_any(self._maxima(tile) > cut)
+            return lax.cond(needed, lambda: visit(tile, carry), lambda: carry)
+
+        return self._tiles.fold(visit_if_needed, carry)
+
+    def _slot_zero(self, tile: Any) -> jax.Array:
+        return lanes.index() + self._tiles.first_token(tile)
+
+    def _earliest(self, tile: Any) -> tuple[jax.Array, jax.Array]:
+        return noise.earliest(self._key, self._slot_zero(tile))
+
+    def _maxima_ref(self, tile: Any) -> Any:
+        return self._maxima_smem.at[pl.ds(self._tiles.place(tile) * LANES, LANES)]
+
+    def _maxima(self, tile: Any) -> jax.Array:
+        if self._maxima_smem is None:
+            return _tree_max(self._tiles.read(tile))
+        return lanes.load(self._maxima_ref(tile))
+
+
+def _no_mass() -> Limbs:
+    return Limbs(lanes.full(i32(0)), lanes.full(i32(0)))
+
+
+def _tree_max(xs: list[jax.Array]) -> jax.Array:
+    """The maximum, NaN if any is. A tree's steps need not wait for each other."""
+    while len(xs) > 1:
+        xs = list(map(jnp.maximum, xs[::2], xs[1::2]))
+    return xs[0]

@@ -1,0 +1,64 @@
+"""Chooses how a row is spread over the GPU. No choice here changes a token."""
+
+import dataclasses
+
+from pallas_kernels import target
+from pallas_kernels.sampling.noise import LANES, TILE
+
+_MAX_CLUSTER = 16  # Hopper's limit.
+_MAX_CLUSTER_ROWS = 65535  # The cluster takes the grid's x axis, and the y axis ends here.
+_MAX_WARPGROUPS = 6  # With more, a thread would have too few registers.
+_HOPPER_SHARED_BYTES = 220 * 1024
+_COMMON_SHARED_BYTES = 96 * 1024  # What a block can have on every supported card.
+_COPY_ALIGNMENT = 128  # Mosaic's bulk copies move a multiple of so many bytes.
+
+# Tuned on an H100. With five float32 tiles each, five blocks fit a multiprocessor, so that some
+# load while others search.
+_TILES_PER_BLOCK = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Tiles are dealt in turn to the workers: the warpgroups of the blocks of a cluster."""
+
+    blocks: int  # Per row. More than one makes a cluster, which needs Hopper.
+    warpgroups: int  # Per block.
+    resident: bool  # The row is copied to shared memory, or else read again in each pass.
+    keep_maxima: bool = True  # Each group's maximum is kept in shared memory, or else recomputed.
+
+    @property
+    def workers(self) -> int:
+        return self.blocks * self.warpgroups
+
+    def tiles_per_worker(self, vocab: int) -> int:
+        return _cdiv(_cdiv(vocab, TILE), self.workers)
+
+
+def choose(rows: int, vocab: int, itemsize: int) -> Plan:
+    """The plan for the current target."""
+    tiles = _cdiv(vocab, TILE)
+    if target.compute_capability() != target.HOPPER or rows > _MAX_CLUSTER_ROWS:
+        return _single_block(rows, tiles)
+
+    processors = target.multiprocessors()
+    spread = _cdiv(tiles * rows, processors)  # Tiles per block if all processors had one block.
+    per_block = max(_cdiv(tiles, _MAX_CLUSTER), min(spread, _TILES_PER_BLOCK, tiles))
+    blocks = _cdiv(tiles, per_block)
+    # While blocks are few, latency is all that counts: give each tile its own warpgroup.
+    warpgroups = min(per_block, _TILES_PER_BLOCK) if rows * blocks <= processors else 1
+    slots = warpgroups * _cdiv(per_block, warpgroups)
+    fits = slots * (TILE * itemsize + LANES * 4) <= _HOPPER_SHARED_BYTES
+    aligned = vocab * itemsize % _COPY_ALIGNMENT == 0
+    return Plan(blocks, warpgroups, fits and aligned, slots * LANES * 4 <= _HOPPER_SHARED_BYTES)
+
+
+def _single_block(rows: int, tiles: int) -> Plan:
+    """One block per row, with no cluster and no bulk copy: any card can run it."""
+    crowded = rows > 4 * target.multiprocessors()
+    warpgroups = min(tiles, 2 if crowded else _MAX_WARPGROUPS)
+    fits = (tiles + warpgroups) * LANES * 4 <= _COMMON_SHARED_BYTES
+    return Plan(1, warpgroups, resident=False, keep_maxima=fits)
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,331 @@
+"""How the kernel finds a row's token in a few passes, mostly without finding the cut.
+
+The kept set is everything above some cut. If the winner of the race among a larger set turns out
+to be kept, it has also won among the kept set. So: race among all that is not yet known to be
+rejected, and judge the winner; if it is rejected, so is all below it, and the race is run again
+with the same noise. At top_p 0.95 the first winner stands 19 times in 20.
+
+Two brackets hold what is known, and they narrow only as far as the verdict needs:
+
+    k_low < the k-th largest value <= k_high     bounds the mass that top_p is a share of
+    out < the least kept value <= sure
+
+Where to look next is a guess, which affects the time alone. Verdicts rest on exact counts and on
+the sums of `mass`. All of this is scalar code, which every thread runs alike.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.sampling.levels import level_of, midpoint, value_of
+from pallas_kernels.sampling.mass import FixedPoint
+from pallas_kernels.sampling.settings import NO_TOKEN, Draw, Scale, Settings, has_token, min_p_cut
+
+f32, i32 = np.float32, np.int32
+Tree = TypeVar("Tree")
+
+_UNKNOWN_COUNT, _UNKNOWN_MASS = i32(2**31 - 1), f32(np.inf)
+
+# Scores are in log2 units. Among tokens of mass z, the best misses log2(z) - 3 once in 256 races.
+_BAR_MARGIN = f32(3)
+_BAR_STEP = f32(4)
+_LOWEST_BAR = f32(-8)  # The noise is never below -5.3, so the largest value always clears this.
+_SCORE_ERROR = f32(1e-3)  # Allows for approximate logarithms in a group's bound.
+
+_WIDEST_SPAN = f32(56)  # log2 units. Anything further below the top is likely a mask.
+_CENSUS_CUTS = 10
+_CENSUS_ROUNDS = 2
+_SMALL_TOP_P = f32(0.7)  # Below this, a race among all would be lost too often.
+_TIGHT = f32(1.3)  # A race is worth running among this many times the kept mass.
+_EARLY_PROBES = 3  # At most so many before the first race: a tie can keep a bracket wide for ever.
+_GUESSED_PROBES = 6  # After these, each probe also halves its bracket.
+_FUSE = 256  # Steps. No row needs half as many, but a fault should not hang the GPU.
+
+
+class Survey(NamedTuple):
+    top: jax.Array  # The level of the largest value.
+    low: jax.Array  # The least group maximum above -inf.
+    score: jax.Array  # A score that some token has, roughly; as a rule near the best.
+
+
+class Winner(NamedTuple):
+    score: jax.Array
+    token: jax.Array
+    level: jax.Array
+
+
+class Point(NamedTuple):
+    """How many values lie above a level, and their mass."""
+
+    level: jax.Array
+    count: Any = _UNKNOWN_COUNT
+    mass: Any = _UNKNOWN_MASS
+
+    @property
+    def measured(self) -> jax.Array:
+        return self.mass < _UNKNOWN_MASS
+
+
+class Row(Protocol):
+    """The passes that the search can ask for."""
+
+    vocab: int
+
+    def survey(self, scale: Scale) -> Survey: ...
+
+    def first_above(self, level: jax.Array) -> jax.Array:
+        """The first token above a level."""
+
+    def race(self, scale: Scale, floor: jax.Array, bar: jax.Array) -> Winner:
+        """The best token above the level `floor`. Those that score below `bar` may be missed."""
+
+    def count_groups(self, cuts: Sequence[jax.Array]) -> list[jax.Array]:
+        """How many groups have a value above each of these values."""
+
+    def weigh(self, scale: Scale, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The mass above a level, and that of the whole row."""
+
+    def probe(self, scale: Scale, levels: Sequence[jax.Array]) -> tuple[list[Point], jax.Array]:
+        """Measures at three levels, and finds the level of the least value above the first."""
+
+
+class _State(NamedTuple):
+    k_low: Point
+    k_high: Point
+    out: Point
+    sure: Point
+    candidate: Point  # Of the last race's winner. At or below `out`, there is none.
+    token: jax.Array
+    bar: jax.Array  # For the next race, unless `out` is measured.
+    probes: jax.Array
+    steps: jax.Array
+
+    @property
+    def has_candidate(self) -> jax.Array:
+        return self.candidate.level > self.out.level
+
+    @property
+    def undecided(self) -> jax.Array:
+        return self.has_candidate & (self.candidate.level < self.sure.level)
+
+    @property
+    def cut_is_open(self) -> jax.Array:
+        return self.out.level + 1 < self.sure.level
+
+
+def sample_row(row: Row, settings: Settings, scale_type: type[Scale], with_cut: bool) -> Draw:
+    """The row's token. The cut is exact only if `with_cut` asks for it."""
+    survey = row.survey(scale_type(jnp.float32(1), settings.temperature))
+    top = survey.top
+
+    def greedy() -> Draw:
+        token = row.first_above(top - 1)
+        return Draw(jnp.where(has_token(scale_type, top), token, NO_TOKEN), top - 1)
+
+    return lax.cond(
+        has_token(scale_type, top) & ~settings.is_greedy(top),
+        lambda: _Search(row, settings, scale_type, survey, with_cut).run(),
+        greedy,
+    )
+
+
+class _Search:
+    def __init__(
+        self, row: Row, settings: Settings, scale_type: type[Scale], survey: Survey, with_cut: bool
+    ):
+        self.row, self.settings, self.survey, self.with_cut = row, settings, survey, with_cut
+        self.scale = scale_type(value_of(survey.top), settings.temperature)
+        # Guesses interpolate between positions: log2 weights at temperature 1.
+        self.ruler = scale_type(value_of(survey.top), jnp.float32(1))
+        self.uses_k, self.uses_p = settings.uses_top_k(row.vocab), settings.uses_top_p()
+        self.top_k = jnp.where(self.uses_k, settings.top_k, _UNKNOWN_COUNT)
+
+    def run(self) -> Draw:
+        def unfinished(s: _State) -> jax.Array:
+            return (~s.has_candidate | self._needs_verdict_or_cut(s)) & (s.steps < _FUSE)
+
+        s = lax.while_loop(unfinished, self._step, self._start())
+        return Draw(s.token, s.out.level)
+
+    def _step(self, s: _State) -> _State:
+        s = _when(~s.has_candidate & ~self._too_wide_to_race(s), self._race, s)
+        s = _when(s.undecided & ~self.uses_k, self._weigh_candidate, s)
+        wanted = jnp.where(
+            s.has_candidate, self._needs_verdict_or_cut(s), self._too_wide_to_race(s)
+        )
+        return _when(wanted, self._probe, s)._replace(steps=s.steps + 1)
+
+    def _needs_verdict_or_cut(self, s: _State) -> jax.Array:
+        return s.cut_is_open if self.with_cut else s.undecided
+
+    def _too_wide_to_race(self, s: _State) -> jax.Array:
+        top_p = self.settings.top_p
+        kept = jnp.maximum(top_p * self._top_k_mass(s)[0], f32(1))
+        worthwhile = (top_p < _SMALL_TOP_P) & (s.probes < _EARLY_PROBES) & s.cut_is_open
+        return worthwhile & (s.out.mass > _TIGHT * kept)
+
+    def _start(self) -> _State:
+        top, bottom, min_p = self.survey.top, jnp.int32(self.scale.bottom), self.settings.min_p
+        hint = jnp.where(self.survey.score < 64, self.survey.score - 10 * _SCORE_ERROR, f32(0))
+        k_low, bar = lax.cond(self.uses_k, self._census, lambda: (bottom, hint))
+        out = lax.cond(min_p > 0, lambda: min_p_cut(self.scale, top, min_p), lambda: bottom)
+        out = jnp.maximum(out, k_low)
+        sure = jnp.where(self.uses_k | self.uses_p, top, out + 1)
+        return _State(
+            k_low=Point(k_low),
+            k_high=Point(top, i32(0), f32(0)),
+            out=Point(out),
+            sure=Point(sure, i32(0), f32(0)),
+            candidate=Point(bottom),
+            token=jnp.int32(NO_TOKEN),
+            bar=jnp.where(bar > -_BAR_MARGIN, bar, -_BAR_MARGIN),
+            probes=jnp.int32(0),
+            steps=jnp.int32(0),
+        )
+
+    def _census(self) -> tuple[jax.Array, jax.Array]:
+        """A level just under the k-th largest group maximum, and a bar for the race above it."""
+
+        def refine(_: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            level, start, span = carry
+            step = span * f32(1 / (_CENSUS_CUTS + 1))
+            cuts = [self.ruler.value(start + step * f32(j + 1)) for j in range(_CENSUS_CUTS)]
+            highest, below = value_of(level), jnp.float32(0)
+            for cut, groups in zip(cuts, self.row.count_groups(cuts), strict=True):
+                enough = groups >= self.top_k
+                highest = jnp.where(enough, cut, highest)
+                below = jnp.where(enough, below + f32(1), below)
+            # A subnormal cut may have counted values that share its level.
+            return jnp.maximum(level, level_of(highest) - 1), start + step * below, step
+
+        low = self._low_position()
+        start = jnp.int32(self.scale.bottom), low, -low
+        level = lax.fori_loop(0, _CENSUS_ROUNDS, refine, start)[0]
+        log2_mass = jnp.log2(self.top_k.astype(f32)) + self.scale.log2_weight(value_of(level))
+        return level, log2_mass - _BAR_MARGIN
+
+    def _race(self, s: _State) -> _State:
+        def run(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            bar = carry[1]
+            winner = self.row.race(self.scale, s.out.level, bar - _SCORE_ERROR)
+            done = (winner.score >= bar) | (bar <= _LOWEST_BAR)
+            lower = jnp.maximum(jnp.maximum(winner.score, bar - _BAR_STEP), _LOWEST_BAR)
+            return done.astype(i32), lower, winner.token, winner.level
+
+        bar = jnp.where(s.out.measured, jnp.log2(s.out.mass) - _BAR_MARGIN, s.bar)
+        start = i32(0), bar, s.token, s.candidate.level
+        _, _, token, level = lax.while_loop(lambda carry: carry[0] == 0, run, start)
+        token = jnp.where(level > s.out.level, token, NO_TOKEN)
+        return s._replace(candidate=Point(level), token=token)
+
+    def _weigh_candidate(self, s: _State) -> _State:
+        """Without top_k, one cheap pass gives the verdict."""
+        mass, total = self.row.weigh(self.scale, s.candidate.level)
+        candidate = Point(s.candidate.level, i32(0), mass)
+        s = s._replace(k_low=Point(s.k_low.level, i32(0), total), candidate=candidate)
+        return self._judge(s, candidate, candidate.level, total, total)
+
+    def _probe(self, s: _State) -> _State:
+        (first, under, over), following = self.row.probe(self.scale, self._choose_levels(s))
+        # Nothing lies between a level and the value that follows it, so a low end can move up.
+        reaches = [(first, following - 1), (under, under.level), (over, over.level)]
+        for point, reach in reaches:
+            s = self._narrow_top_k(s, point, reach)
+        s = s._replace(candidate=_select(over.level == s.candidate.level, over, s.candidate))
+
+        least, most = self._top_k_mass(s)
+        for point, reach in [*reaches, (s.candidate, s.candidate.level)]:
+            s = self._judge(s, point, reach, least, most)
+        top_fills_nucleus = self.uses_p & (self.settings.top_p * most < f32(0.999))
+        only_top = Point(self.survey.top - 1, i32(1), f32(1))
+        return s._replace(out=_select(top_fills_nucleus, only_top, s.out), probes=s.probes + 1)
+
+    def _narrow_top_k(self, s: _State, point: Point, reach: jax.Array) -> _State:
+        # A row may have fewer than k values in all; then k_low is where they start.
+        is_low = (point.count >= self.top_k) | (point.level <= s.k_low.level)
+        low = point._replace(level=reach)
+        return s._replace(
+            k_low=_select(is_low & (low.level >= s.k_low.level), low, s.k_low),
+            k_high=_select(~is_low & (point.level < s.k_high.level), point, s.k_high),
+        )
+
+    def _judge(
+        self, s: _State, point: Point, reach: jax.Array, least: jax.Array, most: jax.Array
+    ) -> _State:
+        """Moves `out` or `sure` to a point, if the bounds on top_k's mass allow a verdict."""
+        top_p, in_top_k = self.settings.top_p, point.count < self.top_k
+        rejected = point.measured & (~in_top_k | (self.uses_p & (point.mass >= top_p * most)))
+        kept = in_top_k & (~self.uses_p | (point.mass < top_p * least))
+        out = point._replace(level=reach)
+        return s._replace(
+            out=_select(rejected & (out.level >= s.out.level), out, s.out),
+            sure=_select(kept & (point.level < s.sure.level), point, s.sure),
+        )
+
+    def _top_k_is_exact(self, s: _State) -> jax.Array:
+        no_gap = (s.k_low.count <= self.top_k) | (s.k_low.level + 1 >= s.k_high.level)
+        return s.k_low.measured & no_gap
+
+    def _top_k_mass(self, s: _State) -> tuple[jax.Array, jax.Array]:
+        """Bounds on the mass that top_k keeps."""
+        low, high = s.k_low, s.k_high
+        # It takes the heaviest values in the bracket, which weigh at least their share.
+        share = (self.top_k - high.count).astype(f32) / (low.count - high.count).astype(f32)
+        least = high.mass + jnp.where(low.measured, share * (low.mass - high.mass), f32(0))
+        least = least * f32(1 - 3 * FixedPoint(self.row.vocab).error)
+        return jnp.where(self._top_k_is_exact(s), low.mass, least), low.mass
+
+    def _choose_levels(self, s: _State) -> list[jax.Array]:
+        """Two levels around where a bracket's cut seems to be, and one more."""
+        least, most = self._top_k_mass(s)
+        for_top_k = ~self._top_k_is_exact(s) & self.uses_k
+        for_top_k &= s.has_candidate | (most > _TIGHT * least)
+        low, high = _select(for_top_k, (s.k_low, s.k_high), (s.out, s.sure))
+        sizes = _select(
+            for_top_k,
+            (low.count.astype(f32), self.top_k.astype(f32), high.count.astype(f32)),
+            (low.mass, self.settings.top_p * least, high.mass),
+        )
+        under, centre, over = self._interpolate(low, high, *sizes)
+
+        # Only a probe at the least value in a bracket can show that all the rest are tied with it.
+        first = jnp.where(s.has_candidate, low.level + 1, centre)
+        first = jnp.where(s.k_low.measured, first, s.k_low.level)
+        under = jnp.where(s.probes < _GUESSED_PROBES, under, midpoint(low.level, high.level))
+        over = jnp.where(s.undecided & ~s.candidate.measured, s.candidate.level, over)
+        return [jnp.minimum(level, self.survey.top - 1) for level in (first, under, over)]
+
+    def _interpolate(
+        self, low: Point, high: Point, at_low: jax.Array, wanted: jax.Array, at_high: jax.Array
+    ) -> list[jax.Array]:
+        """Levels under, at and over the wanted count or mass, taking its logarithm to be linear."""
+        log_low = jnp.log2(at_low)
+        fall = log_low - jnp.log2(jnp.maximum(at_high, f32(0.5)))
+        fraction = jnp.where(low.measured, (log_low - jnp.log2(wanted)) / fall, f32(0.5))
+        # The guess errs by chance where values are few, and by curvature where the fall is great.
+        between = jnp.maximum(low.count - high.count, 1).astype(f32)
+        doubt = jnp.minimum(f32(0.6) * lax.rsqrt(between) + f32(0.04) * fall, f32(0.14))
+
+        end, floor = self.ruler.log2_weight(value_of(high.level)), self._low_position()
+        start = self.ruler.log2_weight(value_of(low.level))
+        start = jnp.maximum(start, jnp.minimum(floor, end + floor * f32(1 / 3)))
+        guesses = [fraction - doubt, fraction, fraction + doubt]
+        levels = [level_of(self.ruler.value(start + f * (end - start))) for f in guesses]
+        return [jnp.maximum(jnp.minimum(level, high.level - 1), low.level) for level in levels]
+
+    def _low_position(self) -> jax.Array:
+        return jnp.maximum(self.ruler.log2_weight(self.survey.low), -_WIDEST_SPAN)
+
+
+def _select(condition: jax.Array, yes: Tree, no: Tree) -> Tree:
+    return jax.tree.map(functools.partial(jnp.where, condition), yes, no)
+
+
+def _when(condition: jax.Array, change: Callable[[_State], _State], s: _State) -> _State:
+    return lax.cond(condition, change, lambda s: s, s)

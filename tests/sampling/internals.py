@@ -1,0 +1,98 @@
+"""Ways into the sampler below its public function."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.sampling import arguments, noise, search, xla
+from pallas_kernels.sampling.levels import level_of, top_level, value_of
+from pallas_kernels.sampling.mass import FixedPoint
+from pallas_kernels.sampling.settings import Logits, Settings
+
+
+def as_settings(rows, seed, step=0, temperature=1, top_k=0, top_p=1, min_p=0):
+    """One value of each setting per row; `seed` holds one seed per row."""
+    values = (temperature, top_k, top_p, min_p, step, 0)
+    per_row = [np.full(rows, v, dtype) for v, dtype in zip(values, "fiffii", strict=True)]
+    return Settings(*per_row, arguments.seed_words(np.asarray(seed, np.uint64)))
+
+
+@functools.partial(jax.jit, static_argnames="scale")
+def on_jnp_path(values, settings, scale=Logits):
+    return xla.sample_rows(values, settings, scale=scale, with_cut=True)
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "scale", "with_cut"))
+def on_kernel(values, settings, plan=None, scale=Logits, with_cut=False):
+    from pallas_kernels.sampling import kernel
+
+    return kernel.sample_rows(values, settings, scale=scale, with_cut=with_cut, plan=plan)
+
+
+def kept(values, cut):
+    return np.asarray(values, np.float32) > np.asarray(value_of(cut))[:, None]
+
+
+class DenseRow:
+    """`search.Row` in jnp, so that a CPU can run the kernel's search thousands of times."""
+
+    PASSES = ("race", "count_groups", "weigh", "probe")
+
+    def __init__(self, x, key):
+        self.x, self.vocab, self.tiles = x, x.size, xla._as_tiles(x)
+        self.ids = jnp.arange(x.size, dtype=jnp.int32)
+        self.gumbel, self.holders = noise.gumbel(key, self.ids), noise.earliest(key, self.ids)[1]
+        self.passes = jax.new_ref(jnp.zeros(len(self.PASSES), jnp.int32))
+
+    def survey(self, scale):
+        top, maxima = top_level(self.x).max(), self.tiles.max(1)
+        scores = scale.log2_weight(self.x) + self.gumbel
+        score = jnp.where(self.holders == self.ids, scores, -jnp.inf).max()
+        low = jnp.where(maxima > -jnp.inf, maxima, jnp.inf).min()
+        return search.Survey(top, low, score - scale.log2_weight(value_of(top)))
+
+    def first_above(self, level):
+        return jnp.argmax(self.x > value_of(level))
+
+    def race(self, scale, floor, bar):
+        self.passes[0] += 1
+        scores = scale.log2_weight(self.x) + self.gumbel
+        # The kernel may or may not see a token under the bar; this sees every other one.
+        seen = (self.x > value_of(floor)) & ((scores >= bar) | (self.ids % 2 == 0))
+        scores = jnp.where(seen, scores, -jnp.inf)
+        token = jnp.argmax(scores)
+        return search.Winner(
+            scores[token], token, level_of(jnp.where(seen, self.x, -jnp.inf)[token])
+        )
+
+    def count_groups(self, cuts):
+        self.passes[1] += 1
+        return [jnp.sum(self.tiles.max(1) > cut) for cut in cuts]
+
+    def weigh(self, scale, level):
+        self.passes[2] += 1
+        return self._mass(scale, level), self._mass(scale, jnp.int32(scale.bottom))
+
+    def probe(self, scale, levels):
+        self.passes[3] += 1
+        counts = [jnp.sum(self.x > value_of(level)) for level in levels]
+        masses = [self._mass(scale, level) for level in levels]
+        least = jnp.where(self.x > value_of(levels[0]), self.x, jnp.inf).min()
+        return list(map(search.Point, levels, counts, masses)), level_of(least)
+
+    def _mass(self, scale, level):
+        return xla._mass_above(FixedPoint(self.vocab), self.tiles, scale.weight(self.tiles), level)
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "with_cut"))
+def on_search(values, settings, scale=Logits, with_cut=False):
+    """The draws, and how many passes of each kind they took."""
+
+    def one_row(args):
+        x, own = args
+        row = DenseRow(x, own.key())
+        return search.sample_row(row, own, scale, with_cut), row.passes[...]
+
+    return jax.lax.map(one_row, (values, settings))
