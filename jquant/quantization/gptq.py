@@ -36,8 +36,8 @@ def quantize_gptq(
         act_order: Round the largest inputs' weights first.
         static_groups: Keep each group's inputs consecutive, so that the result needs no `g_idx`.
             With False, groups follow the order of rounding, which cannot be done under `jit`.
-        damping: Added to the Hessian's diagonal, as a share of its mean. By default it grows as
-            samples get fewer. It is raised if the Hessian is singular.
+        damping: Each entry of the Hessian's diagonal grows by this share of the average of itself
+            and their mean. By default ``0.01 + 3.5 * in / samples``; more if that proves singular.
     """
     dense = check_dense(dense)
     flags = bool(symmetric), bool(act_order), bool(static_groups)

@@ -9,6 +9,8 @@ from jax import lax
 _TRIES = 12  # Each with ten times the damping of the last.
 _LEAST_DAMPING = 1e-6  # Less is lost in float32's rounding of the Hessian.
 
+_State = tuple[jax.Array, jax.Array, jax.Array]  # Tries, damping, factor.
+
 
 class Moments(NamedTuple):
     """Sums over tokens, in float32, where X ``[tokens, in]`` holds the inputs that a layer gets.
@@ -31,26 +33,28 @@ def moments(inputs: jax.Array, misses: jax.Array) -> Moments:
 
 def default_damping(inputs: int, tokens: int) -> float:
     """GPTQ's usual 0.01, and more when there are few tokens for each weight to be fitted to."""
-    return 0.01 + 0.5 * inputs / tokens
+    return 0.01 + 3.5 * inputs / tokens
 
 
 def factorize(hessian: jax.Array, damping: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """An upper triangular R with ``R R^T = hessian + damping * I``, and the damping it took.
+    """An upper triangular R with ``R R^T = hessian + damping * D``, and the damping it took.
 
-    The Hessian's diagonal must have a mean of 1 or be 0. The damping grows until R exists.
+    The Hessian's diagonal must have a mean of 1, or be 0. D is diagonal, halfway between that
+    diagonal and 1: with the identity alone, large inputs' chance correlations would be trusted.
+    The damping grows until R exists.
     """
-    backward, identity = hessian[::-1, ::-1], jnp.eye(len(hessian), dtype=jnp.float32)
-    State = tuple[jax.Array, jax.Array, jax.Array]
+    backward = hessian[::-1, ::-1]
+    ridge = (jnp.diag(backward) + 1) / 2
 
-    def unsound(state: State) -> jax.Array:
+    def unsound(state: _State) -> jax.Array:
         tries, used, lower = state
         # Exact arithmetic gives no pivot below the damping: a smaller one is rounding noise.
-        return (tries < _TRIES) & ~jnp.all(jnp.diag(lower) ** 2 > used / 2)
+        return (tries < _TRIES) & ~jnp.all(jnp.diag(lower) ** 2 > used * ridge / 2)
 
-    def attempt(state: State) -> State:
+    def attempt(state: _State) -> _State:
         tries, used, _ = state
         used = jnp.where(tries == 0, used, used * 10)
-        return tries + 1, used, lax.linalg.cholesky(backward + used * identity)
+        return tries + 1, used, lax.linalg.cholesky(backward + jnp.diag(used * ridge))
 
     start = jnp.int32(0), jnp.maximum(damping, _LEAST_DAMPING), jnp.zeros_like(hessian)
     _, used, lower = lax.while_loop(unsound, attempt, start)
