@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, NoReturn, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jquant import checks, packing
+from jquant import checks, packing, rules, sharding, stored
 from jquant.packing import Packing
-from pallas_kernels.gather.api import packed_gather
-from pallas_kernels.gemm.layout import RUNS, TILE_K, TILE_N, VERSION, Layout
+from jquant.sharding import Split
+from pallas_kernels.gemm.layout import VERSION
 
 LAYOUT_VERSION = VERSION
 
@@ -42,6 +43,10 @@ class QuantizedArray:
     _order: jax.Array | None
     _packing: Packing = dataclasses.field(metadata={"static": True})
     _transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+    _split: Split | None = dataclasses.field(default=None, metadata={"static": True})
+    # Present where `shard` has rearranged the tiles, and shaped as the grid of pieces: a pytree
+    # checkpoint then does not fit a weight that is arranged otherwise.
+    _grid: jax.Array | None = None
 
     __array_ufunc__ = None  # NumPy then leaves `array @ w.T` to __rmatmul__.
 
@@ -108,7 +113,7 @@ class QuantizedArray:
         n, group_size = len(source), checks.check_group_size(group_size)
         per_group = n, packing.count_groups(k, group_size)
         meaning = f"[out, groups] for {k} inputs and group_size={group_size}"
-        scales = checks.check_scales(checks.as_array(scales))
+        scales = checks.check_scales(checks.refuse_gradient(checks.as_array(scales)))
         checks.check_shape("scales", scales, per_group, meaning)
         zeros = np.full(per_group, 2 ** (bits - 1)) if zeros is None else checks.as_array(zeros)
         checks.check_shape("zeros", zeros, per_group, meaning)
@@ -159,21 +164,31 @@ class QuantizedArray:
         """The transpose. No data moves."""
         return dataclasses.replace(self, _transposed=not self._transposed)
 
+    @property
+    def sharding(self) -> Sharding:
+        """Where the weight lives, with a spec over the axes of `shape`."""
+        return sharding.of(self)
+
+    def shard(self, named_sharding: NamedSharding) -> Self:
+        """The same weight, spread over a mesh. Products with it then move no weight.
+
+        The spec is over the axes of `shape`: ``P("model", None)`` splits the outputs of
+        ``[out, in]``, and ``P(None, "model")`` its inputs, which must fall into whole groups.
+        """
+        return sharding.shard(self, named_sharding)
+
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
-        """The dense weight, computed in float32 (exact for 16-bit scales) and rounded once."""
+        """The dense weight: computed in float32, where 16-bit scales are exact, and rounded once."""
         dtype = checks.check_float_dtype(self.dtype if dtype is None else dtype)
-        if self.ndim > 2:
-            return jax.lax.map(lambda layer: layer.dequantize(dtype), self)
-        n, k = self._packing.shape(self._tiles_v1)
-        shape = n, k if self._order is None else len(self._order)
-        dense = packed_gather(None, self._tiles_v1, self._packing.layout, shape, dtype)
-        dense = packing.restore_inputs(dense, self._order, k)
-        return dense.T if self._transposed else dense
+        self._require_intact()
+        dense = rules.dequantize(sharding.as_placed(self), dtype)
+        return dense.mT if self._transposed else dense
 
     def to_codes(self) -> Codes:
         """What `from_codes` takes, as ``[out, in]`` and ``[out, groups]`` even for ``w.T``."""
         self._require_matrix("to_codes")
-        codes = Codes(*packing.from_tiles(self._tiles_v1, self._order, self._packing))
+        whole = sharding.joined(self)
+        codes = Codes(*packing.from_tiles(whole._tiles_v1, whole._order, whole._packing))
         if codes.g_idx is None or checks.is_traced(codes.g_idx):
             return codes
         consecutive = np.arange(len(codes.g_idx)) // self.group_size
@@ -182,36 +197,18 @@ class QuantizedArray:
     def to_stored(self) -> tuple[dict[str, jax.Array], dict[str, Any]]:
         """The packed arrays, and a description in JSON types, for `from_stored`."""
         self._require_matrix("to_stored")
-        arrays = {"tiles": self._tiles_v1} | ({} if self._order is None else {"order": self._order})
-        return arrays, {
-            "layout_version": LAYOUT_VERSION,
-            "shape": list(self._packing.shape(self._tiles_v1)),
-            "bits": self.bits,
-            "group_size": self.group_size,
-            "stride": self._packing.stride,
-            "scale_dtype": self._packing.layout.scale_dtype,
-            "ordered": self._order is not None,
-            "transposed": self._transposed,
-        }
+        return stored.describe(sharding.joined(self))
 
     @classmethod
     def from_stored(cls, arrays: Mapping[str, Any], description: Mapping[str, Any]) -> Self:
         """Rebuilds what `to_stored` gave, with no repacking. Raises ValueError if it is unsound."""
-        if (version := description.get("layout_version")) != LAYOUT_VERSION:
-            raise ValueError(
-                f"The weight has layout version {version!r}; this jquant reads version "
-                f"{LAYOUT_VERSION}. Upgrade jquant."
-            )
-        try:
-            tiles, order = arrays["tiles"], arrays["order"] if description["ordered"] else None
-            plan = _stored_packing(tiles, order, description)
-            transposed = bool(description["transposed"])
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"The packed weight is incomplete or malformed: {error!r}.") from error
-        tiles, order = jax.device_put((tiles, order))
-        return cls(tiles, order, plan, transposed)
+        return cls(*stored.read(arrays, description))
+
+    def _require_intact(self) -> None:
+        checks.check_packed(self._tiles_v1, self._order, self._packing)
 
     def _require_matrix(self, operation: str) -> None:
+        self._require_intact()
         if self.ndim != 2:
             raise ValueError(
                 f"{operation} takes one weight, not a stack {list(self.shape)}: use jax.vmap or "
@@ -234,30 +231,10 @@ class QuantizedArray:
         groups = "one group per row" if self.group_size is None else f"groups of {self.group_size}"
         facts = [f"{self.bits} bits", groups, f"{self.dtype} scales"]
         facts += ["reordered"] * (self._order is not None) + ["transposed"] * self._transposed
+        facts += self._split.describe() if self._split else []
         if getattr(self._tiles_v1, "ndim", 0) >= 3:  # jax.tree.map may have put anything there.
             facts = [str(list(self.shape)), *facts, f"{self.nbytes / 1e6:.3g} MB"]
         return f"QuantizedArray({', '.join(facts)})"
 
 
-def _stored_packing(tiles: Any, order: Any, description: Mapping[str, Any]) -> Packing:
-    n, k = map(int, description["shape"])
-    group_size, stride = checks.check_group_size(description["group_size"]), description["stride"]
-    groups = packing.count_groups(k, group_size)
-    if groups == 1:
-        sound = stride is None and order is None
-    else:
-        sound = stride > 0 and stride % min(RUNS) == 0
-        sound &= stride == group_size if order is None else (groups - 1) * stride < len(order)
-    if not sound or min(n, k) < 1:
-        raise ValueError(f"The packed weight's description contradicts itself: {description}.")
-    layout = Layout(description["bits"], packing.run_for(stride), description["scale_dtype"])
-    shape = layout.shape(n, k if order is None else len(order))
-    checks.check_shape("tiles", tiles, shape, f"a weight [{n}, {k}] in {layout}")
-    if tiles.dtype != np.uint32 or (order is not None and order.dtype != np.int32):
-        raise ValueError("A packed weight's tiles must be uint32, and its order int32.")
-    if order is not None:
-        checks.check_shape("order", order, (shape[1] * TILE_K,), "one entry for each position")
-        listed = np.asarray(order)
-        if not np.array_equal(np.sort(listed[listed != k]), np.arange(k)):
-            raise ValueError(f"A packed weight's order must name each of its {k} inputs once.")
-    return Packing(layout, group_size, stride, (-n % TILE_N, shape[1] * TILE_K - k))
+stored.register_for_export(QuantizedArray)

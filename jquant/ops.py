@@ -1,25 +1,15 @@
-"""`matmul` and `take`, and their rules for JAX's transformations."""
+"""`matmul` and `take`."""
 
-import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike, DTypeLike
 
-from jquant import checks, packing
+from jquant import checks, rules, sharding
 from jquant.array import QuantizedArray
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.gather.api import packed_gather
 from pallas_kernels.gather.ids import as_ids
-from pallas_kernels.gemm.api import packed_gemm
-from pallas_kernels.gemm.xla import weight_dtype
-
-RowFunction = Callable[[jax.Array, QuantizedArray], jax.Array]
 
 
 def matmul(
@@ -41,6 +31,8 @@ def matmul(
         ``[..., out]`` in the dtype of ``x``, summed in float32. Gradients reach ``x``.
     """
     _check_weight("matmul", w)
+    if isinstance(x, QuantizedArray):
+        raise TypeError("x must be dense: only w may be quantized. Pass x.dequantize().")
     x = jnp.asarray(x)
     if not w._transposed:
         raise ValueError(
@@ -54,7 +46,7 @@ def matmul(
             f"x is {list(x.shape)}, but w.T is {list(w.shape)}: "
             f"the last axis of x must have {w.shape[0]} features."
         )
-    return _matmul(x, w, bool(batch_invariant), implementation)
+    return rules.matmul(x, sharding.as_placed(w), bool(batch_invariant), implementation)
 
 
 def take(
@@ -80,7 +72,7 @@ def take(
     if w._transposed:
         raise ValueError("take reads rows of a weight [out, in]: pass w, not w.T.")
     dtype = checks.check_float_dtype(w.dtype if dtype is None else dtype)
-    return _take(as_ids(ids), w, dtype, implementation)
+    return rules.take(as_ids(ids), sharding.as_placed(w), dtype, implementation)
 
 
 def _check_weight(operation: str, w: Any) -> None:
@@ -90,73 +82,3 @@ def _check_weight(operation: str, w: Any) -> None:
             "Make one with jquant.quantize."
         )
     w._require_matrix(operation)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _matmul(
-    x: jax.Array, w: QuantizedArray, batch_invariant: bool, implementation: Implementation | None
-) -> jax.Array:
-    def product(x: jax.Array, w: QuantizedArray) -> jax.Array:
-        n = w.shape[1]
-        rows = packing.sort_inputs(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w._order)
-        y = packed_gemm(
-            rows,
-            w._tiles_v1,
-            w._packing.layout,
-            n,
-            batch_invariant=batch_invariant,
-            implementation=implementation,
-        )
-        return y.reshape(*x.shape[:-1], n)
-
-    differentiable = jax.custom_jvp(_with_vmap_rule(product))
-    differentiable.defjvp(
-        lambda primals, tangents: (differentiable(*primals), _tangent(tangents[0], primals[1]))
-    )
-    return differentiable(x, w)
-
-
-@jax.checkpoint  # The backward pass dequantizes again, so no dense weight is saved for it.
-def _tangent(dx: jax.Array, w: QuantizedArray) -> jax.Array:
-    dtype = weight_dtype(dx.dtype, w.dtype)
-    dense = w.T.dequantize(dtype)
-    return jnp.einsum("...k,nk->...n", dx.astype(dtype), dense, precision="highest").astype(
-        dx.dtype
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _take(
-    ids: jax.Array, w: QuantizedArray, dtype: DTypeLike, implementation: Implementation | None
-) -> jax.Array:
-    def lookup(ids: jax.Array, w: QuantizedArray) -> jax.Array:
-        n, k = w.shape
-        shape = n, k if w._order is None else len(w._order)
-        rows = packed_gather(
-            ids.ravel(), w._tiles_v1, w._packing.layout, shape, dtype, implementation=implementation
-        )
-        return packing.restore_inputs(rows, w._order, k).reshape(*ids.shape, k)
-
-    return _with_vmap_rule(lookup)(ids, w)
-
-
-def _with_vmap_rule(f: RowFunction) -> RowFunction:
-    """Under `vmap`, mapped inputs become more rows of one call; mapped weights take a call each."""
-    batchable = custom_vmap(f)
-
-    @batchable.def_vmap
-    def rule(_: int, is_mapped: Any, x: jax.Array, w: QuantizedArray) -> tuple[jax.Array, bool]:
-        if not any(jax.tree.leaves(is_mapped[1])):
-            return batchable(x, w), True
-        leaves, tree = jax.tree.flatten((x, w))
-        flags = jax.tree.leaves(is_mapped)
-
-        def one(mapped: list[jax.Array | None]) -> jax.Array:
-            chosen = (old if new is None else new for old, new in zip(leaves, mapped, strict=True))
-            return batchable(*tree.unflatten(chosen))
-
-        return lax.map(
-            one, [a if flag else None for a, flag in zip(leaves, flags, strict=True)]
-        ), True
-
-    return batchable

@@ -8,11 +8,13 @@ names the input at each position; positions left over name the input one past th
 
 import dataclasses
 import functools
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jquant.pieces import Pieces
 from pallas_kernels.bits import pad_to_multiple, unpack_fields
 from pallas_kernels.blocks import map_blocks
 from pallas_kernels.gemm.layout import RUNS, TILE_K, TILE_N, Layout, pack, unpack
@@ -24,24 +26,39 @@ _BLOCK_WEIGHTS = 1 << 21  # Weights packed or unpacked at a time: this bounds th
 class Packing:
     """The static half of a packed weight.
 
-    It records the padding and not the shape, so that it stays true of a slice of whole tiles.
+    It records the padding and not the shape, so that it stays true of one device's share.
 
     Attributes:
         layout: What a tile holds.
         group_size: Inputs in a group; None for one group per row.
         stride: Positions given to each group; None if there is one group.
-        padding: How far the tiles pass the weight's ``[out, in]``.
+        outputs: How the tiles' first axis holds the outputs.
+        inputs: How their second axis holds the inputs.
     """
 
     layout: Layout
     group_size: int | None
     stride: int | None
-    padding: tuple[int, int]
+    outputs: Pieces
+    inputs: Pieces
+
+    @classmethod
+    def whole(
+        cls,
+        layout: Layout,
+        group_size: int | None,
+        stride: int | None,
+        shape: tuple[int, int],
+        positions: int | None,
+    ) -> Self:
+        """For a weight in one piece. `positions` is the length of its order, if it has one."""
+        n, k = shape
+        inputs = Pieces.of(k, TILE_K) if positions is None else Pieces(k, positions, TILE_K)
+        return cls(layout, group_size, stride, Pieces.of(n, TILE_N), inputs)
 
     def shape(self, tiles: jax.Array) -> tuple[int, int]:
         """The ``[out, in]`` that these tiles hold."""
-        n_tiles, k_tiles = tiles.shape[-3:-1]
-        return n_tiles * TILE_N - self.padding[0], k_tiles * TILE_K - self.padding[1]
+        return self.outputs.length(tiles.shape[-3]), self.inputs.length(tiles.shape[-2])
 
 
 def count_groups(in_features: int, group_size: int | None) -> int:
@@ -62,8 +79,8 @@ def plan(
     g_idx: np.ndarray | None,
 ) -> tuple[Packing, np.ndarray | None]:
     """How to pack a weight, and its `order` if it needs one."""
-    n, k = shape
-    stride, order, positions = None, None, k
+    k = shape[1]
+    stride, order, positions = None, None, None
     if group_size is not None and (groups := count_groups(k, group_size)) > 1:
         consecutive = np.arange(k) // group_size
         g_idx = consecutive if g_idx is None else g_idx.astype(np.int64)
@@ -75,8 +92,8 @@ def plan(
             inputs = np.argsort(g_idx, kind="stable")
             gaps = np.arange(groups) * stride - (np.cumsum(sizes) - sizes)
             order[np.arange(k) + gaps[g_idx[inputs]]] = inputs
-    padding = -n % TILE_N, _round_up(positions, TILE_K) - k
-    return Packing(Layout(bits, run_for(stride), scale_dtype), group_size, stride, padding), order
+    layout = Layout(bits, run_for(stride), scale_dtype)
+    return Packing.whole(layout, group_size, stride, shape, positions), order
 
 
 @functools.partial(jax.jit, static_argnames=("packing", "in_features", "from_words"))
@@ -133,16 +150,16 @@ def sort_inputs(x: jax.Array, order: jax.Array | None) -> jax.Array:
 
 
 def restore_inputs(x: jax.Array, order: jax.Array | None, in_features: int) -> jax.Array:
-    """Moves the last axis from the packed order back to the inputs' order."""
+    """Moves the last axis from the packed order back to the inputs' order; 0 where it has none."""
     if order is None:
         return x[..., :in_features]
-    return jnp.take(x, _positions(order, in_features), axis=-1, mode="clip")
+    return sort_inputs(x, _positions(order, in_features))
 
 
 def _positions(order: jax.Array, in_features: int) -> jax.Array:
-    """Where each input stands in the packed order."""
+    """Where each input stands in the packed order; past the end if it is not there."""
     positions = jnp.arange(len(order), dtype=jnp.int32)
-    return jnp.zeros(in_features, jnp.int32).at[order].set(positions, mode="drop")
+    return jnp.full(in_features, len(order), jnp.int32).at[order].set(positions, mode="drop")
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -1,0 +1,7 @@
+import contextlib
+
+import jax
+
+# Too late if another test module has started JAX: test_processes.py then runs this folder afresh.
+with contextlib.suppress(RuntimeError):
+    jax.config.update("jax_num_cpu_devices", 8)
