@@ -1,5 +1,6 @@
 """Run quantized language models in JAX."""
 
+from jquant import nn
 from jquant.array import QuantizedArray
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.reader import cache_path, load
@@ -29,6 +30,7 @@ __all__ = [
     "key",
     "load",
     "matmul",
+    "nn",
     "quantize",
     "quantize_gptq",
     "quantize_model",

@@ -178,7 +178,7 @@ class QuantizedArray:
         return sharding.shard(self, named_sharding)
 
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
-        """The dense weight: computed in float32, where 16-bit scales are exact, and rounded once."""
+        """The dense weight: computed in float32, where 16-bit scales are exact, rounded once."""
         dtype = checks.check_float_dtype(self.dtype if dtype is None else dtype)
         self._require_intact()
         dense = rules.dequantize(sharding.as_placed(self), dtype)

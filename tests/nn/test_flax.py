@@ -1,0 +1,137 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jquant
+from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
+
+nnx = pytest.importorskip("flax.nnx")
+optax = pytest.importorskip("optax")
+
+IDS = np.array([[1, 5, 69, 0], [7, 7, 2, 3]])
+
+
+class Model(nnx.Module):
+    def __init__(self, rngs):
+        bias = nnx.initializers.normal(1)
+        self.embed = nnx.Embed(70, 64, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(4, 64, decode=False, bias_init=bias, rngs=rngs)
+        shared = nnx.Linear(64, 64, bias_init=bias, rngs=rngs)
+        self.layers = nnx.Sequential(shared, jnp.tanh, shared)
+        base = nnx.Linear(64, 64, use_bias=False, rngs=rngs)
+        self.adapted = nnx.LoRA(64, 2, 64, base_module=base, rngs=rngs)
+
+    def __call__(self, ids):
+        return self.embed.attend(self.adapted(self.layers(self.attention(self.embed(ids)))))
+
+
+@pytest.fixture(scope="module")
+def dense():
+    return Model(nnx.Rngs(0))
+
+
+@pytest.fixture
+def model(dense):
+    return jquant.nn.quantize_model(dense, group_size=32, embedding_bits=4)
+
+
+run = nnx.jit(lambda model, x: model(x))
+
+
+def quantized_paths(model):
+    found = nnx.to_flat_state(nnx.state(model, jquant.nn.flax.Quantized))
+    return {".".join(map(str, path[:-1])) for path in found.paths}
+
+
+def test_a_model_computes_what_flax_does_with_the_rounded_weights(dense, model):
+    rounded = nnx.clone(dense)
+    for (_, layer), (_, ours) in zip(*map(nnx.iter_modules, (rounded, model)), strict=True):
+        if isinstance(layer, nnx.Embed):
+            layer.embedding[...] = ours.weight.get_value().dequantize("float32")
+        elif isinstance(layer, nnx.Linear | nnx.LinearGeneral):
+            kernel = ours.weight.get_value().T.dequantize("float32")
+            layer.kernel[...] = kernel.reshape(layer.kernel.shape)
+    with jax.default_matmul_precision("highest"):
+        got = run(model, IDS)
+        assert relative_error(got, run(rounded, IDS)) < TOLERANCE["float32"]
+        assert 0.01 < relative_error(got, run(dense, IDS)) < 0.3
+    assert model.layers.layers[0] is model.layers.layers[2]
+    assert type(dense.layers.layers[0]) is nnx.Linear
+
+
+def test_layers_are_chosen_by_path(dense):
+    model = jquant.nn.quantize_model(dense, group_size=32, where=lambda p, _: "attention" not in p)
+    assert quantized_paths(model) == {"layers.layers.0", "adapted.base_module"}
+
+
+def test_training_changes_the_parameters_and_not_the_codes(model):
+    optimizer = nnx.Optimizer(model, optax.adamw(1e-2, weight_decay=0.1), wrt=nnx.Param)
+    before = jax.tree.map(np.array, nnx.state(model, jquant.nn.flax.Quantized))
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, grads = nnx.value_and_grad(lambda model: (model(IDS) ** 2).mean())(model)
+        optimizer.update(model, grads)
+        return loss
+
+    losses = [step(model, optimizer) for _ in range(5)]
+    assert losses[-1] < 0.9 * losses[0]
+    jax.tree.map(np.testing.assert_array_equal, nnx.state(model, jquant.nn.flax.Quantized), before)
+
+
+def test_stacked_layers_are_scanned():
+    keys = jax.random.split(jax.random.key(0))
+    stack = nnx.vmap(lambda key: nnx.Linear(64, 64, rngs=nnx.Rngs(key)))(keys)
+    stack, x = jquant.nn.quantize_model(stack, group_size=32), random_activations(3, 64)
+    scan = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+    first, second = np.asarray(stack.weight.get_value().dequantize("float32"), "f8")
+    assert relative_error(scan(x, stack), x @ first.T @ second.T) < TOLERANCE["float32"]
+
+
+def test_layers_from_packed_weights():
+    weight, x, bias = random_weight(70, 64), random_activations(3, 64, dtype="f2"), np.arange(70.0)
+    y = jquant.nn.flax.Linear(weight.pack(), bias / 256)(x)
+    assert y.dtype == jnp.float16
+    assert relative_error(y, x @ weight.exact().T + bias / 256) < TOLERANCE["float16"]
+    rows = jquant.nn.flax.Embed(weight.pack())(IDS)
+    np.testing.assert_array_equal(rows, weight.exact()[IDS].astype("f2"), strict=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": jnp.float16}, {"param_dtype": jnp.bfloat16}])
+def test_the_result_has_the_dense_layers_type_and_shape(options):
+    layer = nnx.LinearGeneral((4, 16), (2, 32), axis=(0, 2), rngs=nnx.Rngs(0), **options)
+    x = jax.ShapeDtypeStruct((4, 3, 16), jnp.bfloat16)
+    ours = jax.eval_shape(lambda x: jquant.nn.quantize_model(layer, group_size=32)(x), x)
+    assert ours == jax.eval_shape(lambda x: layer(x), x)
+
+
+def test_orbax_restores_into_an_abstract_model(model, tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    graph, abstract = nnx.split(
+        nnx.eval_shape(
+            lambda: jquant.nn.quantize_model(Model(nnx.Rngs(1)), group_size=32, embedding_bits=4)
+        )
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", nnx.state(model))
+        checkpointer.wait_until_finished()
+        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "model", abstract))
+    np.testing.assert_array_equal(run(restored, IDS), run(model, IDS))
+
+
+def test_misuse_is_named(dense):
+    w, broken = random_weight(70, 64).pack(), nnx.clone(dense)
+    broken.attention.key.kernel[...] *= np.nan
+    with pytest.raises(ValueError, match=r"attention\.key cannot be quantized.*NaN"):
+        jquant.nn.quantize_model(broken, group_size=32)
+    with pytest.raises(ValueError, match="no dense layer"):
+        jquant.nn.quantize_model(dense, bits=None)
+    with pytest.raises(TypeError, match="Flax NNX or Equinox module; got dict"):
+        jquant.nn.quantize_model({"kernel": np.ones((4, 4))})
+    with pytest.raises(TypeError, match="must be a QuantizedArray"):
+        jquant.nn.flax.Linear(64, 70)
+    with pytest.raises(ValueError, match=r"pass w, not w\.T"):
+        jquant.nn.flax.Linear(w.T)
+    with pytest.raises(ValueError, match=r"bias must be \[70\]"):
+        jquant.nn.flax.Linear(w, np.ones(64))
