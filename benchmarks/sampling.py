@@ -3,17 +3,13 @@
     python -m benchmarks.sampling --out sampling.json [--logits smollm2.npy]
 
 `benchmarks.sampling_logits` saves a real model's logits; `benchmarks.sampling_plot` draws the JSON.
-Jobs compile side by side, each in a process of its own, and take turns on the GPU.
 """
 
 import argparse
-import concurrent.futures
 import contextlib
 import functools
 import importlib.util
 import json
-import multiprocessing
-import os
 import pathlib
 import runpy
 from collections.abc import Callable, Iterator
@@ -24,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jquant
-from benchmarks import timing
+from benchmarks import runner, timing
 from pallas_kernels.sampling import reference
 from pallas_kernels.sampling.settings import Settings
 
@@ -144,8 +140,9 @@ def make_logits(job: Job, rows: str) -> list[np.ndarray]:
     return [pool[(i * job.batch + np.arange(job.batch)) % len(pool)] for i in range(count)]
 
 
-def check(tokens: Any, logits: np.ndarray, f: Filter) -> None:
+def check(call: Callable[[int], Any], logits: np.ndarray, f: Filter) -> None:
     """Raises if a token of the first rows is outside the kept set, as float64 has it."""
+    tokens = call(0)
     tokens = tokens.cpu() if hasattr(tokens, "cpu") else jax.tree.leaves(tokens)[0]
     for token, row in zip(np.asarray(tokens)[:4], logits[:4].astype(np.float64), strict=True):
         kth = np.partition(row, -f.top_k)[-f.top_k] if f.top_k else -np.inf
@@ -155,21 +152,21 @@ def check(tokens: Any, logits: np.ndarray, f: Filter) -> None:
             raise AssertionError(f"Token {token} is outside the kept set of {f}.")
 
 
-def run(job: Job, baseline: pathlib.Path | None, turn: Any) -> list[dict[str, Any]]:
-    sampler, records = make_sampler(job, baseline), []
+def cases(job: Job, baseline: pathlib.Path | None) -> Iterator[runner.Case]:
+    sampler = make_sampler(job, baseline)
     for rows in job.rows:
         logits = make_logits(job, rows)
-        with turn:
-            copies = jax.device_put(logits)
-            for name in job.filters:
-                call = sampler(FILTERS[name], copies)
-                check(call(0), logits[0], FILTERS[name])
-                calls = 4 if job.sampler == "JAX sort" else max(CALLS, len(copies))
-                case = job._asdict() | {"rows": pathlib.Path(rows).stem, "filter": name}
-                del case["filters"]
-                time = round(timing.kernel_microseconds(call, calls), 2)
-                records.append(case | {"microseconds": time, "card": timing.card()})
-    return records
+        copies = jax.device_put(logits)
+        calls = 4 if job.sampler == "JAX sort" else max(CALLS, len(copies))
+        for name in job.filters:
+            call = sampler(FILTERS[name], copies)
+            labels = job._asdict() | {"rows": pathlib.Path(rows).stem, "filter": name}
+            del labels["filters"]
+            yield runner.Case(
+                labels | {"card": timing.card()},
+                functools.partial(check, call, logits[0], FILTERS[name]),
+                functools.partial(timing.kernel_microseconds, call, calls),
+            )
 
 
 def jobs(options: argparse.Namespace) -> Iterator[Job]:
@@ -198,11 +195,11 @@ def print_table(records: list[dict[str, Any]]) -> None:
     columns = ("filter", "rows", "vocab", "dtype", "sampler")
     for record in records:
         times = lines.setdefault(tuple(record[column] for column in columns), {})
-        times[record["batch"]] = record["microseconds"]
+        times[record["batch"]] = record["us"]
     print(f"Kernel time in µs on {records[0]['card']}")
     print(*columns, *(f"batch {batch}" for batch in BATCHES), sep=" | ")
     for case, times in sorted(lines.items()):
-        print(*case, *(f"{times[batch]:.1f}" for batch in BATCHES), sep=" | ")
+        print(*case, *(f"{times.get(batch, np.nan):.1f}" for batch in BATCHES), sep=" | ")
 
 
 def main() -> None:
@@ -218,15 +215,12 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The jobs share the card.
-    spawn = multiprocessing.get_context("spawn")
-    pool = concurrent.futures.ProcessPoolExecutor(min(os.cpu_count() or 1, 16), spawn)
-    with spawn.Manager() as manager, pool:
-        timed = functools.partial(run, baseline=options.baseline, turn=manager.Lock())
-        records = [record for results in pool.map(timed, jobs(options)) for record in results]
+    records = runner.run([functools.partial(cases, job, options.baseline) for job in jobs(options)])
     if options.out:
         options.out.write_text("[\n" + ",\n".join(map(json.dumps, records)) + "\n]\n")
-    print_table(records)
+    print_table([record for record in records if "us" in record])
+    if failures := [record for record in records if "failure" in record]:
+        raise SystemExit("\n".join(map(str, failures)))
 
 
 if __name__ == "__main__":

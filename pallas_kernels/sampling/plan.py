@@ -5,14 +5,16 @@ import dataclasses
 from pallas_kernels import target
 from pallas_kernels.sampling.noise import LANES, TILE
 
-_MAX_CLUSTER = 16  # Hopper's limit.
+# CUDA promises clusters of 8. Those of 16 fit a whole H100 SXM or H200, not a smaller Hopper card.
+_SURE_CLUSTER, _MAX_CLUSTER, _WHOLE_CARD = 8, 16, 132
+_MAX_RESIDENT_TILES = 32  # Each has a barrier, and Mosaic allows so many in an array.
 _MAX_CLUSTER_ROWS = 65535  # The cluster takes the grid's x axis, and the y axis ends here.
 _MAX_WARPGROUPS = 6  # With more, a thread would have too few registers.
 _HOPPER_SHARED_BYTES = 220 * 1024
 _COMMON_SHARED_BYTES = 96 * 1024  # What a block can have on every supported card.
 _COPY_ALIGNMENT = 128  # Mosaic's bulk copies move a multiple of so many bytes.
 
-# Tuned on an H100. With five float32 tiles each, five blocks fit a multiprocessor, so that some
+# With five float32 tiles each, five blocks fit an H100's multiprocessor, so that some
 # load while others search.
 _TILES_PER_BLOCK = 5
 
@@ -42,14 +44,16 @@ def choose(rows: int, vocab: int, itemsize: int) -> Plan:
 
     processors = target.multiprocessors()
     spread = _cdiv(tiles * rows, processors)  # Tiles per block if all processors had one block.
-    per_block = max(_cdiv(tiles, _MAX_CLUSTER), min(spread, _TILES_PER_BLOCK, tiles))
+    most_blocks = _MAX_CLUSTER if processors >= _WHOLE_CARD else _SURE_CLUSTER
+    per_block = max(_cdiv(tiles, most_blocks), min(spread, _TILES_PER_BLOCK, tiles))
     blocks = _cdiv(tiles, per_block)
     # While blocks are few, latency is all that counts: give each tile its own warpgroup.
     warpgroups = min(per_block, _TILES_PER_BLOCK) if rows * blocks <= processors else 1
     slots = warpgroups * _cdiv(per_block, warpgroups)
     fits = slots * (TILE * itemsize + LANES * 4) <= _HOPPER_SHARED_BYTES
     aligned = vocab * itemsize % _COPY_ALIGNMENT == 0
-    return Plan(blocks, warpgroups, fits and aligned, slots * LANES * 4 <= _HOPPER_SHARED_BYTES)
+    resident = fits and aligned and slots <= _MAX_RESIDENT_TILES
+    return Plan(blocks, warpgroups, resident, slots * LANES * 4 <= _HOPPER_SHARED_BYTES)
 
 
 def _single_block(rows: int, tiles: int) -> Plan:

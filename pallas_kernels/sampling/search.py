@@ -103,6 +103,7 @@ class _State(NamedTuple):
     candidate: Point  # Of the last race's winner. At or below `out`, there is none.
     token: jax.Array
     bar: jax.Array  # For the next race, unless `out` is measured.
+    census_due: jax.Array
     probes: jax.Array
     steps: jax.Array
 
@@ -154,12 +155,18 @@ class _Search:
         return Draw(s.token, s.out.level)
 
     def _step(self, s: _State) -> _State:
+        """Makes each kind of pass at most once, so that the kernel holds one copy of each."""
+        s = _when((s.census_due == 1) & (s.has_candidate | ~self._race_first(s)), self._census, s)
         s = _when(~s.has_candidate & ~self._too_wide_to_race(s), self._race, s)
         s = _when(s.undecided & ~self.uses_k, self._weigh_candidate, s)
         wanted = jnp.where(
             s.has_candidate, self._needs_verdict_or_cut(s), self._too_wide_to_race(s)
         )
-        return _when(wanted, self._probe, s)._replace(steps=s.steps + 1)
+        return _when(wanted & (s.census_due == 0), self._probe, s)._replace(steps=s.steps + 1)
+
+    def _race_first(self, s: _State) -> jax.Array:
+        """A low score suggests a peaked row. Its largest value often wins, and is always kept."""
+        return (s.steps == 0) & (self.survey.score < 0)
 
     def _needs_verdict_or_cut(self, s: _State) -> jax.Array:
         return s.cut_is_open if self.with_cut else s.undecided
@@ -168,29 +175,28 @@ class _Search:
         top_p = self.settings.top_p
         kept = jnp.maximum(top_p * self._top_k_mass(s)[0], f32(1))
         worthwhile = (top_p < _SMALL_TOP_P) & (s.probes < _EARLY_PROBES) & s.cut_is_open
-        return worthwhile & (s.out.mass > _TIGHT * kept)
+        return worthwhile & (s.out.mass > _TIGHT * kept) & ~self._race_first(s)
 
     def _start(self) -> _State:
         top, bottom, min_p = self.survey.top, jnp.int32(self.scale.bottom), self.settings.min_p
         hint = jnp.where(self.survey.score < 64, self.survey.score - 10 * _SCORE_ERROR, f32(0))
-        k_low, bar = lax.cond(self.uses_k, self._census, lambda: (bottom, hint))
         out = lax.cond(min_p > 0, lambda: min_p_cut(self.scale, top, min_p), lambda: bottom)
-        out = jnp.maximum(out, k_low)
         sure = jnp.where(self.uses_k | self.uses_p, top, out + 1)
         return _State(
-            k_low=Point(k_low),
+            k_low=Point(bottom),
             k_high=Point(top, i32(0), f32(0)),
             out=Point(out),
             sure=Point(sure, i32(0), f32(0)),
             candidate=Point(bottom),
             token=jnp.int32(NO_TOKEN),
-            bar=jnp.where(bar > -_BAR_MARGIN, bar, -_BAR_MARGIN),
+            bar=jnp.maximum(hint, -_BAR_MARGIN),
+            census_due=self.uses_k.astype(i32),
             probes=jnp.int32(0),
             steps=jnp.int32(0),
         )
 
-    def _census(self) -> tuple[jax.Array, jax.Array]:
-        """A level just under the k-th largest group maximum, and a bar for the race above it."""
+    def _census(self, s: _State) -> _State:
+        """Raises `k_low` to just under the k-th largest group maximum, which is cheap to find."""
 
         def refine(_: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             level, start, span = carry
@@ -208,7 +214,12 @@ class _Search:
         start = jnp.int32(self.scale.bottom), low, -low
         level = lax.fori_loop(0, _CENSUS_ROUNDS, refine, start)[0]
         log2_mass = jnp.log2(self.top_k.astype(f32)) + self.scale.log2_weight(value_of(level))
-        return level, log2_mass - _BAR_MARGIN
+        return s._replace(
+            k_low=Point(level),
+            out=Point(jnp.maximum(s.out.level, level)),
+            bar=jnp.maximum(log2_mass, f32(0)) - _BAR_MARGIN,
+            census_due=jnp.int32(0),
+        )
 
     def _race(self, s: _State) -> _State:
         def run(carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -229,7 +240,7 @@ class _Search:
         mass, total = self.row.weigh(self.scale, s.candidate.level)
         candidate = Point(s.candidate.level, i32(0), mass)
         s = s._replace(k_low=Point(s.k_low.level, i32(0), total), candidate=candidate)
-        return self._judge(s, candidate, candidate.level, total, total)
+        return self._check_top(self._judge(s, candidate, candidate.level, total, total), total)
 
     def _probe(self, s: _State) -> _State:
         (first, under, over), following = self.row.probe(self.scale, self._choose_levels(s))
@@ -242,9 +253,12 @@ class _Search:
         least, most = self._top_k_mass(s)
         for point, reach in [*reaches, (s.candidate, s.candidate.level)]:
             s = self._judge(s, point, reach, least, most)
-        top_fills_nucleus = self.uses_p & (self.settings.top_p * most < f32(0.999))
-        only_top = Point(self.survey.top - 1, i32(1), f32(1))
-        return s._replace(out=_select(top_fills_nucleus, only_top, s.out), probes=s.probes + 1)
+        return self._check_top(s, most)._replace(probes=s.probes + 1)
+
+    def _check_top(self, s: _State, most: jax.Array) -> _State:
+        """Rejects all but the largest values if their weight of 1 fills the nucleus."""
+        fills = self.uses_p & (self.settings.top_p * most < f32(0.999))
+        return s._replace(out=_select(fills, Point(self.survey.top - 1, i32(1), f32(1)), s.out))
 
     def _narrow_top_k(self, s: _State, point: Point, reach: jax.Array) -> _State:
         # A row may have fewer than k values in all; then k_low is where they start.

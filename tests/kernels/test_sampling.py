@@ -122,4 +122,5 @@ def test_every_plan_fits_its_card(target):
                 tiles = plan.warpgroups * plan.tiles_per_worker(vocab)
                 shared = tiles * (2048 * itemsize * plan.resident + 512 * plan.keep_maxima)
                 assert shared + 4 * AllReduce(plan).scratch_words + 2048 <= limit
+                assert tiles <= 32 or not plan.resident
                 assert plan.blocks <= (16 if target == "sm_90" and rows < 2**16 else 1)
