@@ -1,0 +1,184 @@
+"""Perplexity against size on SmolLM2-135M-Instruct: group 64, symmetric, float32.
+
+python -m benchmarks.quality --write-peer DIR    # needs llmcompressor 0.15
+python -m benchmarks.quality [--peer DIR] [--methods M ...] [--bits B ...] [--plot FILE]
+
+Both texts come with Python, so the figures need CPython 3.11.7. A model is calibrated on a text's
+first 6 × 512 tokens and scored on the last 8 × 512. New rows replace their likes in `--out`.
+"""
+
+import argparse
+import json
+import operator
+import pathlib
+import platform
+import pydoc_data.topics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import jquant
+from benchmarks.generate import device_name
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE, WINDOW = 64, 512
+TEXTS = ("pydoc", "argparse")
+METHODS = ("dense", "rtn", "gptq")
+RESULTS = pathlib.Path(__file__).parent / "results" / "quality.json"
+
+Row = dict[str, Any]
+Windows = dict[str, np.ndarray]
+
+
+def read_texts(model: jquant.LanguageModel) -> tuple[Windows, Windows]:
+    """The calibration and the evaluation windows of each text."""
+    topics = pydoc_data.topics.topics
+    texts = {
+        "pydoc": "\n".join(topics[key] for key in sorted(topics)),
+        "argparse": pathlib.Path(argparse.__file__).read_text(encoding="utf-8"),
+    }
+    tokens = {name: np.array(model.tokenizer.encode(text)) for name, text in texts.items()}
+    return (
+        {name: ids[: 6 * WINDOW].reshape(6, WINDOW) for name, ids in tokens.items()},
+        {name: ids[-8 * WINDOW :].reshape(8, WINDOW) for name, ids in tokens.items()},
+    )
+
+
+def write_peer(windows: np.ndarray, folder: pathlib.Path) -> None:
+    """Saves llmcompressor's 4-bit GPTQ model, made with its default settings."""
+    import datasets
+    import llmcompressor
+    import transformers
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    weights = {"num_bits": 4, "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    rows = {"input_ids": windows.tolist(), "attention_mask": np.ones_like(windows).tolist()}
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    llmcompressor.oneshot(
+        model=model,
+        dataset=datasets.Dataset.from_dict(rows),
+        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"]),
+        num_calibration_samples=len(windows),
+        max_seq_length=WINDOW,
+    )
+    model.save_pretrained(folder, save_compressed=True)
+
+
+def quantize(
+    dense: jquant.LanguageModel, method: str, bits: int, windows: np.ndarray
+) -> jquant.LanguageModel:
+    settings: dict[str, Any] = {"bits": bits, "group_size": GROUP_SIZE, "symmetric": True}
+    if method == "gptq":
+        return jquant.quantize_model(dense, windows, **settings)
+    stored = dense.to_checkpoint()
+    tensors = {
+        name: jquant.quantize(w.astype("float32"), **settings) if "_proj." in name else w
+        for name, w in stored.items()
+    }
+    checkpoint = jquant.Checkpoint(tensors, stored.config, stored.files)
+    return jquant.LanguageModel.from_pretrained(checkpoint, dtype="float32")
+
+
+def megabytes(dense: jquant.LanguageModel, bits: int) -> float:
+    """In the GPTQ format: codes, each group's scale and zero point, and the rest in 16 bits."""
+    per_weight = bits if bits == 16 else bits + (16 + bits) / GROUP_SIZE
+    tensors = dense.to_checkpoint().items()
+    return sum(w.size * (per_weight if "_proj." in name else 16) for name, w in tensors) / 8e6
+
+
+def plan(args: argparse.Namespace) -> Iterator[tuple[str, int, str | None]]:
+    """Each model's method, bits and calibration text."""
+    if "dense" in args.methods:
+        yield "dense", 16, None
+    for bits in args.bits:
+        if "rtn" in args.methods:
+            yield "rtn", bits, None
+        if "gptq" in args.methods:
+            yield from (("gptq", bits, text) for text in TEXTS[: 2 if bits == 4 else 1])
+    if args.peer:
+        yield from (("llmcompressor", 4, text) for text in TEXTS)
+
+
+def measure(args: argparse.Namespace, dense: jquant.LanguageModel) -> Iterator[Row]:
+    calibration, held_out = read_texts(dense)
+    for method, bits, text in plan(args):
+        row: Row = {"method": method, "bits": bits, "calibration": text}
+        row["megabytes"] = round(megabytes(dense, bits), 1)
+        wall, cpu = time.perf_counter(), time.process_time()
+        if method == "llmcompressor":
+            model = jquant.LanguageModel.from_pretrained(args.peer / text, dtype="float32")
+        elif method == "dense":
+            model = dense
+        else:
+            model = quantize(dense, method, bits, calibration[text or "pydoc"])
+        if method == "gptq":
+            row["wall_seconds"] = round(time.perf_counter() - wall)
+            row["cpu_seconds"] = round(time.process_time() - cpu)
+        row["perplexity"] = {
+            name: round(jquant.evaluate(model, held_out[name]).perplexity, 3)
+            for name in TEXTS[: 2 if bits in (4, 16) else 1]
+        }
+        yield row | {"device": device_name(), "jax": jax.__version__}
+
+
+def plot(rows: list[Row]) -> Any:
+    """Perplexity on pydoc against size, as a Matplotlib figure."""
+    from matplotlib import pyplot, ticker
+
+    figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
+    styles = {
+        "rtn": ("rounding", "s--", "tab:gray"),
+        "llmcompressor": ("llmcompressor 0.15, GPTQ", "^", "tab:orange"),
+        "gptq": ("jquant, GPTQ", "o-", "tab:blue"),
+        "dense": ("dense, 16 bits", "*", "black"),
+    }
+    for axis, least_bits in zip(axes, (2, 4), strict=True):
+        shown = [r for r in rows if r["bits"] >= least_bits and r["calibration"] in (None, "pydoc")]
+        for method, (label, style, color) in styles.items():
+            points = [
+                (r["megabytes"], r["perplexity"]["pydoc"]) for r in shown if r["method"] == method
+            ]
+            axis.plot(*np.reshape(sorted(points), (-1, 2)).T, style, color=color, label=label)
+        sizes = {row["megabytes"]: row["bits"] for row in shown}
+        axis.secondary_xaxis("top", xlabel="bits").set_xticks(list(sizes), list(sizes.values()))
+        axis.set(xlabel="checkpoint, MB", ylabel="perplexity")
+        axis.grid(alpha=0.3)
+    axes[0].set_yscale("log")
+    axes[1].yaxis.set_major_locator(ticker.MultipleLocator(0.5))
+    axes[1].legend()
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
+    parser.add_argument("--bits", nargs="+", type=int, default=[4, 3, 2, 8])
+    parser.add_argument("--write-peer", type=pathlib.Path, help="save llmcompressor's models, only")
+    parser.add_argument("--peer", type=pathlib.Path, help="score the models saved there too")
+    parser.add_argument("--out", type=pathlib.Path, default=RESULTS)
+    parser.add_argument("--plot", type=pathlib.Path, help="an image file to draw the results in")
+    args = parser.parse_args()
+    if platform.python_version() != "3.11.7":
+        parser.error(f"the texts are those of CPython 3.11.7; this is {platform.python_version()}")
+
+    dense = jquant.LanguageModel.from_pretrained(MODEL, dtype="float32")
+    if args.write_peer:
+        for name, windows in read_texts(dense)[0].items():
+            write_peer(windows, args.write_peer / name)
+        return
+    rows = json.loads(args.out.read_text()) if args.out.exists() else []
+    identify = operator.itemgetter("method", "bits", "calibration")
+    for row in measure(args, dense):
+        print(json.dumps(row), flush=True)
+        rows = [old for old in rows if identify(old) != identify(row)] + [row]
+        args.out.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    if args.plot:
+        plot(rows).savefig(args.plot, dpi=100)
+
+
+if __name__ == "__main__":
+    main()
