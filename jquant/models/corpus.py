@@ -84,16 +84,15 @@ def _decode(path: pathlib.Path, content: bytes) -> str:
         if content.startswith(magic):
             raise ValueError(f"{path} is a {kind} file. {advice}")
     encoding = next((name for bom, name in _BOMS if content.startswith(bom)), "utf-8-sig")
-    binary = ValueError(f"{path} is binary, or UTF-16 with no byte order mark. {advice}")
+    if encoding == "utf-8-sig" and content.count(b"\0") > max(1, len(content) // 1000):
+        raise ValueError(f"{path} is binary, or UTF-16 with no byte order mark. {advice}")
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
-        if b"\0" in content:
-            raise binary from None
+        if encoding != "utf-8-sig":
+            raise ValueError(f"{path} is damaged: {error}. {advice}") from None
         text = _decode_loosely(path, content, error)
-    if "\0" in text:
-        raise binary
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _decode_loosely(path: pathlib.Path, content: bytes, error: UnicodeDecodeError) -> str:
@@ -163,7 +162,7 @@ def _field_values(record: dict[str, Any], field: str | None, where: str) -> list
     for names in _FIELDS:
         if names[0] in lowered:
             return [lowered.get(name) for name in names]
-    if len(record) <= 1:
+    if len(record) <= 1 and all(isinstance(v, str) or _is_chat(v) for v in record.values()):
         return list(record.values())
     raise ValueError(
         f'{where}: there is no field "text" or "messages", only {list(record)}. '

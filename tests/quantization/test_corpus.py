@@ -31,6 +31,10 @@ def test_encodings_and_line_ends(read, encoding, newline):
     assert read("a.jsonl", LINES.replace("\n", newline).encode(encoding)) == RECORDS
 
 
+def test_a_stray_nul_is_dropped(read):
+    assert read("a.txt", TEXT + "\0") == [TEXT]
+
+
 def test_text_that_is_not_utf8_is_read_with_a_warning(read):
     with pytest.warns(UserWarning, match="line 1, is not UTF-8.*Windows-1252"):
         assert read("a.txt", TEXT.encode("cp1252")) == [TEXT]
@@ -88,8 +92,9 @@ def test_chats_go_through_the_template(read):
         ("a.jsonl", LINES + '{"text": "cut', "line 3 is not valid JSON"),
         ("a.jsonl", LINES + '{"title": "a", "body": "b"}', "line 3: .*'title', 'body'.*--field"),
         ("a.jsonl", '{"text": 7}', "line 1: expected text"),
+        ("a.jsonl", '{"id": 7}', 'line 1: there is no field "text"'),
         ("a.parquet", b"PAR1\x15\x04", "is a Parquet file"),
-        ("a.bin", b"\x93NUMPY\x01\x00", "is binary"),
+        ("a.bin", b"\x93NUMPY\x01\x00v\x00", "is binary"),
         ("a.gz", gzip.compress(b"text", mtime=0)[:-5], "damaged gzip"),
     ],
 )
