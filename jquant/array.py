@@ -44,9 +44,9 @@ class QuantizedArray:
     _packing: Packing = dataclasses.field(metadata={"static": True})
     _transposed: bool = dataclasses.field(default=False, metadata={"static": True})
     _split: Split | None = dataclasses.field(default=None, metadata={"static": True})
-    # Present where `shard` has rearranged the tiles, and shaped as the grid of pieces: a pytree
+    # Where `shard` has rearranged the tiles, a placeholder under a name such as "2x4": a pytree
     # checkpoint then does not fit a weight that is arranged otherwise.
-    _grid: jax.Array | None = None
+    _grid: dict[str, ArrayLike] | None = None
 
     __array_ufunc__ = None  # NumPy then leaves `array @ w.T` to __rmatmul__.
 
@@ -189,7 +189,7 @@ class QuantizedArray:
         self._require_matrix("to_codes")
         whole = sharding.joined(self)
         codes = Codes(*packing.from_tiles(whole._tiles_v1, whole._order, whole._packing))
-        if codes.g_idx is None or checks.is_traced(codes.g_idx):
+        if codes.g_idx is None or self.group_size is None or checks.is_traced(codes.g_idx):
             return codes
         consecutive = np.arange(len(codes.g_idx)) // self.group_size
         return codes._replace(g_idx=None) if np.array_equal(codes.g_idx, consecutive) else codes

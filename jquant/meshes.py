@@ -34,6 +34,11 @@ def count_devices(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
+def model_axis(mesh: Mesh | AbstractMesh) -> str:
+    """The axis that weights are split over by default: "model" if there is one, else the last."""
+    return "model" if "model" in mesh.axis_names else mesh.axis_names[-1]
+
+
 def find_mesh(*arrays: Any) -> AbstractMesh | None:
     """The mesh of the context or of `arrays`; None on one device, or wholly inside `shard_map`."""
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)

@@ -210,7 +210,7 @@ class _Share:
             *((a, self.dimensions if a.ndim == rank else self.stack) for a in leaves),
         ]
         return jax.shard_map(
-            lambda *shares: f(*shares[:first], tree.unflatten(shares[first:])),
+            lambda *shares: f(*shares[:first], jax.tree.unflatten(tree, shares[first:])),
             mesh=self.mesh,
             in_specs=tuple(meshes.spec_of(axes, free) for _, axes in arrays),
             out_specs=meshes.spec_of(result, free),

@@ -161,12 +161,13 @@ def _recut(w: Weight, grid: tuple[int, ...]) -> Weight:
     elif inputs != old.inputs:
         tiles = pieces.recut(_replicated(tiles), old.layout, 1, old.inputs, inputs)
     rearranged = outputs.have_gaps(n) or (order is None and inputs.have_gaps(k))
+    placeholder = np.zeros((*tiles.shape[:-3], n_pieces, k_pieces, 1), np.uint8)
     return dataclasses.replace(
         w,
         _tiles_v1=tiles,
         _order=order,
         _packing=dataclasses.replace(old, outputs=outputs, inputs=inputs),
-        _grid=np.zeros((*tiles.shape[:-3], *grid, 1), np.uint8) if rearranged else None,
+        _grid={f"{n_pieces}x{k_pieces}": placeholder} if rearranged else None,
     )
 
 

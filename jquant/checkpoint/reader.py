@@ -7,7 +7,7 @@ import hashlib
 import pathlib
 import types
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jquant.checkpoint import cache as repack_cache
 from jquant.checkpoint import discovery, limits, progress, tensor_file
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.discovery import CONFIG, SETTINGS_FILES, WeightFiles
+from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.source import Source, SourceLike, local_path, open_local
 from jquant.formats import registry
 from jquant.formats.base import CheckpointWarning, Format
@@ -25,22 +26,38 @@ from jquant.formats.module import Module, StoredTensor
 from jquant.formats.native import Native
 
 Weight = QuantizedArray | jax.Array
+Place = Callable[[str, Any], Any]  # Takes a tensor, with its name, to its devices.
 
 
-def load(source: SourceLike, *, revision: str | None = None, cache: bool = True) -> Checkpoint:
+def load(
+    source: SourceLike,
+    *,
+    revision: str | None = None,
+    cache: bool = True,
+    mesh: jax.sharding.Mesh | None = None,
+    shardings: Shardings | None = None,
+) -> Checkpoint:
     """Loads a dense or quantized safetensors checkpoint.
 
     Args:
         source: A Hub id, a folder or a ``.safetensors`` file.
         revision: A branch, tag or commit of a Hub repository.
         cache: Whether to keep the repacked weights, at `cache_path`, and use them next time.
+        mesh: Spreads each tensor as it is read. A matrix's outputs are split over the axis
+            ``"model"``, or else the last, if they divide; other tensors go whole to every device.
+        shardings: Overrides that. A mapping from names, or patterns such as ``"*.up_proj.weight"``,
+            to shardings; or a function of a name and a shape that gives one, or None. With `mesh`,
+            a PartitionSpec will do.
 
     Returns:
         The tensors by PyTorch name, with each quantized module under ``"<path>.weight"``.
     """
+    placement = Placement(mesh, shardings)
     while True:
         with contextlib.suppress(_Replaced):  # A save has just finished: read what it wrote.
-            return Reader(source, revision=revision).load(cache=cache)
+            checkpoint = Reader(source, revision=revision).load(cache, placement)
+            placement.check_names(checkpoint)
+            return checkpoint
 
 
 def cache_path(source: SourceLike, *, revision: str | None = None) -> pathlib.Path:
@@ -52,10 +69,7 @@ def cache_path(source: SourceLike, *, revision: str | None = None) -> pathlib.Pa
     return Reader(source, revision=revision).cache_path()
 
 
-def place(name: str, value: QuantizedArray | np.ndarray) -> Weight:
-    """Puts a loaded tensor on its device."""
-    placed: Weight = value if isinstance(value, QuantizedArray) else jax.device_put(value)
-    return placed
+_on_default_device = Placement()
 
 
 class _Replaced(OSError):
@@ -128,21 +142,29 @@ class Reader:
     def tensors(self) -> Iterator[tuple[str, Weight]]:
         """Reads the tensors one at a time, and keeps none of them. The cache is not used."""
         with self.open() as contents:
-            yield from _read_entries(contents, contents.entries)
+            yield from _read_entries(contents, contents.entries, _on_default_device)
             _warn(contents.format.doubts if contents.format else {})
 
-    def load(self, cache: bool = True) -> Checkpoint:
+    def load(self, cache: bool = True, place: Place = _on_default_device) -> Checkpoint:
         """Reads every tensor."""
+        repacked: dict[str, QuantizedArray] = {}
+
+        def keep_and_place(name: str, value: Any) -> Any:
+            placed = place(name, value)
+            if entry and isinstance(value, QuantizedArray):
+                # A copy on the host: to join the pieces again, all hosts would have to take part.
+                repacked[name] = value if placed is value else jax.tree.map(np.array, value)
+            return placed
+
         with contextlib.ExitStack() as stack:
             with self.source.steady():
                 contents, files = stack.enter_context(self.open()), self.files
             entry = contents.cache_path if cache and repack_cache.is_enabled() else None
             doubts = contents.format.doubts if contents.format else {}
-            cached = _read_cached(entry, contents, doubts) if entry else {}
+            cached = _read_cached(entry, contents, doubts, place) if entry else {}
             rest = {name: e for name, e in contents.entries.items() if name not in cached}
-            tensors = cached | dict(_read_entries(contents, rest))
+            tensors = cached | dict(_read_entries(contents, rest, keep_and_place))
         if entry and not cached and self._is_current(entry):
-            repacked = {name: w for name, w in tensors.items() if isinstance(w, QuantizedArray)}
             repack_cache.write(entry, repacked, doubts)
         _warn(doubts)
         return Checkpoint(tensors, self.config, files)
@@ -241,7 +263,7 @@ def _format_in_header(header: tensor_file.Header) -> Format | None:
 
 
 def _read_cached(
-    entry: pathlib.Path, contents: Contents, doubts: dict[str, str]
+    entry: pathlib.Path, contents: Contents, doubts: dict[str, str], place: Place
 ) -> dict[str, Weight]:
     """Every quantized weight, or none if the entry cannot be used."""
     sizes = {n: stored_bytes(e) for n, e in contents.entries.items() if isinstance(e, Module)}
@@ -257,7 +279,7 @@ def _read_cached(
 
 
 def _read_entries(
-    contents: Contents, entries: Mapping[str, Module | StoredTensor]
+    contents: Contents, entries: Mapping[str, Module | StoredTensor], place: Place
 ) -> Iterator[tuple[str, Weight]]:
     with progress.bar("Loading weights", sum(map(stored_bytes, entries.values()))) as bar:
         for name, entry in entries.items():

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.sharding import NamedSharding
 
+from jquant import meshes
 from jquant.models.config import Config
 
 
@@ -38,11 +39,17 @@ class KVCache:
         return f"KVCache(batch={self.batch}, max_length={self.max_length})"
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def empty_cache(config: Config, batch: int, max_length: int, dtype: DTypeLike) -> KVCache:
-    shape = (batch, config.kv_heads, max_length, config.head_dim)
-    layers = (LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in config.windows)
-    return KVCache(tuple(layers), jnp.zeros(batch, jnp.int32))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), keep_unused=True)
+def empty_cache(
+    like: jax.Array, config: Config, batch: int, max_length: int, sharding: NamedSharding | None
+) -> KVCache:
+    """A cache with the dtype and the devices of `like`."""
+    empty = jnp.zeros((batch, config.kv_heads, max_length, config.head_dim), like.dtype)
+    lengths = jnp.zeros(batch, jnp.int32)
+    if sharding is not None:
+        empty = meshes.place(empty, sharding)
+        lengths = meshes.place(lengths, sharding.update(spec=jax.P()))
+    return KVCache(tuple(LayerCache(empty, empty) for _ in config.windows), lengths)
 
 
 def grow_cache(cache: KVCache, max_length: int) -> KVCache:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jquant.models import parallel
 from jquant.models.attention import Positions, attend, locate
-from jquant.models.cache import KVCache, LayerCache
+from jquant.models.cache import KVCache, LayerCache, empty_cache
 from jquant.models.config import Config
 from jquant.models.layers import Linear, Matrix, embed, linear, rms_norm
 from pallas_kernels import Implementation
@@ -51,6 +52,11 @@ class Decoder:
     def dtype(self) -> jnp.dtype:
         """The type of the activations and the cache."""
         return self.norm.dtype
+
+    def empty_cache(self, batch: int, max_length: int) -> KVCache:
+        """A cache on the devices that the weights are on."""
+        sharding = parallel.cache_sharding(self.norm, self.config, batch)
+        return empty_cache(self.norm, self.config, batch, max_length, sharding)
 
     def without_blocks(self) -> "Decoder":
         """What the first and last stages need: fewer arguments make a cheaper call."""
@@ -93,6 +99,16 @@ def embed_tokens(
     decoder: Decoder, ids: jax.Array, real: jax.Array | None, lengths: jax.Array, max_length: int
 ) -> tuple[jax.Array, Positions, jax.Array]:
     """The first block's input, the tokens' positions, and the rows' lengths after them."""
+    stage = functools.partial(_embed_tokens, max_length=max_length)
+    x, positions, lengths = parallel.automatically(
+        stage, decoder, ids, real, lengths, like=(ids, ids, lengths)
+    )
+    return x, positions, parallel.replicate(lengths, decoder.norm)
+
+
+def _embed_tokens(
+    decoder: Decoder, ids: jax.Array, real: jax.Array | None, lengths: jax.Array, max_length: int
+) -> tuple[jax.Array, Positions, jax.Array]:
     real = jnp.ones(ids.shape, bool) if real is None else real
     x = embed(decoder.embedding, jnp.where(real, ids, 0), decoder.dtype, decoder.implementation)
     positions = locate(lengths, real, decoder.config.frequencies)
@@ -111,12 +127,19 @@ def _block(
     implementation: Implementation | None,
 ) -> tuple[jax.Array, LayerCache]:
     """One layer: attention and then a gated MLP, each added to x ``[batch, time, hidden]``."""
-    h = rms_norm(x, block.input_layernorm, config.norm_epsilon)
-    mixed, cache = attention_heads(block, h, cache, positions, config, window, implementation)
-    x = x + linear(mixed, block.o_proj, implementation)
 
-    h = rms_norm(x, block.post_attention_layernorm, config.norm_epsilon)
-    return x + linear(gated_units(block, h, implementation), block.down_proj, implementation), cache
+    def stage(
+        block: Block, x: jax.Array, cache: LayerCache, positions: Positions
+    ) -> tuple[jax.Array, LayerCache]:
+        h = rms_norm(x, block.input_layernorm, config.norm_epsilon)
+        mixed, cache = attention_heads(block, h, cache, positions, config, window, implementation)
+        x = x + linear(mixed, block.o_proj, implementation)
+
+        h = rms_norm(x, block.post_attention_layernorm, config.norm_epsilon)
+        units = gated_units(block, h, implementation)
+        return x + linear(units, block.down_proj, implementation), cache
+
+    return parallel.automatically(stage, block, x, cache, positions, like=(x, cache))
 
 
 def attention_heads(
@@ -157,4 +180,4 @@ def logits(decoder: Decoder, x: jax.Array) -> jax.Array:
     """``[..., vocab]`` from the last block's output ``[..., hidden]``."""
     head = decoder.embedding if decoder.head is None else decoder.head
     x = rms_norm(x, decoder.norm, decoder.config.norm_epsilon)
-    return linear(x, Linear(head), decoder.implementation)
+    return parallel.to_logits(x, head, lambda x, w: linear(x, Linear(w), decoder.implementation))

@@ -1,11 +1,12 @@
 """From a source to a decoder, refusing what can be refused before any weight is read."""
 
-import functools
 from collections.abc import Iterable, Iterator
 
 from jax.typing import DTypeLike
 
+from jquant.array import QuantizedArray
 from jquant.checkpoint.container import Checkpoint
+from jquant.checkpoint.placement import Placement, Tensor
 from jquant.checkpoint.reader import Reader
 from jquant.checkpoint.source import SourceLike
 from jquant.models.assets import Assets
@@ -14,7 +15,7 @@ from jquant.models.decoder import Decoder
 from jquant.models.inputs import default_dtype
 from jquant.models.layers import Matrix
 from jquant.models.recipe import Recipe
-from jquant.models.weights import build_decoder
+from jquant.models.weights import build_decoder, expected_shapes
 
 
 def load_model(
@@ -23,6 +24,7 @@ def load_model(
     dtype: DTypeLike | None,
     revision: str | None,
     cache: bool,
+    placement: Placement,
 ) -> tuple[Decoder, Assets]:
     """See `LanguageModel.from_pretrained`."""
     stored: Checkpoint | Reader
@@ -33,7 +35,7 @@ def load_model(
         stored, tensors = source, source.items()
     else:
         stored = Reader(source, revision=revision)
-        tensors = _read(stored, recipe, cache)
+        tensors = _read(stored, recipe, cache, placement)
     if not stored.config and isinstance(stored, Reader):
         raise FileNotFoundError(
             f"{stored.source.label} has no config.json, which a language model needs. "
@@ -42,14 +44,26 @@ def load_model(
     config = parse_config(stored.config)
     dtype = default_dtype(config) if dtype is None else dtype
     assets = Assets(stored.config, stored.files)
-    return build_decoder(config, tensors, dtype, functools.partial(recipe.apply, config)), assets
+    placement.check_names(expected_shapes(config))
+
+    def convert(name: str, tensor: Matrix) -> Matrix:
+        return placement(name, recipe.apply(config, name, tensor))
+
+    return build_decoder(config, tensors, dtype, convert), assets
 
 
-def _read(reader: Reader, recipe: Recipe, cache: bool) -> Iterator[tuple[str, Matrix]]:
+def _read(
+    reader: Reader, recipe: Recipe, cache: bool, placement: Placement
+) -> Iterator[tuple[str, Matrix]]:
     """A dense checkpoint comes a tensor at a time, so that it is never held whole."""
+
+    def place_if_final(name: str, tensor: Tensor) -> Tensor:
+        """The recipe may yet round a dense tensor, which waits on the host."""
+        return placement(name, tensor) if isinstance(tensor, QuantizedArray) else tensor
+
     if reader.format is None:
         yield from reader.tensors()
     elif recipe.bits is not None:
         recipe.refuse("bits", f"its format is {reader.format.name}")
     else:
-        yield from reader.load(cache=cache).items()
+        yield from reader.load(cache, place_if_final).items()

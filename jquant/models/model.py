@@ -11,10 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant.checkpoint.container import Checkpoint
+from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.writer import check_destination, save
-from jquant.models import inputs, weights
+from jquant.models import inputs, parallel, weights
 from jquant.models.assets import Assets
-from jquant.models.cache import KVCache, empty_cache
+from jquant.models.cache import KVCache
 from jquant.models.config import Config
 from jquant.models.decoder import Decoder, hidden_states, logits
 from jquant.models.generation import Token, stream_tokens
@@ -49,6 +50,8 @@ class LanguageModel:
         implementation: Implementation | None = None,
         revision: str | None = None,
         cache: bool = True,
+        mesh: jax.sharding.Mesh | None = None,
+        shardings: Shardings | None = None,
     ) -> Self:
         """Loads a model, one tensor at a time, and checks that it is complete.
 
@@ -63,11 +66,15 @@ class LanguageModel:
             implementation: Passed to every `jquant.matmul`, `jquant.take` and `jquant.sample`.
             revision: A branch, tag or commit on the Hub.
             cache: Whether to use the cache of repacked weights, as `jquant.load` does.
+            mesh: Makes the model tensor-parallel over the axis ``"model"``, or else the last.
+                The other axes split the batch.
+            shardings: Overrides where single tensors go, as for `jquant.load`.
         """
         recipe = Recipe(bits, embedding_bits, group_size)
         dtype = None if dtype is None else inputs.check_dtype(dtype)
         inputs.check_implementation(implementation)
-        decoder, assets = load_model(source, recipe, dtype, revision, cache)
+        placement = Placement(mesh, shardings, parallel.preferred_sides)
+        decoder, assets = load_model(source, recipe, dtype, revision, cache, placement)
         return cls(decoder, assets).with_implementation(implementation)
 
     @property
@@ -111,7 +118,7 @@ class LanguageModel:
     def init_cache(self, batch: int, max_length: int) -> KVCache:
         """An empty cache for `batch` rows of up to `max_length` tokens each."""
         sizes = inputs.check_size("batch", batch), inputs.check_size("max_length", max_length)
-        return empty_cache(self.config, *sizes, self.dtype)
+        return self.decoder.empty_cache(*sizes)
 
     def decode(
         self, input_ids: ArrayLike, cache: KVCache, *, attention_mask: ArrayLike | None = None

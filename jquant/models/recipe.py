@@ -1,9 +1,10 @@
 """Which of a model's weights to round as it loads, and how."""
 
 import dataclasses
+import functools
 from typing import Literal, NoReturn
 
-from jquant import checks
+from jquant import checks, sharding
 from jquant.array import QuantizedArray
 from jquant.models.config import Config
 from jquant.models.layers import Matrix
@@ -56,7 +57,8 @@ class Recipe:
             return tensor
         group_size = auto_group_size(config) if self.group_size == "auto" else self.group_size
         try:
-            return quantize(tensor, bits=bits, group_size=group_size)
+            rounded = functools.partial(quantize, bits=bits, group_size=group_size)
+            return sharding.quantize_in_place_of(tensor, rounded)
         except ValueError as error:
             raise ValueError(f"{name} cannot be quantized: {error}") from error
 

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant.models.cache import KVCache, empty_cache, grow_cache
+from jquant.models import parallel
+from jquant.models.cache import KVCache, grow_cache
 from jquant.models.decoder import Decoder, hidden_states, logits
 from jquant.models.requests import Request
 from jquant.sampling import sample
@@ -66,7 +67,7 @@ def prefill(
     decoder: Decoder, ids: jax.Array, real: jax.Array, sampler: Sampler, with_logprobs: bool
 ) -> tuple[Draw, KVCache]:
     """Reads left-padded prompts into a cache of just their size, and draws the first tokens."""
-    cache = empty_cache(decoder.config, *ids.shape, decoder.dtype)
+    cache = decoder.empty_cache(*ids.shape)
     x, cache = hidden_states(decoder, ids, real, cache, donate=True)
     first = jnp.asarray(np.int32(0))
     return _draw(decoder.without_blocks(), _last(x), sampler, first, with_logprobs), cache
@@ -93,10 +94,11 @@ def _draw(
     decoder: Decoder, x: jax.Array, sampler: Sampler, count: jax.Array, with_logprobs: bool
 ) -> Draw:
     settings = {**sampler._asdict(), "step": count, "implementation": decoder.implementation}
-    if not with_logprobs:
-        return Draw(sample(logits(decoder, x[:, 0]), **settings)[:, None], None, count + 1)
-    tokens, logprobs = sample(logits(decoder, x[:, 0]), return_logprobs=True, **settings)
-    return Draw(tokens[:, None], logprobs, count + 1)
+    if with_logprobs:
+        tokens, logprobs = sample(logits(decoder, x[:, 0]), return_logprobs=True, **settings)
+    else:
+        tokens, logprobs = sample(logits(decoder, x[:, 0]), **settings), None
+    return parallel.replicate(Draw(tokens[:, None], logprobs, count + 1), decoder.norm)
 
 
 def _pad_prompts(prompts: Sequence[list[int]]) -> tuple[jax.Array, jax.Array]:

@@ -1,0 +1,104 @@
+"""Which devices each tensor of a checkpoint goes to."""
+
+import fnmatch
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jquant import meshes, sharding
+from jquant.array import QuantizedArray
+
+Choice: TypeAlias = Sharding | PartitionSpec | None
+Shardings: TypeAlias = Mapping[str, Choice] | Callable[[str, tuple[int, ...]], Choice]
+Tensor: TypeAlias = QuantizedArray | jax.Array | np.ndarray
+
+OUTPUTS, INPUTS = 0, 1
+
+
+class Placement:
+    """Puts tensors on their devices. `jquant.load` documents `mesh` and `shardings`.
+
+    `preferred` gives the axes of a matrix that a mesh should split, best first, from its name.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh | None = None,
+        shardings: Shardings | None = None,
+        preferred: Callable[[str], Sequence[int]] = lambda _: (OUTPUTS,),
+    ) -> None:
+        if not isinstance(mesh, Mesh | None):
+            raise TypeError(f"mesh must come from jax.make_mesh; got {type(mesh).__name__}.")
+        if not (shardings is None or isinstance(shardings, Mapping) or callable(shardings)):
+            raise TypeError(
+                "shardings must map names or patterns, such as '*.up_proj.weight', to shardings, "
+                f"or be a function of a name and a shape; got {type(shardings).__name__}."
+            )
+        self._mesh, self._shardings, self._preferred = mesh, shardings, preferred
+        given = shardings.values() if isinstance(shardings, Mapping) else ()
+        named = next((choice for choice in given if isinstance(choice, NamedSharding)), None)
+        self._elsewhere = named and NamedSharding(named.mesh, PartitionSpec())
+
+    def check_names(self, names: Collection[str]) -> None:
+        """Refuses a pattern that fits none of `names`."""
+        for pattern in self._shardings if isinstance(self._shardings, Mapping) else ():
+            if not any(_fits(name, pattern) for name in names):
+                raise ValueError(
+                    f"shardings has {pattern!r}, which fits no tensor. Their names look like "
+                    f"{max(names, default='')!r}; '*' stands for any text."
+                )
+
+    def __call__(self, name: str, tensor: Tensor) -> QuantizedArray | jax.Array:
+        target = self._target(name, tensor)
+        try:
+            return _put(tensor, target)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+
+    def _target(self, name: str, tensor: Tensor) -> Sharding | None:
+        if isinstance(self._shardings, Mapping):
+            fitting = (c for pattern, c in self._shardings.items() if _fits(name, pattern))
+            choice = self._shardings.get(name, next(fitting, None))
+        else:
+            choice = None if self._shardings is None else self._shardings(name, tensor.shape)
+        if choice is None:
+            return self._elsewhere if self._mesh is None else self._split(self._mesh, name, tensor)
+        if isinstance(choice, PartitionSpec) and self._mesh is not None:
+            return NamedSharding(self._mesh, choice)
+        if not isinstance(choice, Sharding):
+            raise TypeError(
+                f"The sharding of {name} must be a jax.sharding.Sharding, or a PartitionSpec "
+                f"together with mesh=; got {choice!r}."
+            )
+        return choice
+
+    def _split(self, mesh: Mesh, name: str, tensor: Tensor) -> NamedSharding:
+        axis = meshes.model_axis(mesh)
+        for side in self._preferred(name) if tensor.ndim == 2 else ():
+            if _can_split(tensor, side, mesh.shape[axis]):
+                spec = (axis, None) if side == OUTPUTS else (None, axis)
+                return NamedSharding(mesh, PartitionSpec(*spec))
+        return NamedSharding(mesh, PartitionSpec())
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _can_split(matrix: Tensor, side: int, count: int) -> bool:
+    if not isinstance(matrix, QuantizedArray):
+        return matrix.shape[side] % count == 0
+    by_outputs = (side == OUTPUTS) != matrix._transposed
+    return sharding.obstacle(matrix, (count, 1) if by_outputs else (1, count)) is None
+
+
+def _put(tensor: Tensor, target: Sharding | None) -> Any:
+    quantized = isinstance(tensor, QuantizedArray)
+    if not isinstance(target, NamedSharding):
+        return tensor if quantized and target is None else jax.device_put(tensor, target)
+    return (
+        tensor.shard(target) if isinstance(tensor, QuantizedArray) else meshes.place(tensor, target)
+    )
