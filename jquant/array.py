@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jquant import checks, packing, rules, sharding, stored
+from jquant import checks, meshes, packing, rules, sharding, stored
 from jquant.packing import Packing
 from jquant.sharding import Split
 from pallas_kernels.gemm.layout import VERSION
@@ -125,9 +125,8 @@ class QuantizedArray:
             checks.check_shape("g_idx", g_idx, (k,), "one group for each input")
             checks.check_integers("g_idx", g_idx, per_group[1] - 1)
         plan, order = packing.plan((n, k), bits, group_size, scales.dtype.name, g_idx)
-        tiles = packing.to_tiles(
-            source, scales, zeros.astype(np.uint16), order, plan, k, from_words
-        )
+        parts = map(meshes.replicated, (source, scales, zeros.astype(np.uint16)))
+        tiles = packing.to_tiles(*parts, order, plan, k, from_words)
         return cls(tiles, None if order is None else jnp.asarray(order), plan)
 
     @property

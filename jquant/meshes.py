@@ -46,6 +46,15 @@ def find_mesh(*arrays: Any) -> AbstractMesh | None:
     return None if mesh is None or mesh.are_all_axes_manual else mesh
 
 
+def without_stale_mesh(array: Any) -> Any:
+    """`jax.device_put` to one device leaves the old mesh in an array's type: this drops it."""
+    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+        return array
+    if isinstance(array.sharding, NamedSharding) or jax.typeof(array).sharding.mesh.empty:
+        return array
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
+
+
 def retype(array: jax.Array, mesh: Mesh | AbstractMesh, dimensions: Iterable[Axes]) -> jax.Array:
     """Reshards `array` over the mesh's explicit axes, and leaves the others to the compiler."""
     if not mesh.explicit_axes:
@@ -66,6 +75,31 @@ def place(array: Any, sharding: NamedSharding) -> Any:
         return jax.device_put(array, sharding)
     # Each host takes its own share: device_put would send the whole array round, to compare it.
     return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+
+
+def replicated(array: Any) -> Any:
+    """`array`, whole on each device of its mesh if it has one."""
+    if isinstance(array, jax.core.Tracer):
+        return retype(array, jax.typeof(array).sharding.mesh, [])  # type: ignore[arg-type]
+    placed = getattr(array, "sharding", None)
+    if not isinstance(placed, NamedSharding):
+        return array
+    return place(array, placed.update(spec=PartitionSpec()))
+
+
+def open_axes(mesh: AbstractMesh) -> Axes:
+    """The axes that a `shard_map` can take here: `vmap` hides the explicit axis that it maps."""
+
+    def is_hidden(axis: str) -> bool:
+        try:
+            jax.eval_shape(
+                jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names={axis})
+            )
+        except ValueError:
+            return True
+        return False
+
+    return (*mesh.auto_axes, *(axis for axis in mesh.explicit_axes if not is_hidden(axis)))
 
 
 def call_unvarying(f: Any, *arrays: jax.Array) -> jax.Array:

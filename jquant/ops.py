@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jquant import checks, rules, sharding
+from jquant import checks, meshes, rules, sharding
 from jquant.array import QuantizedArray
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gather.ids import as_ids
@@ -33,7 +33,7 @@ def matmul(
     _check_weight("matmul", w)
     if isinstance(x, QuantizedArray):
         raise TypeError("x must be dense: only w may be quantized. Pass x.dequantize().")
-    x = jnp.asarray(x)
+    x = meshes.without_stale_mesh(jnp.asarray(x))
     if not w._transposed:
         raise ValueError(
             f"w is {list(w.shape)}, which is [out, in] as in PyTorch, and is multiplied along its "
@@ -72,7 +72,9 @@ def take(
     if w._transposed:
         raise ValueError("take reads rows of a weight [out, in]: pass w, not w.T.")
     dtype = checks.check_float_dtype(w.dtype if dtype is None else dtype)
-    return rules.take(as_ids(ids), sharding.as_placed(w), dtype, implementation)
+    return rules.take(
+        meshes.without_stale_mesh(as_ids(ids)), sharding.as_placed(w), dtype, implementation
+    )
 
 
 def _check_weight(operation: str, w: Any) -> None:

@@ -66,12 +66,15 @@ def _tangent(
     share = _Share.of(w, dx)
 
     def on_each_device(dx: jax.Array, matrix: jax.Array, w: "QuantizedArray") -> jax.Array:
+        dx = lax.pcast(dx, share.outputs, to="varying")
         return _sum(local.dense_product(dx, matrix, w), share.inputs)
 
     # No kernel runs here, so the compiler keeps the other axes: a vmap's rows may lie along them.
     rows, split = share.typed_rows(dx)[:-1], [share.outputs, share.inputs]
-    arrays = (dx, [*rows, share.inputs]), (matrix, split)
-    return share.run(on_each_device, arrays, [*rows, share.outputs], sum([*rows, *split], ()))
+    # Sending dx out transposes to a sum across devices, which is to be in float32.
+    arrays = (local.widened(dx) if any(split) else dx, [*rows, share.inputs]), (matrix, split)
+    dy = share.run(on_each_device, arrays, [*rows, share.outputs], sum([*rows, *split], ()))
+    return dy.astype(dx.dtype)
 
 
 def _batchable(f: Operation) -> Operation:
@@ -199,10 +202,10 @@ class _Share:
         """
         if self.mesh is None:
             return f(*(array for array, _ in arrays), self.w)
-        if only == ():
+        free = set(meshes.open_axes(self.mesh) if only is None else only)
+        if not free:
             with jax.sharding.use_abstract_mesh(self.mesh):
                 return f(*(array for array, _ in arrays), self.w)
-        free = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
         leaves, tree = jax.tree.flatten(dataclasses.replace(self.w, _grid=None))
         first, rank = len(arrays), self.w.ndim + 1
         arrays = [
@@ -214,6 +217,5 @@ class _Share:
             mesh=self.mesh,
             in_specs=tuple(meshes.spec_of(axes, free) for _, axes in arrays),
             out_specs=meshes.spec_of(result, free),
-            # No names stands for all. Under vmap, JAX refuses the name of the mapped axis.
-            axis_names=set(only or (free if self.mesh.manual_axes else ())),
+            axis_names=free,
         )(*(meshes.retype(array, self.mesh, axes) for array, axes in arrays))

@@ -56,7 +56,8 @@ def as_placed(w: Weight) -> Weight:
     tiles = w._tiles_v1
     placed = None if checks.is_traced(tiles) else getattr(tiles, "sharding", None)
     if not isinstance(placed, NamedSharding):
-        return w
+        is_sound = meshes.without_stale_mesh(tiles) is tiles
+        return w if is_sound else jax.tree.map(meshes.without_stale_mesh, w)
     outputs, inputs = meshes.axes_by_dimension(placed.spec, w.ndim)[-2:]
     return dataclasses.replace(w, _split=split_of(w)._replace(outputs=outputs, inputs=inputs))
 
@@ -98,7 +99,7 @@ def obstacle(w: "QuantizedArray", grid: tuple[int, int]) -> str | None:
 def quantize_in_place_of(dense: jax.Array, quantize: Callable[[jax.Array], Weight]) -> Weight:
     """``quantize(dense)``, spread over a mesh as `dense` is, if it is."""
     placed = None if checks.is_traced(dense) else getattr(dense, "sharding", None)
-    w = quantize(_replicated(dense))
+    w = quantize(meshes.replicated(dense))
     return w.shard(placed) if isinstance(placed, NamedSharding) else w
 
 
@@ -111,7 +112,7 @@ def joined(w: Weight) -> Weight:
         )
     if w._split is not None:
         w = dataclasses.replace(_recut(w, ()), _split=None)
-    return jax.tree.map(_replicated, w)
+    return jax.tree.map(meshes.replicated, w)
 
 
 def holds_some_inputs(w: "QuantizedArray") -> bool:
@@ -151,15 +152,15 @@ def _recut(w: Weight, grid: tuple[int, ...]) -> Weight:
     (n, k), (n_pieces, k_pieces) = old.shape(tiles), grid or (1, 1)
     outputs, inputs = Pieces.of(n // n_pieces, TILE_N), Pieces.of(k // k_pieces, TILE_K)
     if outputs != old.outputs:
-        tiles = pieces.recut(_replicated(tiles), old.layout, 0, old.outputs, outputs)
+        tiles = pieces.recut(meshes.replicated(tiles), old.layout, 0, old.outputs, outputs)
     if order is not None:
         each = -(-split.k_tiles // k_pieces)
         inputs = Pieces(k // k_pieces, each * TILE_K, TILE_K)
         tiles, order = pieces.recut_ordered(
-            _replicated(tiles), _replicated(order), k, each * k_pieces, grid
+            meshes.replicated(tiles), meshes.replicated(order), k, each * k_pieces, grid
         )
     elif inputs != old.inputs:
-        tiles = pieces.recut(_replicated(tiles), old.layout, 1, old.inputs, inputs)
+        tiles = pieces.recut(meshes.replicated(tiles), old.layout, 1, old.inputs, inputs)
     rearranged = outputs.have_gaps(n) or (order is None and inputs.have_gaps(k))
     placeholder = np.zeros((*tiles.shape[:-3], n_pieces, k_pieces, 1), np.uint8)
     return dataclasses.replace(
@@ -169,11 +170,3 @@ def _recut(w: Weight, grid: tuple[int, ...]) -> Weight:
         _packing=dataclasses.replace(old, outputs=outputs, inputs=inputs),
         _grid={f"{n_pieces}x{k_pieces}": placeholder} if rearranged else None,
     )
-
-
-def _replicated(array: Any) -> Any:
-    if checks.is_traced(array):
-        return meshes.retype(array, jax.typeof(array).sharding.mesh, [])
-    placed = getattr(array, "sharding", None)
-    is_spread = isinstance(placed, NamedSharding)
-    return meshes.place(array, placed.update(spec=PartitionSpec())) if is_spread else array  # type: ignore[union-attr]

@@ -102,7 +102,7 @@ def convert(model: nnx.Module, rounder: Rounder) -> nnx.Module:
             return _convert_linear(path, node, rounder)
         return node
 
-    return nnx.recursive_map(replace, model)
+    return nnx.recursive_map(replace, nnx.clone(model))  # It would share the model's variables.
 
 
 def _convert_linear(path: str, layer: Any, rounder: Rounder) -> nnx.Module:

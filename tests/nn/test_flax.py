@@ -65,9 +65,13 @@ def test_layers_are_chosen_by_path(dense):
     assert quantized_paths(model) == {"layers.layers.0", "adapted.base_module"}
 
 
-def test_training_changes_the_parameters_and_not_the_codes(model):
+def test_training_changes_the_parameters_and_not_the_codes(dense, model):
     optimizer = nnx.Optimizer(model, optax.adamw(1e-2, weight_decay=0.1), wrt=nnx.Param)
-    before = jax.tree.map(np.array, nnx.state(model, jquant.nn.flax.Quantized))
+
+    def fixed():
+        return nnx.state(model, jquant.nn.flax.Quantized), nnx.state(dense)
+
+    before = jax.tree.map(np.array, fixed())
 
     @nnx.jit
     def step(model, optimizer):
@@ -77,7 +81,7 @@ def test_training_changes_the_parameters_and_not_the_codes(model):
 
     losses = [step(model, optimizer) for _ in range(5)]
     assert losses[-1] < 0.9 * losses[0]
-    jax.tree.map(np.testing.assert_array_equal, nnx.state(model, jquant.nn.flax.Quantized), before)
+    jax.tree.map(np.testing.assert_array_equal, fixed(), before)
 
 
 def test_stacked_layers_are_scanned():

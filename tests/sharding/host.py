@@ -15,6 +15,7 @@ IDS = tiny.token_ids(2, 5)
 
 def main(port, rank, folder):
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)  # It compiles sooner.
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"

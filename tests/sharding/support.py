@@ -17,8 +17,9 @@ both_meshes = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "ex
 
 
 def make_mesh(kind=AUTO, shape=(2, 4)):
-    kinds = kind if isinstance(kind, tuple) else (kind, kind)
-    return jax.make_mesh(shape, ("data", "model"), kinds, devices=jax.devices()[: math.prod(shape)])
+    kinds = kind if isinstance(kind, tuple) else (kind,) * len(shape)
+    names = ("data", "model", "spare")[: len(shape)]
+    return jax.make_mesh(shape, names, kinds, devices=jax.devices()[: math.prod(shape)])
 
 
 def traffic(compiled):

@@ -80,12 +80,12 @@ def test_a_decode_step_sums_twice_in_each_block():
     assert traffic(step.compile()) == [("f32", (2, 1, 64))] * (1 + 2 * 2)  # One is the lookup's.
 
 
-def test_generation_and_saving_agree_with_one_device(whole, tmp_path):
+def test_generation_and_saving(whole, tmp_path):
     whole.save_pretrained(tmp_path / "whole")
     model = jquant.LanguageModel.from_pretrained(tmp_path / "whole", mesh=make_mesh(EXPLICIT))
-    options = {"max_new_tokens": 4, "temperature": 1.0, "seed": 3}
-    prompts = [[1, 2, 3], [4]]
-    assert model.generate(prompts, **options) == whole.generate(prompts, **options)
+    prompts, weights = [[1, 2, 3], [4]], tiny.dense_weights(whole)
+    for prompt, new in zip(prompts, model.generate(prompts, max_new_tokens=3), strict=True):
+        assert new == reference.logits(CONFIG, weights, prompt + new)[-4:-1].argmax(-1).tolist()
     model.save_pretrained(tmp_path / "again")
     saved = [(tmp_path / name / "model.safetensors") for name in ("whole", "again")]
     jax.tree.map(np.testing.assert_array_equal, *map(jquant.load, saved))

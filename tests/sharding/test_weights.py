@@ -95,7 +95,7 @@ def test_sharding_loses_nothing(name, spec):
 @cases(("part tiles", BOTH), ("act-order", BOTH))
 def test_a_sharded_weight_still_works_on_one_device(name, spec):
     w, exact = sharded(name, make_mesh(), spec)
-    w, x = jax.device_put(jax.device_get(w), jax.devices()[3]), random_activations(ROWS, 384)
+    w, x = jax.device_put(w, jax.devices()[3]), random_activations(ROWS, 384)
     assert relative_error(x @ w.T, x @ exact.T) < TOLERANCE["float32"]
     np.testing.assert_array_equal(jquant.take(w, IDS, dtype="float32"), rows_of(exact))
     np.testing.assert_array_equal(w.to_codes().codes, WEIGHTS[name].codes)
@@ -117,6 +117,14 @@ def test_data_and_tensor_parallel_layers_need_one_sum(kind):
     assert traffic(compiled) == [("f32", (3, ROWS, 128))]
     assert (y.dtype, y.sharding.spec[0]) == (jnp.bfloat16, "data")
     assert relative_error(y, x.astype("f8") @ up.exact().T @ down.exact().T) < TOLERANCE["bfloat16"]
+
+
+def test_a_bfloat16_gradient_is_summed_in_float32():
+    w, exact = sharded("act-order", make_mesh(shape=(2, 2, 2)), BOTH)
+    x, dy = (random_activations(ROWS, size, dtype="bfloat16") for size in (384, 200))
+    compiled = jax.jit(lambda x, w: jax.vjp(lambda x: x @ w.T, x)[1](dy)[0]).lower(x, w).compile()
+    assert {dtype for dtype, _ in traffic(compiled)} == {"f32"}
+    assert relative_error(compiled(x, w), dy.astype("f8") @ exact) < TOLERANCE["bfloat16"]
 
 
 @both_meshes

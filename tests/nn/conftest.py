@@ -1,0 +1,1 @@
+from tests.support.compiling import quick_compiles  # noqa: F401
