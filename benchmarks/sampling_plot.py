@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.sampling import BATCHES, TOP_K, TOP_P, VOCAB
 
-COLOURS = {"jquant": "#1f77b4", "FlashInfer": "#ff7f0e", "JAX sort": "#999999"}
+COLOURS = {"jquant": "#1f77b4", "FlashInfer": "#ff7f0e"}
 
 
 def fastest(records: list[dict[str, Any]], library: str, filters: str, batch: int) -> float:
@@ -41,9 +41,9 @@ def main() -> None:
     for panel, filters in zip(panels, (TOP_P, TOP_K), strict=True):
         for i, (library, colour) in enumerate(COLOURS.items()):
             times = [fastest(records, library, filters, batch) for batch in BATCHES]
-            bars = panel.bar(places + 0.28 * (i - 1), times, 0.28, label=library, color=colour)
-            panel.bar_label(bars, fmt="%.4g", fontsize=8)
-        panel.set(title=filters, yscale="log", ylim=(1, 4000))
+            bars = panel.bar(places + 0.4 * (i - 0.5), times, 0.4, label=library, color=colour)
+            panel.bar_label(bars, fmt="%.1f", fontsize=8)
+        panel.set(title=filters)
         panel.set_xticks(places, [f"batch {batch}" for batch in BATCHES])
     panels[0].set_ylabel("kernel time, µs")
     panels[0].legend(loc="upper left")
