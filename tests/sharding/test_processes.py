@@ -57,5 +57,6 @@ def test_two_hosts_load_their_shares_and_agree(tmp_path):
 
 
 @pytest.mark.skipif(HAVE_DEVICES, reason="this process has the devices, and runs those tests")
-def test_everything_that_needs_eight_devices():
-    finish(start("pytest", "-q", HERE / "test_weights.py", HERE / "test_models.py"))
+@pytest.mark.parametrize("marks", ["not kernel", pytest.param("kernel", marks=pytest.mark.kernel)])
+def test_everything_that_needs_eight_devices(marks):
+    finish(start("pytest", "-q", "-m", marks, HERE / "test_weights.py", HERE / "test_models.py"))
