@@ -24,9 +24,9 @@ import jquant
 from benchmarks.generate import device_name
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUP_SIZE, WINDOW = 64, 512
+GROUP_SIZE, WINDOW, SHORT_WINDOW = 64, 512, 64
 TEXTS = ("pydoc", "argparse")
-METHODS = ("dense", "rtn", "gptq")
+METHODS = ("dense", "rtn", "gptq", "gptq-short")
 RESULTS = pathlib.Path(__file__).parent / "results" / "quality.json"
 
 Row = dict[str, Any]
@@ -74,6 +74,8 @@ def quantize(
     settings: dict[str, Any] = {"bits": bits, "group_size": GROUP_SIZE, "symmetric": True}
     if method == "gptq":
         return jquant.quantize_model(dense, windows, **settings)
+    if method == "gptq-short":
+        return jquant.quantize_model(dense, windows, window=SHORT_WINDOW, **settings)
     stored = dense.to_checkpoint()
     tensors = {
         name: jquant.quantize(w.astype("float32"), **settings) if "_proj." in name else w
@@ -99,6 +101,8 @@ def plan(args: argparse.Namespace) -> Iterator[tuple[str, int, str | None]]:
             yield "rtn", bits, None
         if "gptq" in args.methods:
             yield from (("gptq", bits, text) for text in TEXTS[: 2 if bits == 4 else 1])
+        if "gptq-short" in args.methods and bits == 2:
+            yield "gptq-short", bits, "pydoc"
     if args.peer:
         yield from (("llmcompressor", 4, text) for text in TEXTS)
 
@@ -134,6 +138,7 @@ def plot(rows: list[Row]) -> Any:
         "rtn": ("rounding", "s--", "tab:gray"),
         "llmcompressor": ("llmcompressor 0.15, GPTQ", "^", "tab:orange"),
         "gptq": ("jquant, GPTQ", "o-", "tab:blue"),
+        "gptq-short": (f"jquant, GPTQ, windows of {SHORT_WINDOW}", "D", "tab:green"),
         "dense": ("dense, 16 bits", "*", "black"),
     }
     for axis, least_bits in zip(axes, (2, 4), strict=True):
@@ -149,7 +154,7 @@ def plot(rows: list[Row]) -> Any:
         axis.grid(alpha=0.3)
     axes[0].set_yscale("log")
     axes[1].yaxis.set_major_locator(ticker.MultipleLocator(0.5))
-    axes[1].legend()
+    axes[0].legend()
     return figure
 
 

@@ -87,6 +87,8 @@ def run(args: argparse.Namespace) -> None:
         model = _calibrate(_load(reader, config, assets, _dtype(config, args)), text, args)
     model.save_pretrained(args.out, format=args.format)
     _say(f"Saved {args.bits}-bit weights as {args.format} in {time.perf_counter() - start:.0f} s.")
+    if args.format == "gptq" and not args.symmetric:
+        _say("GPTQModel's own loader needs --symmetric, or `jquant convert --format gptq_v2`.")
     print(args.out)
 
 
