@@ -55,9 +55,8 @@ def paper_codes(w, x, q, damping, act_order):
     "settings",
     [
         {"bits": 4},
-        {"bits": 2, "act_order": False},
+        {"bits": 2, "act_order": False, "group_size": None},
         {"bits": 3, "symmetric": True, "static_groups": False},
-        {"bits": 8, "symmetric": True, "group_size": None},
     ],
     ids=str,
 )
@@ -135,10 +134,12 @@ def test_zero_and_positive_rows_are_kept_and_need_no_zero_point_of_0():
 
 def test_it_runs_under_jit_on_batched_bfloat16():
     w, x = (jnp.asarray(a, jnp.bfloat16) for a in problem())
-    q = jax.jit(gptq)(w, x.reshape(4, -1, K))
+    q = jax.jit(lambda w, x: gptq(w, x, bits=8))(w, x.reshape(4, -1, K))
     w, x = np.float32(w), np.float32(x)
     assert q.dtype == jnp.bfloat16
-    assert output_error(q, w, x) < 0.8 * output_error(jquant.quantize(w, group_size=GROUP), w, x)
+    steps = np.repeat(np.float64(q.to_codes().scales), GROUP, axis=1)[:, :K]
+    rounding_error = np.linalg.norm(x @ (np.round(w / steps) * steps - w).T)
+    assert output_error(q, w, x) < 0.8 * rounding_error
 
 
 @pytest.mark.parametrize(

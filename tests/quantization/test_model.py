@@ -91,8 +91,8 @@ def test_padding_plays_no_part():
 
 
 def test_too_little_text_warns_and_does_no_harm(dense):
-    with pytest.warns(UserWarning, match="only 64 tokens"):
-        model = jquant.quantize_model(dense, [IDS[0], *[[]] * 15])
+    with pytest.warns(UserWarning, match="only 79 tokens"):
+        model = jquant.quantize_model(dense, [IDS[0], *IDS[1:, :1]])
     assert divergence(model, dense) < 1.1 * divergence(tiny.model(CONFIG, bits=4), dense)
 
 
@@ -198,10 +198,11 @@ def test_rounding_is_the_default_and_is_that_of_loading(run, folder, tmp_path):
 
 
 def test_bfloat16_rows_of_zeros_fit_a_float16_format(run, tmp_path):
-    weights = {name: w.astype(jnp.bfloat16) for name, w in tiny.weights(CONFIG).items()}
+    square = tiny.config(intermediate_size=64, num_key_value_heads=4, torch_dtype="bfloat16")
+    weights = {name: w.astype(jnp.bfloat16) for name, w in tiny.weights(square).items()}
     name = "model.layers.0.mlp.up_proj.weight"
     weights[name][0] = 0
-    source = tiny.write(tmp_path / "dense", CONFIG | {"torch_dtype": "bfloat16"}, weights)
+    source = tiny.write(tmp_path / "dense", square, weights)
     assert run("quantize", source, tmp_path / "out", "--symmetric")[0] == 0
     codes, _, zeros, _ = jquant.load(tmp_path / "out")[name].to_codes()
     assert (np.asarray(zeros) == 8).all() and (np.asarray(codes)[0] == 8).all()
