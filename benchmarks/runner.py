@@ -25,7 +25,7 @@ class Case:
 Job = Callable[[], Iterable[Case]]  # It runs in a process of its own, so it must pickle.
 
 
-def run(jobs: Sequence[Job], prepare_seconds: float = 300, time_seconds: float = 40) -> list[Row]:
+def run(jobs: Sequence[Job], prepare_seconds: float = 600, time_seconds: float = 40) -> list[Row]:
     """Each case's labels, with ``us`` and ``error``, or with ``failure``."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["TEARDOWN_CUPTI"] = "0"

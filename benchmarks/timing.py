@@ -20,11 +20,14 @@ def card() -> str:
     return str(jax.devices()[0].device_kind)
 
 
-def kernel_microseconds(call: Callable[[int], Any], calls: int, rounds: int = 3) -> float:
+def kernel_microseconds(
+    call: Callable[[int], Any], calls: int, rounds: int = 3, wait: Callable[[], None] | None = None
+) -> float:
     """The time that the GPU's kernels run for one call: launch gaps are left out.
 
     `call(i)` starts the i-th call, in JAX or any other library in this process. The result is the
     median over `rounds` of the mean over `calls` consecutive calls, after as many to warm up.
+    `wait` waits for another library's kernels.
     """
     from jax.experimental.mosaic.gpu import profiler
 
@@ -33,7 +36,9 @@ def kernel_microseconds(call: Callable[[int], Any], calls: int, rounds: int = 3)
         for i in range(calls):
             result = None  # Freed first, so that every call can reuse the buffer.
             result = call(i)
-        if hasattr(result, "cpu"):  # A PyTorch tensor: reading an element waits for it.
+        if wait is not None:
+            wait()
+        elif hasattr(result, "cpu"):  # A PyTorch tensor: reading an element waits for it.
             result.flatten()[:1].cpu()
         jax.block_until_ready(result)
 
