@@ -21,6 +21,11 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = ("flax", "equinox", "optax", "orbax")
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What a page leaves to its reader.
+GIVEN = {
+    "quantize.md": "import jax\n"
+    "dense1, dense2, x = jax.random.normal(jax.random.key(0), (3, 64, 64))\n"
+}
 
 
 def examples(page):
@@ -32,19 +37,21 @@ def examples(page):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """A folder with a tiny model under each name that the manual loads: a path beats a Hub id."""
+    """The files that the manual opens. The models are tiny, as a path beats a Hub id."""
     folder = tmp_path_factory.mktemp("models")
     config = tiny.config(num_hidden_layers=1, max_position_embeddings=512)
     (dense := folder / HUB_MODEL).parent.mkdir()
     tiny.write(dense, config, files=tiny.tokenizer_files(chat_template=tiny.TEMPLATE))
     model = jquant.LanguageModel.from_pretrained(dense, bits=4, group_size=32)
     model.save_pretrained(folder / "models" / "llama-gptq", format="gptq")
+    for name in "notes.txt", "other.txt":
+        (folder / name).write_text(" ".join(map(str, range(300))))
     return folder
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, models, tmp_path):
-    code = examples(page)
+    code = GIVEN.get(page.name, "") + examples(page)
     for name in filter(code.__contains__, OPTIONAL):
         pytest.importorskip(name)
     shutil.copytree(models, tmp_path, dirs_exist_ok=True)
