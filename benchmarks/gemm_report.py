@@ -89,7 +89,7 @@ def implied(table: Table, k: int, n: int, m: int) -> float:
 
 def cliffs(table: Table, most: int = 8) -> str:
     off_grid = [key for key in table if key[2] and not (key[:2] in SHAPES and key[2] in ROWS)]
-    ranked = sorted(((table[key]["jquant"] / implied(table, *key), key) for key in off_grid))[::-1]
+    ranked = sorted((table[key]["jquant"] / implied(table, *key), key) for key in off_grid)[::-1]
     lines = [
         [f"{k}×{n}", m, number(table[k, n, m]["jquant"]), f"{ratio:.2f}×"]
         for ratio, (k, n, m) in ranked[:most]

@@ -17,6 +17,7 @@ from pallas_kernels.gather.ids import resolve
 from pallas_kernels.gemm.api import packed_gemm
 from pallas_kernels.gemm.layout import TILE_K
 from pallas_kernels.gemm.xla import weight_dtype
+from pallas_kernels.manual import call_unvarying
 
 if TYPE_CHECKING:
     from jquant.array import QuantizedArray
@@ -37,7 +38,7 @@ def product(
         implementation=implementation,
     )
     rows = _arrange_inputs(x.reshape(count, x.shape[-1]), w)
-    y = w._packing.outputs.collect(meshes.call_unvarying(gemm, rows, w._tiles_v1))
+    y = w._packing.outputs.collect(call_unvarying(gemm, rows, w._tiles_v1))
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
@@ -47,7 +48,7 @@ def unpacked(
     """The dense matrix that the kernels see: with any gaps, and in the packed order."""
     # The gather kernel is only a matter of speed here: it does not take every size and dtype.
     options = _gather_options(w, dtype, "xla" if implementation == "xla" else None)
-    return meshes.call_unvarying(functools.partial(packed_gather, None, **options), w._tiles_v1)
+    return call_unvarying(functools.partial(packed_gather, None, **options), w._tiles_v1)
 
 
 def dense_product(x: jax.Array, matrix: jax.Array, w: "QuantizedArray") -> jax.Array:
@@ -69,7 +70,7 @@ def lookup(
         rows = reference.tiled_rows(flat, w._tiles_v1, w._packing.layout, height, dtype)[:, :width]
     else:
         gather = functools.partial(packed_gather, **_gather_options(w, dtype, implementation))
-        rows = meshes.call_unvarying(gather, flat, w._tiles_v1)
+        rows = call_unvarying(gather, flat, w._tiles_v1)
     rows = _restore_inputs(rows, w)
     return rows.reshape(*ids.shape, rows.shape[-1])
 

@@ -7,8 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 Axes = tuple[str, ...]
@@ -85,41 +83,3 @@ def replicated(array: Any) -> Any:
     if not isinstance(placed, NamedSharding):
         return array
     return place(array, placed.update(spec=PartitionSpec()))
-
-
-def open_axes(mesh: AbstractMesh) -> Axes:
-    """The axes that a `shard_map` can take here: `vmap` hides the explicit axis that it maps."""
-
-    def is_hidden(axis: str) -> bool:
-        try:
-            jax.eval_shape(
-                jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names={axis})
-            )
-        except ValueError:
-            return True
-        return False
-
-    return (*mesh.auto_axes, *(axis for axis in mesh.explicit_axes if not is_hidden(axis)))
-
-
-def call_unvarying(f: Any, *arrays: jax.Array) -> jax.Array:
-    """``f(*arrays)`` inside `shard_map`, for an `f` that cannot take values typed as varying.
-
-    Mosaic GPU kernels refuse them. `f` must not communicate, and must not be differentiated.
-    """
-    axes = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
-    if not axes:
-        return f(*arrays)
-    return lax.pcast(f(*map(_forget_p.bind, arrays)), tuple(sorted(axes)), to="varying")
-
-
-def _unvarying(aval: Any) -> Any:
-    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
-
-
-# An identity whose result is typed as the same on every device.
-_forget_p = Primitive("forget_varying")
-_forget_p.def_impl(lambda array: array)
-_forget_p.def_abstract_eval(_unvarying)
-batching.defvectorized(_forget_p)
-mlir.register_lowering(_forget_p, lambda _, value: [value])

@@ -21,6 +21,7 @@ from jquant.meshes import Axes
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gather.ids import resolve
 from pallas_kernels.gemm.xla import weight_dtype
+from pallas_kernels.manual import open_axes
 
 if TYPE_CHECKING:
     from jquant.array import QuantizedArray
@@ -202,7 +203,7 @@ class _Share:
         """
         if self.mesh is None:
             return f(*(array for array, _ in arrays), self.w)
-        free = set(meshes.open_axes(self.mesh) if only is None else only)
+        free = set(open_axes(self.mesh) if only is None else only)
         if not free:
             with jax.sharding.use_abstract_mesh(self.mesh):
                 return f(*(array for array, _ in arrays), self.w)

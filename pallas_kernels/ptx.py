@@ -6,7 +6,6 @@ Everything here runs inside `plgpu.inline_mgpu`, where a value is one thread's M
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -93,7 +92,7 @@ def load(ref: ir.Value, byte_offset: Any, count: int, bits: int) -> list[ir.Valu
 def words_type(count: int) -> Any:
     """The Pallas type that carries `count` private words of each thread between inline blocks."""
     shape = (WARPGROUP * count,)
-    return plgpu.ShapeDtypeStruct(shape, jnp.uint32, plgpu.Layout.WG_STRIDED(shape, vec_size=1))
+    return plgpu.ShapeDtypeStruct(shape, np.dtype("u4"), plgpu.Layout.WG_STRIDED(shape, vec_size=1))
 
 
 def from_words(words: Sequence[ir.Value]) -> Any:

@@ -5,6 +5,7 @@ import pytest
 
 # Several test workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the tests of meshes.
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=12, database=None

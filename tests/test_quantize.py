@@ -63,3 +63,11 @@ def test_quantize_under_jit():
 def test_bad_weights_are_named(dense, error, message):
     with pytest.raises(error, match=message):
         jquant.quantize(dense)
+
+
+def test_a_gradient_through_rounding_is_refused():
+    def total(dense):
+        return jquant.quantize(dense).dequantize(jnp.float32).sum()
+
+    with pytest.raises(TypeError, match="have no gradient"):
+        jax.grad(total)(random_activations(20, 200))

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--embedding-bits", type=int, choices=BITS, help="quantize the embedding and the head")
     add(
         "--group-size",
-        type=_group_size,
+        type=parse_group_size,
         default="auto",
         metavar="G",
         help="inputs that share a scale, -1 for a whole row "
@@ -112,7 +112,7 @@ def _describe_speed(seconds: list[float]) -> str:
     return f"{tokens}, {rate:.1f} tokens/s; {seconds[1]:.1f} s to compile and read the prompt."
 
 
-def _group_size(text: str) -> GroupSize:
+def parse_group_size(text: str) -> GroupSize:
     if text == "auto":
         return "auto"
     if text != "-1" and not (text.isdecimal() and int(text) > 0):

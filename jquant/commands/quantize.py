@@ -13,7 +13,7 @@ import numpy as np
 from jquant.array import QuantizedArray
 from jquant.checkpoint import check_destination
 from jquant.checkpoint.reader import Reader
-from jquant.commands.generate import _group_size
+from jquant.commands.generate import parse_group_size
 from jquant.formats.registry import FORMATS
 from jquant.models import weights
 from jquant.models.assets import Assets
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bits", type=int, choices=BITS, default=4, help="default: %(default)s")
     add(
         "--group-size",
-        type=_group_size,
+        type=parse_group_size,
         default="auto",
         metavar="G",
         help="inputs that share a scale, -1 for a whole row "

@@ -28,7 +28,7 @@ def quantize(
     """
     dense = check_dense(dense)
     bits, group_size = checks.check_bits(bits), checks.check_group_size(group_size)
-    weight, finite, fits = _round(dense, bits, group_size, bool(symmetric))
+    weight, finite, fits = _round(checks.refuse_gradient(dense), bits, group_size, bool(symmetric))
     if not checks.is_traced(finite):
         if not finite:
             raise ValueError("dense holds NaN or infinity, which cannot be quantized.")

@@ -14,6 +14,7 @@ from pallas_kernels.gather import reference
 from pallas_kernels.gather.ids import as_ids
 from pallas_kernels.gemm.layout import BITS, SCALE_DTYPES, TILE_N, Layout
 from pallas_kernels.gemm.reference import dequantize
+from pallas_kernels.manual import call_unvarying
 
 # Below this many ids both paths are all launch time, and jnp can fuse with what follows.
 _KERNEL_FROM_IDS = 4
@@ -83,7 +84,9 @@ def _dequant_gather(
     def on_kernel(*arrays: jax.Array) -> jax.Array:
         from pallas_kernels.gather import kernel
 
-        return kernel.stored_rows(*arrays, hidden=hidden, bits=bits)
+        return call_unvarying(
+            functools.partial(kernel.stored_rows, hidden=hidden, bits=bits), *arrays
+        )
 
     rows = dispatch(
         "dequant_gather",

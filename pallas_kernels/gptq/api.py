@@ -13,6 +13,7 @@ from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gemm.api import dtype_obstacle
 from pallas_kernels.gemm.layout import BITS, SCALE_DTYPES
 from pallas_kernels.gptq import reference
+from pallas_kernels.manual import call_unvarying
 
 # The kernel dequantizes again for every 64 rows; past this, one dense weight and cuBLAS win.
 _KERNEL_UP_TO_ROWS = 128
@@ -119,7 +120,7 @@ def _gptq_gemm(
     def on_kernel(*arrays: jax.Array) -> jax.Array:
         from pallas_kernels.gptq import kernel
 
-        return kernel.gemm(*arrays, bits=bits)
+        return call_unvarying(functools.partial(kernel.gemm, bits=bits), *arrays)
 
     y = dispatch(
         "gptq_gemm",

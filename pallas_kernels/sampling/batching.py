@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pallas_kernels.manual import open_axes
 from pallas_kernels.sampling.settings import Draw, Settings
 
 Sampler = Callable[[jax.Array, Settings], Draw]
@@ -78,7 +79,7 @@ def _on_each_device(sample: Sampler, values: jax.Array, settings: Settings) -> D
     """Under a mesh, gives each device whole rows: no compiler can split a kernel or a search."""
     meshes = [jax.typeof(x).sharding.mesh for x in (values, *settings)]
     mesh = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
-    if mesh is None or mesh.are_all_axes_manual:
+    if mesh is None or not (free := open_axes(mesh)):
         return sample(values, settings)
 
     def spec(x: jax.Array, row_axes: int, axes: list[tuple[str, ...]]) -> P:
@@ -98,7 +99,7 @@ def _on_each_device(sample: Sampler, values: jax.Array, settings: Settings) -> D
         mesh=mesh,
         in_specs=in_specs,
         out_specs=in_specs[0],
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        axis_names=set(free),
     )(*arguments)
 
 

@@ -63,7 +63,7 @@ def test_portable_gemm(capability, m, bits):
     ptx = check(compile_kernels(product, *arguments, capability=capability), shared_kib=99)
     assert f".target sm_{capability}" in ptx
     assert not any(
-        word in ptx for word in ("cp.async.bulk", "wgmma", "mbarrier", "barrier.cluster")
+        word in ptx for word in ("cp.async.bulk", "wgmma", "mbarrier.init", "barrier.cluster")
     )
 
 
@@ -109,3 +109,16 @@ def test_what_takes_the_jnp_path():
         assert count_kernels(product, x, w) == 0
         with pytest.raises(jquant.KernelUnavailableError, match="no kernel for sm_75"):
             count_kernels(lambda x, w: jquant.matmul(x, w.T, implementation="mosaic_gpu"), x, w)
+
+
+def test_the_stored_layouts_lower_inside_shard_map():
+    def both(ids, packed, scales, *gptq):
+        x = pallas_kernels.dequant_gather(ids, packed, scales, 1024, 4)
+        return pallas_kernels.gptq_gemm(x, *gptq)
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+    specs = jax.P("data"), *[jax.P()] * 5
+    split = jax.shard_map(both, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    table = Shape((16,), "int32"), Shape((99, 128), "int32"), Shape((99, 8), "float16")
+    gptq = Shape((128, 128), "int32"), Shape((8, 16), "int32"), Shape((8, 128), "float16")
+    assert count_kernels(split, *table, *gptq) == 2

@@ -137,3 +137,11 @@ def test_inside_shard_map(sample, expected, manual):
         axis_names=manual,
     )
     np.testing.assert_array_equal(jax.jit(mapped)(LOGITS, SEEDS), expected)
+
+
+def test_vmap_over_an_explicitly_split_batch(sample, expected):
+    mesh = mesh_of(AxisType.Explicit, AxisType.Explicit)
+    logits, keys = jax.device_put((LOGITS, jquant.key(SEEDS)), NamedSharding(mesh, P("x")))
+    with jax.set_mesh(mesh):
+        tokens = jax.vmap(lambda logits, keys: sample(logits, keys, **FILTERS))(logits, keys)
+    np.testing.assert_array_equal(tokens, expected)
