@@ -1,5 +1,6 @@
 """Pallas GPU kernels for quantized language models: plain arrays in, plain arrays out."""
 
+from pallas_kernels.attention.api import decode_attention
 from pallas_kernels.dispatch import Implementation, KernelUnavailableError, SlowPathWarning
 from pallas_kernels.gather.api import dequant_gather
 from pallas_kernels.gptq.api import gptq_gemm
@@ -10,6 +11,7 @@ __all__ = [
     "Implementation",
     "KernelUnavailableError",
     "SlowPathWarning",
+    "decode_attention",
     "dequant_gather",
     "gptq_gemm",
     "gpu_target",

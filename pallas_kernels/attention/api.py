@@ -1,0 +1,147 @@
+"""Decode attention's public function: checks, and the choice of implementation."""
+
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from pallas_kernels.attention import reference
+from pallas_kernels.dispatch import Implementation, dispatch
+
+# The kernel has been interpreted and compiled, but has not yet run on a card.
+KERNEL_IS_DEFAULT = False
+
+
+def decode_attention(
+    qkv: ArrayLike,
+    keys: ArrayLike,
+    values: ArrayLike,
+    lengths: ArrayLike,
+    cos: ArrayLike,
+    sin: ArrayLike,
+    *,
+    window: int | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """One decoding step of grouped-query attention: rope, the cache write and the softmax.
+
+    Rope turns features i and ``i + head_dim / 2`` of the queries and the key together, in float32,
+    and rounds once. Scores, the softmax and sums are in float32; the softmax's weights are rounded
+    to the dtype of `qkv` before they meet the values.
+
+    Args:
+        qkv: ``[batch, heads + 2 * kv_heads, head_dim]``: each row's new token, before rope. Query
+            heads come first, then key heads, then value heads.
+        keys: ``[batch, kv_heads, max_length, head_dim]``, after rope, in the dtype of `qkv`.
+        values: Like `keys`. Donate both to the enclosing `jax.jit` to update them in place.
+        lengths: int32 ``[batch]``: the tokens in the cache, and so the new token's slot. A row
+            whose slot lies outside the cache stores nothing, and its output means nothing.
+        cos: float32 ``[batch, head_dim / 2]``, of the new token's rotary angles.
+        sin: Like `cos`.
+        window: How many tokens the new one sees, itself included; None for all. Static.
+        implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
+
+    Returns:
+        The output ``[batch, heads, head_dim]``, then `keys` and `values` with the new token.
+    """
+    arrays = tuple(map(jnp.asarray, (qkv, keys, values, lengths, cos, sin)))
+    _check_shapes(*arrays)
+    _check_dtypes(*arrays)
+    return _decode_attention(*arrays, _as_window(window, arrays[1].shape[2]), implementation)
+
+
+def kernel_obstacle(
+    qkv: jax.Array | jax.ShapeDtypeStruct, keys: jax.Array | jax.ShapeDtypeStruct
+) -> str | None:
+    """Why the kernel cannot take arrays of these shapes and dtypes; None if it can."""
+    return "the kernel is not written yet"
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7))
+def _decode_attention(
+    qkv: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    lengths: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    window: int | None,
+    implementation: Implementation | None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    on_xla = functools.partial(reference.decode_attention, window=window)
+    return dispatch(
+        "decode_attention",
+        implementation,
+        *(qkv, keys, values, lengths, cos, sin),
+        xla=on_xla,
+        kernel=on_xla,
+        obstacle=kernel_obstacle(qkv, keys),
+        worthwhile=KERNEL_IS_DEFAULT,
+    )
+
+
+def _check_shapes(
+    qkv: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    lengths: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+) -> None:
+    if keys.ndim != 4 or 0 in keys.shape[1:] or values.shape != keys.shape:
+        raise ValueError(
+            "keys and values must both be [batch, kv_heads, max_length, head_dim], where only "
+            f"batch may be 0; got {list(keys.shape)} and {list(values.shape)}."
+        )
+    batch, kv_heads, _, head_dim = keys.shape
+    if head_dim % 2:
+        raise ValueError(f"Rope turns pairs of features, so head_dim must be even; got {head_dim}.")
+    heads = qkv.shape[1] - 2 * kv_heads if qkv.ndim == 3 else 0
+    if heads <= 0 or heads % kv_heads or qkv.shape[::2] != (batch, head_dim):
+        raise ValueError(
+            f"For keys {list(keys.shape)}, qkv must be [{batch}, heads + 2 * {kv_heads}, "
+            f"{head_dim}], where heads is a positive multiple of {kv_heads}; got {list(qkv.shape)}."
+        )
+    if lengths.shape != (batch,):
+        raise ValueError(f"lengths must be [{batch}], one for each row; got {list(lengths.shape)}.")
+    if not cos.shape == sin.shape == (batch, head_dim // 2):
+        raise ValueError(
+            f"cos and sin must both be [batch, head_dim / 2] = [{batch}, {head_dim // 2}]; "
+            f"got {list(cos.shape)} and {list(sin.shape)}."
+        )
+
+
+def _check_dtypes(
+    qkv: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    lengths: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+) -> None:
+    if not jnp.issubdtype(qkv.dtype, jnp.floating) or not qkv.dtype == keys.dtype == values.dtype:
+        raise TypeError(
+            "qkv, keys and values must share one floating-point dtype; "
+            f"got {qkv.dtype}, {keys.dtype} and {values.dtype}."
+        )
+    if lengths.dtype != jnp.int32:
+        raise TypeError(f"lengths must be int32; got {lengths.dtype}.")
+    if not cos.dtype == sin.dtype == jnp.float32:
+        raise TypeError(f"cos and sin must be float32; got {cos.dtype} and {sin.dtype}.")
+
+
+def _as_window(window: int | None, max_length: int) -> int | None:
+    """None for a window that hides nothing, so that it shares the program without one."""
+    if window is None:
+        return None
+    try:
+        window = operator.index(window)
+    except TypeError:
+        raise TypeError(
+            f"window must be None or an integer that is static under jit; got {window!r}."
+        ) from None
+    if window < 1:
+        raise ValueError(f"window counts the new token, so it must be at least 1; got {window}.")
+    return window if window < max_length else None
