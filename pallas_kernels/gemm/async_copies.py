@@ -72,9 +72,8 @@ class AsyncCopies:
         per_row = c.depth * per_tile
         for chunk, mine in self._share(c.rows * per_row):
             i, j = chunk // per_row, chunk % per_row
-            # SWIZZLED: pieces of 8 rows by a slab, in which row i has its chunks permuted by ^ i.
-            piece = (stage * (c.rows // 8) + i // 8) * (per_row // per_slab) + j // per_slab
-            place = (piece * 8 + i % 8) * per_slab + ((j % per_slab) ^ (i % 8))
+            slab = stage * (per_row // per_slab) + j // per_slab
+            place = (slab * c.rows + i) * per_slab + ((j % per_slab) ^ (i % 8))  # The swizzle.
             at, bounds = (row + i, k_tile * per_tile + j), (p.m, 2 * p.k // _CHUNK)
             _copy(ptx.shared_address(to) + place * _CHUNK, x, at, bounds, mine)
 
@@ -119,8 +118,8 @@ class InterpretedCopies(AsyncCopies):
 
         @pl.when(self.place.worker == 0)
         def _() -> None:
-            columns = pl.ds(k_tile * TILE_K, c.depth * TILE_K)
-            self.x_smem[stage] = self.x_gmem[pl.ds(row, c.rows), columns]
+            x = self.x_gmem[pl.ds(row, c.rows), pl.ds(k_tile * TILE_K, c.depth * TILE_K)]
+            self.x_smem[stage] = x.reshape(c.rows, -1, SLAB).swapaxes(0, 1)
             self.w_smem[stage] = self.w_gmem[pl.ds(n_tile, c.width), pl.ds(k_tile, c.depth)]
 
     def commit(self) -> None:

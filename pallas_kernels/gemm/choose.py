@@ -1,62 +1,128 @@
-"""Picks a configuration for a problem by rule: nothing is tuned at run time."""
+"""Picks a configuration for a problem: list, filter, rank. Nothing is tuned at run time.
+
+The constants were fitted on an H200. An H100 has the same multiprocessors and slower memory.
+"""
 
 import dataclasses
-from math import gcd
+import functools
+import itertools
+from collections.abc import Iterator
 
-from pallas_kernels.gemm.config import Config, Math, Problem, cdiv
+from pallas_kernels.gemm.config import Config, Problem, Schedule, cdiv
+from pallas_kernels.gemm.layout import TILE_N
+
+_HOPPER_SHARED_BYTES = 226 * 1024  # A kilobyte is left for barriers and alignment.
+_PORTABLE_SHARED_BYTES = 98 * 1024
+_FEW_ROWS = 16
+# Warpgroups along N, tiles for each, warpgroups along K; and the most rows that registers hold.
+# Of two that tie, the earlier is taken.
+_TEAMS = (
+    (1, 1, 1, 192),
+    (4, 1, 1, 64),
+    (3, 1, 1, 96),
+    (2, 1, 1, 192),
+    (2, 2, 1, 128),
+    (1, 1, 2, 64),
+)
+
+# Nanoseconds on one multiprocessor.
+_TENSOR_NS_PER_ROW = 2.02  # A tile's wgmmas, for each row of x.
+_DEQUANTIZE_NS = 225  # One warpgroup's loads and arithmetic for a tile, when it waits for each.
+_RIVAL_NS = 40  # What each other warpgroup adds to that.
+_TILE_NS, _TILE_NS_PER_ROW = 130, 1.45  # All work on a tile, when warpgroups overlap fully.
+_BYTES_PER_NS = 75  # From L2 into shared memory.
+_STORE_NS_PER_ROW = 4  # A tile's way out, or that of one partial sum of it.
+_SOURCE_NS = 300  # Waiting for one more partial sum.
 
 
+@functools.cache
 def hopper_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
-    m, tiles, groups = p.m, p.n_tiles, p.k_tiles
-    if batch_invariant:
-        math = "wgmma" if p.layout.run >= 64 else "mma"
-        rows = next(r for r in (8, 16, 32, 64) if r >= min(m, 64 if math == "wgmma" else 32))
-        split = 2 if 2 * tiles <= sms and groups >= 4 else 1
-        return Config(rows, math, k_tiles=2, stages=3, split=split, producer=True)
-    if m <= 16:
-        rows = 8 if m <= 8 else 16
-        if tiles <= 64 and tiles * groups <= 2048:
-            split = min(8, groups)
-            each = cdiv(groups, split)
-            return Config(rows, split=cdiv(groups, each), k_tiles=2 if each == 2 else 1)
-        if sms < tiles <= 4 * sms:
-            math: Math = "mma" if m <= 8 or p.layout.run < 128 else "wgmma"
-            return Config(rows, math, k_tiles=gcd(groups, 2))
-        split = min(groups, 4 if 4 * tiles <= sms else 2 if 2 * tiles <= sms else 1)
-        depth = min(cdiv(groups, split), 2 if p.layout.bits == 8 else 4)
-        blocks = cdiv(tiles, cdiv(tiles, sms))
-        return Config(rows, split=split, k_tiles=depth, stages=3, producer=True, blocks=blocks)
-    rows = 32 if m <= 32 else 64 if m <= 64 else 128
-    math = "wgmma" if m <= 64 and p.layout.run == 128 else "wgmma_scaled"
-    if not p.can_scale_weights:
-        rows, math = (min(rows, 64), "wgmma") if p.layout.run >= 64 else (32, "mma")
-    work = tiles * cdiv(m, rows)
-    base = Config(rows, math, stages=4, producer=True)
-    if work > sms:
-        each = 2 if work > 2 * sms else 1
-        config = dataclasses.replace(base, n_workers=2, n_tiles=each, blocks=sms)
-        return dataclasses.replace(config, stages=min(4, 208_000 // config.stage_bytes(p.layout)))
-    split = min(groups, 2 if 2 * work <= sms else 1)
-    if rows <= 64:
-        return dataclasses.replace(
-            base,
-            k_workers=min(2, cdiv(groups, split)),
-            split=split,
-            stages=4 if p.layout.bits < 8 else 3,
+    if batch_invariant or (p.m > _FEW_ROWS and not p.can_scale_weights):
+        return _exact_config(p, sms)
+    if p.m <= _FEW_ROWS:
+        return _decode_config(p, sms)
+    return min(scaled_configs(p, sms), key=lambda config: estimate(p, config, sms))
+
+
+def _decode_config(p: Problem, sms: int) -> Config:
+    """Memory sets the pace: keep every multiprocessor's copies in flight from the start."""
+    rows = _round_rows(p.m)
+    if sms // 4 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block on each.
+        config = Config(rows, k_workers=2, k_tiles=2, stages=3, split=2, producer=True)
+        return _fit_stages(p, config, _HOPPER_SHARED_BYTES)
+    # Else about four small blocks on each.
+    share = cdiv(p.k_tiles, min(max(4 * sms // p.n_tiles, 1), 8))
+    k_tiles = 1 if share in (1, 3, 5) or p.layout.bits == 8 else 2
+    return Config(rows, k_tiles=k_tiles, split=cdiv(p.k_tiles, cdiv(share, k_tiles) * k_tiles))
+
+
+def _exact_config(p: Problem, sms: int) -> Config:
+    """No weight is rounded, and M changes neither the instructions nor the order of the sums."""
+    by_wgmma = p.layout.run >= 64  # A wgmma takes 64 inputs.
+    rows = min(_round_rows(p.m), 64 if by_wgmma else 16)
+    split = 2 if 2 * p.n_tiles <= sms and p.k_tiles >= 4 else 1
+    return Config(rows, "wgmma" if by_wgmma else "mma", k_tiles=2, split=split)
+
+
+def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
+    """The candidates for more than a few rows."""
+    heights = {_round_rows(cdiv(p.m, cdiv(p.m, most))) for most in (16, 32, 64, 96, 128, 192)}
+    for rows, (n_workers, n_tiles, k_workers, most) in itertools.product(sorted(heights), _TEAMS):
+        if rows > most:
+            continue
+        config = Config(
+            rows, "wgmma_scaled", n_workers, n_tiles, k_workers, producer=True, stages=6
         )
-    stages = 5 if p.layout.words < 1400 else 4
-    return dataclasses.replace(
-        base, rows=64 if 4 * work <= sms else 128, stages=stages, split=split
+        s = Schedule(p, config)
+        options = [config] if s.jobs <= sms else []
+        # Clusters of 2 reach every multiprocessor; larger ones reach about 120 of 132.
+        splits = (n for n in (2, 4) if s.jobs * n <= sms * (1 if n == 2 else 0.9))
+        options += [dataclasses.replace(config, split=n) for n in splits if n <= s.steps]
+        if s.jobs > sms and k_workers == 1:
+            columns = cdiv(s.jobs, sms) * sms // s.m_blocks  # As many as fill the last wave.
+            fills = columns > s.n_blocks and 0 < columns * (config.width - 1) < p.n_tiles
+            if fills and s.m_blocks <= 8:
+                options.append(dataclasses.replace(config, blocks=sms, columns=columns))
+            options.append(dataclasses.replace(config, blocks=sms))
+        fitted = (_fit_stages(p, option, _HOPPER_SHARED_BYTES) for option in options)
+        yield from (option for option in fitted if option.stages >= 3)
+
+
+def estimate(p: Problem, c: Config, sms: int) -> float:
+    """Nanoseconds on the busiest multiprocessor, launch left out."""
+    s = Schedule(p, c)
+    tiles = c.width * c.depth
+    step = max(
+        _DEQUANTIZE_NS + _RIVAL_NS * (c.workers - 1) + tiles * _TENSOR_NS_PER_ROW * c.rows,
+        tiles * (_TILE_NS + _TILE_NS_PER_ROW * c.rows),
+        c.stage_bytes(p.layout) / _BYTES_PER_NS,
     )
+    job = s.steps * step + c.sources * (_SOURCE_NS + _STORE_NS_PER_ROW * c.rows * c.width)
+    waves = cdiv(s.jobs * c.split, sms)
+    narrow_waves = waves - cdiv(s.wide_blocks * s.m_blocks * c.split, sms)
+    return job * (waves - narrow_waves / c.width)
 
 
 def portable_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
-    rows = 8 if p.m <= 8 else 16 if p.m <= 16 else 32
-    if p.m <= 16 and not batch_invariant:
-        split = 2 if 2 * p.n_tiles <= sms and p.k_tiles > 32 else 1
-        config = Config(rows, k_workers=min(p.k_tiles, 4 if p.n_tiles <= sms else 1), split=split)
+    """Small blocks, about four to a multiprocessor. It is not tuned on any card that it is for."""
+    rows = min(_round_rows(p.m), 32 if p.layout.bits < 8 else 16)
+    jobs = p.n_tiles * cdiv(p.m, rows)
+    split = 1 if batch_invariant else min(max(4 * sms // jobs, 1), 8, cdiv(p.k_tiles, 2))
+    if rows <= _FEW_ROWS and split == 1:
+        config = Config(rows, k_tiles=2, stages=3)
     else:
-        config = Config(rows, n_tiles=2 if p.n_tiles * cdiv(p.m, rows) > 2 * sms else 1)
-    if (stages := min(4, 90_000 // config.stage_bytes(p.layout))) < 2:
-        config, stages = dataclasses.replace(config, k_workers=2), 2
-    return dataclasses.replace(config, stages=stages)
+        config = Config(rows, n_tiles=2 if jobs > 8 * sms else 1, stages=4, split=split)
+    return _fit_stages(p, config, _PORTABLE_SHARED_BYTES)
+
+
+def _round_rows(m: int) -> int:
+    return cdiv(m, 8) * 8
+
+
+def _fit_stages(p: Problem, c: Config, shared_bytes: int) -> Config:
+    """As many of the configuration's stages as shared memory holds."""
+    if c.sources > 1:  # The inbox for partial sums.
+        shared_bytes -= 4 * TILE_N * c.rows * c.width * c.k_workers + 512 * c.sources
+    else:  # A piece of y for each worker.
+        shared_bytes -= 2 * TILE_N * c.piece_rows * c.workers
+    return dataclasses.replace(c, stages=min(c.stages, shared_bytes // c.stage_bytes(p.layout)))

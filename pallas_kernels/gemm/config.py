@@ -56,6 +56,8 @@ class Config:
         split: Blocks along K. They form a cluster.
         producer: Whether a warpgroup of its own issues the copies.
         blocks: The size of a persistent grid, whose blocks take one job after another.
+        columns: How many jobs share N, if more than need be. The later ones are then a tile
+            narrower, which evens out the blocks' work.
     """
 
     rows: int = 8
@@ -68,6 +70,7 @@ class Config:
     split: int = 1
     producer: bool = False
     blocks: int | None = None
+    columns: int | None = None
 
     @property
     def workers(self) -> int:
@@ -88,6 +91,11 @@ class Config:
         """Partial sums that make up one output."""
         return self.split * self.k_workers
 
+    @property
+    def piece_rows(self) -> int:
+        """Rows of y that a worker stores at a time through shared memory."""
+        return 64 if self.rows <= 128 else 32
+
     def stage_bytes(self, layout: Layout) -> int:
         return self.depth * (4 * layout.words * self.width + 2 * TILE_K * self.rows)
 
@@ -102,6 +110,10 @@ class Schedule:
     def __post_init__(self) -> None:
         if self.persistent and (self.config.sources > 1 or not self.config.producer):
             raise ValueError(f"A persistent grid needs a producer and a whole K: {self.config}.")
+        if self.config.columns and (
+            self.config.sources > 1 or not 0 <= self.wide_blocks <= self.n_blocks
+        ):
+            raise ValueError(f"The columns do not cover {self.problem}: {self.config}.")
         if self.config.stages < 2 and self.reuses_stages:
             raise ValueError(f"A pipeline that reuses its stages needs two: {self.config}.")
 
@@ -111,7 +123,14 @@ class Schedule:
 
     @property
     def n_blocks(self) -> int:
-        return cdiv(self.problem.n_tiles, self.config.width)
+        return self.config.columns or cdiv(self.problem.n_tiles, self.config.width)
+
+    @property
+    def wide_blocks(self) -> int:
+        """How many of `n_blocks` have the full width."""
+        if self.config.columns is None:
+            return self.n_blocks
+        return self.problem.n_tiles - self.n_blocks * (self.config.width - 1)
 
     @property
     def jobs(self) -> int:

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.bits import pad_to_multiple
 from pallas_kernels.gemm.config import Config, Problem, Schedule
-from pallas_kernels.gemm.indexing import SLAB, Index, Place, loop
+from pallas_kernels.gemm.indexing import Index, Place, loop
 from pallas_kernels.gemm.layout import TILE_N, Layout
 from pallas_kernels.gemm.products import Products
 from pallas_kernels.gemm.register_store import RegisterStore
@@ -31,25 +31,23 @@ from pallas_kernels.gemm.tma_pipeline import TmaPipeline
 @functools.partial(jax.jit, static_argnames=("layout", "config"))
 def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.Array:
     """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N."""
-    m = len(x)
-    # A tiled TMA copy takes whole slabs, and either at most 8 rows or a multiple of 8.
-    x = pad_to_multiple(pad_to_multiple(x, 8 if m > 8 else 1, axis=0), SLAB)
+    x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
     schedule = Schedule(Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout), config)
     store = _choose_store(schedule)
-    cluster = {"cluster": (config.split,), "cluster_names": ("rank",)} if config.split > 1 else {}
     out = plgpu.kernel(
         functools.partial(_kernel, schedule, store),
         out_type=store.out_type(),
         scratch_types=TmaPipeline.scratch(schedule) | {"y_smem": store.scratch()},
         grid=(schedule.blocks,),
         grid_names=("block",),
+        cluster=(config.split,) if config.split > 1 else (),
+        cluster_names=("rank",) if config.split > 1 else (),
         num_threads=config.workers + config.producer,
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
         kernel_name="dequant_gemm_hopper",
-        **cluster,
     )(x, tiles)
-    return store.result(out)[:m]
+    return store.result(out)
 
 
 def _choose_store(schedule: Schedule) -> Store:
@@ -70,11 +68,23 @@ def _kernel(
 ) -> None:
     c, place = schedule.config, Place.here(schedule)
     pipeline = TmaPipeline(place, x_gmem, w_gmem, **buffers)
-    products = Products(place, pipeline.x_smem, pipeline.w_smem)
+    products = Products(place, pipeline.x_slab, pipeline.w_smem)
+
+    def run_tiles(job: Index, count: int) -> None:
+        first = job * schedule.steps
+        if c.math == "wgmma_scaled":
+            sums = _sum_scaled(pipeline, products, first, count)
+        else:
+            sums = _sum_exact(pipeline, products, first, count)
+        store.write(place, job, sums, y_gmem, y_smem)
 
     def run_job(job: Index) -> None:
-        total = _sum_scaled if c.math == "wgmma_scaled" else _sum_exact
-        store.write(place, job, total(pipeline, products, job * schedule.steps), y_gmem, y_smem)
+        if c.columns is None:
+            run_tiles(job, c.n_tiles)
+            return
+        has_all = place.is_wide(job) | (place.worker < c.workers - 1)
+        pl.when(has_all)(lambda: run_tiles(job, c.n_tiles))
+        pl.when(~has_all)(lambda: run_tiles(job, c.n_tiles - 1))
 
     def consume() -> None:
         if schedule.persistent:
@@ -104,23 +114,28 @@ def _kernel(
         consume()
 
 
-def _sum_exact(pipeline: TmaPipeline, products: Products, first: Index) -> Sequence[jax.Array]:
-    """A job's sums, by the two kinds of math that scale each run's sum."""
+def _sum_exact(
+    pipeline: TmaPipeline, products: Products, first: Index, count: int
+) -> Sequence[jax.Array]:
+    """A job's sums for `count` tiles, by the two kinds of math that scale each run's sum."""
     c = products.config
     add = products.add_by_mma if c.math == "mma" else products.add_by_wgmma
 
     def step(i: Index, sums: list[jax.Array]) -> list[jax.Array]:
-        sums = add(pipeline.acquire(i), sums)
+        stage = pipeline.acquire(i)
+        sums = add(stage, sums) if count else sums
         pipeline.release(i)
         pipeline.top_up(i)
         return sums
 
     bounds = jnp.int32(first), jnp.int32(first + pipeline.schedule.steps)
-    return lax.fori_loop(*bounds, step, [products.zeros()] * c.n_tiles)
+    return lax.fori_loop(*bounds, step, [products.zeros()] * count)
 
 
-def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index) -> Sequence[jax.Array]:
-    """A job's sums, from scaled weights. A stage is in use until the next step's first wgmma."""
+def _sum_scaled(
+    pipeline: TmaPipeline, products: Products, first: Index, count: int
+) -> Sequence[jax.Array]:
+    """The same from scaled weights. A stage is in use until the next step's first wgmma."""
     stop = first + pipeline.schedule.steps
 
     def step(sum_refs: Sequence[Any], i: Index) -> None:
@@ -135,4 +150,4 @@ def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index) -> Sequ
             pipeline.release(stop - 1)
         return sums
 
-    return products.with_accumulators(total, products.config.n_tiles)
+    return products.with_accumulators(total, count)

@@ -13,13 +13,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import target
 from pallas_kernels.gemm.config import Schedule
 from pallas_kernels.gemm.layout import TILE_K
 
 Index = Any  # A Python integer or a traced int32.
 SLAB = 64  # Columns of x in one 128-byte swizzle pattern, and in one wgmma.
 # Shared memory in this form is read by tensor cores without bank conflicts.
-SWIZZLED = plgpu.TilingTransform((8, SLAB)), plgpu.SwizzleTransform(128)
+SWIZZLED = plgpu.TilingTransform((8, SLAB)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 _BAND = 8  # Up to this many blocks of rows go through the weights together, and stay in L2.
 
 
@@ -37,13 +38,27 @@ def loop(start: Index, stop: Index, body: Callable[[Index], None]) -> None:
     pl.loop(jnp.int32(start), jnp.int32(stop))(body)
 
 
-def stage_buffers(schedule: Schedule, stages: int) -> dict[str, Any]:
-    """The shared memory for activations and weights."""
-    c, p = schedule.config, schedule.problem
-    return {
-        "x_smem": plgpu.SMEM((stages, c.rows, c.depth * TILE_K), p.dtype, transforms=SWIZZLED),
-        "w_smem": plgpu.SMEM((stages, c.width, c.depth, p.layout.words), jnp.uint32),
-    }
+def stage_shapes(schedule: Schedule, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the shared memory for activations and for weights."""
+    c, words = schedule.config, schedule.problem.layout.words
+    return (stages, c.depth * TILE_K // SLAB, c.rows, SLAB), (stages, c.width, c.depth, words)
+
+
+def tma_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory ``[..., rows, SLAB]`` with two views, which `views` hands out.
+
+    Tensor cores want it tiled by 8 rows, but TMA could then not stop at a row M that is no
+    multiple of 8. For a single slab the bytes lie alike with and without the tiling.
+    """
+    tiled = plgpu.SMEM(shape, dtype, transforms=SWIZZLED)
+    if target.interpreting():
+        return [tiled]
+    return plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=SWIZZLED[1:]))
+
+
+def views(buffer: Any) -> tuple[Any, Any]:
+    """A `tma_buffer` as tensor cores see it, and as TMA does."""
+    return buffer[0], buffer[-1]
 
 
 @dataclasses.dataclass
@@ -74,16 +89,28 @@ class Place:
         s = self.schedule
         return divide(s.jobs - self.block + s.blocks - 1, s.blocks)[0] if s.persistent else 1
 
-    def corner(self, job: Index) -> tuple[Index, Index]:
-        """The first row of x and the first tile along N of the block's `job`."""
+    def _cell(self, job: Index) -> tuple[Index, Index]:
+        """The job's place among the blocks of rows and the columns of tiles."""
         s = self.schedule
         job = self.block + job * s.blocks
         if s.m_blocks == 1:
-            return 0 * job, job * s.config.width  # Traced: a static slice may not pass row M.
+            return 0 * job, job  # Traced: a static slice may not pass row M.
         size = max(size for size in range(1, _BAND + 1) if s.m_blocks % size == 0)
         across, in_band = divide(job, size)
-        band, n_block = divide(across, s.n_blocks)
-        return (band * size + in_band) * s.config.rows, n_block * s.config.width
+        band, column = divide(across, s.n_blocks)
+        return band * size + in_band, column
+
+    def is_wide(self, job: Index) -> Any:
+        """Whether the block's `job` has its last tile; see `Config.columns`."""
+        return self._cell(job)[1] < self.schedule.wide_blocks
+
+    def corner(self, job: Index) -> tuple[Index, Index]:
+        """The first row of x and the first tile along N of the block's `job`."""
+        c, (m_block, column) = self.schedule.config, self._cell(job)
+        tile = column * c.width
+        if c.columns:
+            tile -= jnp.maximum(column - self.schedule.wide_blocks, 0)
+        return m_block * c.rows, tile
 
     def own_corner(self, job: Index) -> tuple[Index, Index]:
         """The same for this warpgroup's part of the job."""
@@ -92,6 +119,9 @@ class Place:
 
     def locate(self, step: Index) -> tuple[Index, Index, Index]:
         """The first row of x, tile along N and tile along K of a step."""
-        s = self.schedule
-        job, step = divide(step, s.steps) if s.persistent else (0, step)
+        s, (job, step) = self.schedule, self.job_of(step)
         return *self.corner(job), (self.rank * s.steps + step) * s.config.depth
+
+    def job_of(self, step: Index) -> tuple[Index, Index]:
+        """The job that a step belongs to, and its number within it."""
+        return divide(step, self.schedule.steps) if self.schedule.persistent else (0, step)

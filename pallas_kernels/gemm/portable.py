@@ -17,7 +17,7 @@ from pallas_kernels import target
 from pallas_kernels.bits import pad_to_multiple
 from pallas_kernels.gemm.async_copies import AsyncCopies, InterpretedCopies
 from pallas_kernels.gemm.config import Config, Problem, Schedule
-from pallas_kernels.gemm.indexing import Index, Place, divide, stage_buffers
+from pallas_kernels.gemm.indexing import SWIZZLED, Index, Place, divide, stage_shapes
 from pallas_kernels.gemm.layout import TILE_K, TILE_N, Layout
 from pallas_kernels.gemm.products import Products
 from pallas_kernels.gemm.register_store import RegisterStore
@@ -33,7 +33,12 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.
     store = PartialStore(schedule) if partial else RegisterStore(schedule)
     # One stage is refilled while the others are in flight or in use.
     stages = min(config.stages, schedule.steps + 1)
-    scratch = stage_buffers(schedule, min(stages, schedule.steps)) | {"y_smem": store.scratch()}
+    x_shape, w_shape = stage_shapes(schedule, min(stages, schedule.steps))
+    scratch = {
+        "x_smem": plgpu.SMEM(x_shape, x.dtype, transforms=SWIZZLED),
+        "w_smem": plgpu.SMEM(w_shape, jnp.uint32),
+        "y_smem": store.scratch(),
+    }
     if target.interpreting():
         k_tiles = schedule.steps * config.depth * config.split
         x = pad_to_multiple(pad_to_multiple(x, config.rows, axis=0), k_tiles * TILE_K)
@@ -67,7 +72,7 @@ def _kernel(
     place = Place.here(schedule)
     kind = InterpretedCopies if target.interpreting() else AsyncCopies
     copies = kind(place, x_gmem, w_gmem, **buffers)
-    products = Products(place, copies.x_smem, copies.w_smem)
+    products = Products(place, lambda *at: copies.x_smem.at[at], copies.w_smem)
     ahead = stages - 1
     for first in range(ahead):
         copies.start(first, first)

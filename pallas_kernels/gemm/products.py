@@ -20,10 +20,12 @@ from pallas_kernels.gemm.registers import load_tile
 
 
 class Products:
-    def __init__(self, place: Place, x_smem: Any, w_smem: Any) -> None:
+    """`x_slab(stage, slab)` is the shared memory ``[rows, SLAB]`` of a step's activations."""
+
+    def __init__(self, place: Place, x_slab: Callable[[Index, Index], Any], w_smem: Any) -> None:
         self.problem, self.config = place.schedule.problem, place.schedule.config
         self.n_worker, self.k_worker = place.n_worker, place.k_worker
-        self.x_smem, self.w_smem = x_smem, w_smem
+        self.x_slab, self.w_smem = x_slab, w_smem
 
     def zeros(self) -> jax.Array:
         zeros = jnp.zeros((TILE_N, self.config.rows), jnp.float32)
@@ -34,6 +36,8 @@ class Products:
     ) -> list[jax.Array]:
         """Runs `body` on `count` wgmma accumulators that start at zero."""
         shape = TILE_N, self.config.rows
+        if count == 0:
+            return body()
         if not target.interpreting():
             return pl.run_scoped(body, *[plgpu.ACC(shape, jnp.float32)] * count)
 
@@ -52,7 +56,7 @@ class Products:
             slabs = [self._x(stage, k_tile, start) for start in range(0, TILE_K, SLAB)]
             slabs = [plgpu.load(slab, layout=plgpu.Layout.MMA_RHS(dtype)) for slab in slabs]
             x = [slab[i : i + width] for slab in slabs for i in range(0, SLAB, width)]
-            for n_tile in range(c.n_tiles):
+            for n_tile in range(len(sums)):
                 tile = self._tile(stage, n_tile, k_tile)
                 for first in range(0, TILE_K, run):
                     part = self.zeros()
@@ -68,7 +72,7 @@ class Products:
 
         def add(part_ref: Any) -> list[jax.Array]:
             pending = None
-            for k_tile, n_tile in np.ndindex(c.k_tiles, c.n_tiles):
+            for k_tile, n_tile in np.ndindex(c.k_tiles, len(sums)):
                 tile = self._tile(stage, n_tile, k_tile)
                 for first in range(0, TILE_K, run):
                     starts = range(first, first + run, SLAB)
@@ -89,7 +93,9 @@ class Products:
         self, stage: Index, sum_refs: Sequence[Any], previous_step_done: Callable[[], None]
     ) -> None:
         """Leaves its last wgmma in flight; `previous_step_done` is called once that is so."""
-        for k_tile, n_tile in np.ndindex(self.config.k_tiles, self.config.n_tiles):
+        if not sum_refs:
+            previous_step_done()
+        for k_tile, n_tile in np.ndindex(self.config.k_tiles, len(sum_refs)):
             tile = self._tile(stage, n_tile, k_tile)
             for start in range(0, TILE_K, SLAB):
                 weights = tile.operand(start, SLAB, True, plgpu.Layout.WGMMA)
@@ -104,8 +110,8 @@ class Products:
         return load_tile(self.w_smem.at[at], self.problem.layout, self.problem.dtype)
 
     def _x(self, stage: Index, k_tile: int, start: int) -> Any:
-        column = (self.k_worker * self.config.k_tiles + k_tile) * TILE_K + start
-        return self.x_smem.at[stage, :, pl.ds(column, SLAB)].T
+        slab = (self.k_worker * self.config.k_tiles + k_tile) * (TILE_K // SLAB) + start // SLAB
+        return self.x_slab(stage, slab).T
 
 
 def _mma(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:

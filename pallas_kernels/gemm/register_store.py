@@ -59,6 +59,8 @@ class RegisterStore(Store):
     def write(
         self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
     ) -> None:
+        if not sums:
+            return
         accumulators = [plgpu.Layout.WGMMA] * len(sums)
 
         @plgpu.inline_mgpu(arg_types=(accumulators, ptx.REF, ptx.REF, *[ptx.SCALAR] * 3))

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-import math
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gemm.config import Schedule
-from pallas_kernels.gemm.indexing import SWIZZLED, Index, Place
+from pallas_kernels.gemm.indexing import Index, Place, tma_buffer, views
 from pallas_kernels.gemm.layout import TILE_N
 
 
@@ -49,31 +49,23 @@ class Store(abc.ABC):
 class TmaStore(Store):
     """For many rows and a whole K: y leaves through shared memory, in pieces of 64 outputs."""
 
-    @property
-    def piece_rows(self) -> int:
-        rows = self.schedule.config.rows
-        return math.gcd(rows, 64 if rows <= 128 else 32)
-
     def scratch(self) -> Any:
-        shape = self.schedule.config.n_workers, self.piece_rows, TILE_N
-        return plgpu.SMEM(shape, self.schedule.problem.dtype, transforms=SWIZZLED)
+        c = self.schedule.config
+        return tma_buffer((c.n_workers, c.piece_rows, TILE_N), self.schedule.problem.dtype)
 
     def write(
         self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
     ) -> None:
-        (row, tile), piece_smem, size = (
-            place.own_corner(job),
-            smem.at[place.worker],
-            self.piece_rows,
-        )
-        for i, total in enumerate(sums):
-            for start in range(0, total.shape[1], size):
-                piece = total[:, start : start + size].astype(y_gmem.dtype)
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                piece_smem.T[...] = plgpu.layout_cast(piece, plgpu.Layout.WGMMA)  # stmatrix.trans
-                plgpu.commit_smem()
-                at = pl.ds(row + start, size), pl.ds((tile + i) * TILE_N, TILE_N)
-                plgpu.copy_smem_to_gmem(piece_smem, y_gmem.at[at])
+        (row, tile), c = place.own_corner(job), self.schedule.config
+        for (i, total), start in itertools.product(enumerate(sums), range(0, c.rows, c.piece_rows)):
+            size = min(c.piece_rows, c.rows - start)
+            piece_smem, source_smem = (view.at[place.worker, :size] for view in views(smem))
+            piece = total[:, start : start + size].astype(y_gmem.dtype)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            piece_smem.T[...] = plgpu.layout_cast(piece, plgpu.Layout.WGMMA)  # stmatrix.trans
+            plgpu.commit_smem()
+            to = pl.ds(row + start, size), pl.ds((tile + i) * TILE_N, TILE_N)
+            plgpu.copy_smem_to_gmem(source_smem, y_gmem.at[to])
 
     def finish(self) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

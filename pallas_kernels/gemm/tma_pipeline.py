@@ -12,7 +12,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.gemm.config import Schedule
-from pallas_kernels.gemm.indexing import Index, Place, divide, loop, stage_buffers
+from pallas_kernels.gemm.indexing import (
+    SLAB,
+    SWIZZLED,
+    Index,
+    Place,
+    divide,
+    loop,
+    stage_shapes,
+    tma_buffer,
+    views,
+)
 from pallas_kernels.gemm.layout import TILE_K
 
 
@@ -23,7 +33,7 @@ class TmaPipeline:
     place: Place
     x_gmem: Any
     w_gmem: Any
-    x_smem: Any
+    x_buffer: Any
     w_smem: Any
     x_full: Any
     w_full: Any
@@ -33,14 +43,23 @@ class TmaPipeline:
     def scratch(schedule: Schedule) -> dict[str, Any]:
         c, stages = schedule.config, schedule.stages
         copies = c.width * (c.depth if schedule.overhangs_k else 1)
-        return stage_buffers(schedule, stages) | {
-            "x_full": plgpu.Barrier(num_barriers=stages),
+        x_shape, w_shape = stage_shapes(schedule, stages)
+        if _x_in_one_copy(schedule):
+            x_shape, x_copies = (stages, c.rows, c.depth * TILE_K), 1
+            x_buffer = [plgpu.SMEM(x_shape, schedule.problem.dtype, transforms=SWIZZLED)]
+        else:
+            x_buffer, x_copies = tma_buffer(x_shape, schedule.problem.dtype), x_shape[1]
+        return {
+            "x_buffer": x_buffer,
+            "w_smem": plgpu.SMEM(w_shape, jnp.uint32),
+            "x_full": plgpu.Barrier(num_arrivals=x_copies, num_barriers=stages),
             "w_full": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
             "empty": plgpu.Barrier(num_arrivals=c.workers, num_barriers=stages),
         }
 
     def __post_init__(self) -> None:
         self.schedule = self.place.schedule
+        self._x_smem, self._x_target = views(self.x_buffer)
         self.total_steps = self.place.job_count() * self.schedule.steps
 
     def produce(self) -> None:
@@ -48,7 +67,7 @@ class TmaPipeline:
         total = self.total_steps
 
         def stream(fetch: Callable[[Index], None]) -> None:
-            first = self.schedule.stages
+            first: Index = self.schedule.stages
             first = jnp.minimum(first, total) if first > self.schedule.steps else first
             loop(0, first, fetch)
             if self.schedule.reuses_stages:
@@ -78,6 +97,12 @@ class TmaPipeline:
         plgpu.barrier_wait(self.x_full.at[stage])
         plgpu.barrier_wait(self.w_full.at[stage])
         return stage
+
+    def x_slab(self, stage: Index, slab: Index) -> Any:
+        """One slab ``[rows, SLAB]`` of a stage's activations."""
+        if _x_in_one_copy(self.schedule):
+            return self._x_smem.at[stage, :, pl.ds(slab * SLAB, SLAB)]
+        return self._x_smem.at[stage, slab]
 
     def release(self, step: Index, when: Any = True) -> None:
         """Hands a step's stage back, if a later step is to use it."""
@@ -112,8 +137,14 @@ class TmaPipeline:
         """Rows past M and columns past K arrive as zeros."""
         c, stage = self.schedule.config, self._stage(step)
         row, _, k_tile = self.place.locate(step)
-        source = self.x_gmem.at[pl.ds(row, c.rows), pl.ds(k_tile * TILE_K, c.depth * TILE_K)]
-        plgpu.copy_gmem_to_smem(source, self.x_smem.at[stage], self.x_full.at[stage])
+        if _x_in_one_copy(self.schedule):
+            parts = [self._x_target.at[stage]]
+        else:
+            parts = [self._x_target.at[stage, slab] for slab in range(self._x_smem.shape[1])]
+        for i, part in enumerate(parts):
+            columns = pl.ds(k_tile * TILE_K + i * SLAB, part.shape[1])
+            source = self.x_gmem.at[pl.ds(row, c.rows), columns]
+            plgpu.copy_gmem_to_smem(source, part, self.x_full.at[stage])
 
     def _fetch_weights(self, step: Index) -> None:
         """Past either edge, the last tile stands in: it meets zeros, or its result is dropped."""
@@ -122,11 +153,28 @@ class TmaPipeline:
         _, first_n, first_k = self.place.locate(step)
         length = 1 if s.overhangs_k else c.depth
         for i, j in np.ndindex(c.width, c.depth // length):
-            n_tile = jnp.minimum(first_n + i, p.n_tiles - 1) if p.n_tiles % c.width else first_n + i
+            n_tile = (
+                jnp.minimum(first_n + i, p.n_tiles - 1)
+                if s.n_blocks * c.width > p.n_tiles
+                else first_n + i
+            )
             k_tile = jnp.minimum(first_k + j, p.k_tiles - 1) if s.overhangs_k else first_k
+            # The interpreter takes no predicate, and copies a tile that goes unused.
+            optional = c.columns and i == c.width - 1 and not target.interpreting()
             plgpu.copy_gmem_to_smem(
                 self.w_gmem.at[n_tile, pl.ds(k_tile, length)],
                 self.w_smem.at[stage, i, pl.ds(j, length)],
                 self.w_full.at[stage],
                 oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,  # This selects a plain bulk copy.
+                predicate=self.place.is_wide(self.place.job_of(step)[0]) if optional else None,
             )
+
+
+def _x_in_one_copy(schedule: Schedule) -> bool:
+    """Whether a step's activations come as one tiled copy, rather than as one for each slab.
+
+    With few rows, steps are short and many copies hold them up. But a tiled copy takes whole slabs,
+    and either at most 8 rows or a multiple of 8.
+    """
+    p = schedule.problem
+    return schedule.config.math == "mma" and p.k % SLAB == 0 and (p.m <= 8 or p.m % 8 == 0)

@@ -6,7 +6,7 @@ import pytest
 
 import jquant
 import pallas_kernels
-from pallas_kernels.gemm.config import Config
+from tests.support import pipelines
 from tests.support.stored import gptq_case, table_case
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
 
@@ -20,37 +20,9 @@ def interpreted(capfd):
     assert "RACE DETECTED" not in "".join(capfd.readouterr())
 
 
-# (kernel, M, K, N, bits, group size, config). No size is a multiple of what a block takes.
-# The scaled case has one block: the interpreter sees races between two blocks' registers.
-PIPELINES = {
-    "split K, topped up": ("hopper", 3, 640, 64, 4, 32, Config(split=2, stages=2)),
-    "persistent": (
-        *("hopper", 13, 320, 192, 3, 128),
-        Config(16, k_tiles=2, stages=3, producer=True, blocks=2),
-    ),
-    "two workers along K": (
-        *("hopper", 20, 640, 64, 8, 64),
-        Config(24, "wgmma", k_workers=2, stages=2, producer=True),
-    ),
-    "scaled": (
-        *("hopper", 72, 200, 192, 2, 16),
-        Config(64, "wgmma_scaled", n_workers=2, stages=2, producer=True, blocks=1),
-    ),
-    "portable": ("portable", 11, 700, 130, 4, 64, Config(n_tiles=2, k_workers=2, stages=2)),
-    "portable, split K": ("portable", 1, 384, 64, 4, 128, Config(stages=4, split=2)),
-}
-
-
-@pytest.mark.parametrize("name", PIPELINES)
-def test_gemm(name):
-    from pallas_kernels.gemm import hopper, portable
-
-    kernel, m, k, n, bits, group_size, config = PIPELINES[name]
-    weight, x = random_weight(n, k, bits, group_size), random_activations(m, k, dtype="float16")
-    w = weight.pack()
-    gemm = {"hopper": hopper, "portable": portable}[kernel].gemm
-    y = np.asarray(gemm(x, w._tiles_v1, w._packing.layout, config))[:, :n]
-    assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["float16"]
+@pytest.mark.parametrize("name", pipelines.PIPELINES)
+def test_pipeline(name):
+    assert pipelines.error_of(name) < TOLERANCE["float16"]
 
 
 def test_matmul_with_act_order():

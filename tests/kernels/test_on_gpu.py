@@ -9,12 +9,18 @@ import numpy as np
 import pytest
 
 import jquant
+from tests.support import pipelines
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
 
 pytestmark = pytest.mark.gpu
 
 # "sm_80" forces the kernel for other cards onto this one.
 both_kernels = pytest.mark.parametrize("target", ["sm_90", "sm_80"])
+
+
+@pytest.mark.parametrize("name", pipelines.PIPELINES)
+def test_pipeline(name):
+    assert pipelines.error_of(name) < TOLERANCE["float16"]
 
 
 def check_products(weight, dtype, row_counts, target, **options):
@@ -66,7 +72,7 @@ def test_batch_invariance(k, n, group_size, target):
 
 
 @pytest.mark.parametrize(
-    ("bits", "dtype"), itertools.product([2, 3, 4, 8], ["float16", "bfloat16", "float32"])
+    ("bits", "dtype"), list(itertools.product([2, 3, 4, 8], ["float16", "bfloat16", "float32"]))
 )
 def test_take(bits, dtype):
     scale_dtype = {2: "float32", 3: "bfloat16"}.get(bits, "float16")
