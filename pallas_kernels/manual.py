@@ -1,12 +1,15 @@
 """What it takes to call a kernel inside `shard_map`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh
+
+Result = TypeVar("Result")
 
 
 def open_axes(mesh: AbstractMesh) -> tuple[str, ...]:
@@ -24,10 +27,11 @@ def open_axes(mesh: AbstractMesh) -> tuple[str, ...]:
     return (*mesh.auto_axes, *(axis for axis in mesh.explicit_axes if not is_hidden(axis)))
 
 
-def call_unvarying(f: Any, *arrays: jax.Array) -> jax.Array:
+def call_unvarying(f: Callable[..., Result], *arrays: jax.Array) -> Result:
     """``f(*arrays)`` inside `shard_map`, for an `f` that cannot take values typed as varying.
 
     Mosaic GPU kernels refuse them. `f` must not communicate, and must not be differentiated.
+    Every array in its result, which may be a pytree, varies over all axes that any argument does.
     """
     axes = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
     if not axes:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_kernels.attention import reference
+from pallas_kernels.attention import plan, reference
 from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.manual import call_unvarying
 
 # The kernel has been interpreted and compiled, but has not yet run on a card.
 KERNEL_IS_DEFAULT = False
@@ -56,7 +57,15 @@ def kernel_obstacle(
     qkv: jax.Array | jax.ShapeDtypeStruct, keys: jax.Array | jax.ShapeDtypeStruct
 ) -> str | None:
     """Why the kernel cannot take arrays of these shapes and dtypes; None if it can."""
-    return "the kernel is not written yet"
+    _, kv_heads, _, head_dim = keys.shape
+    group = qkv.shape[1] // kv_heads - 2
+    if qkv.dtype not in (jnp.float16, jnp.bfloat16):
+        return f"the kernel takes float16 and bfloat16, not {qkv.dtype}"
+    if head_dim not in plan.HEAD_DIMS:
+        return f"the kernel takes a head_dim in {plan.HEAD_DIMS}, not {head_dim}"
+    if group > plan.LARGEST_GROUP:
+        return f"the kernel takes up to {plan.LARGEST_GROUP} query heads to a key head, not {group}"
+    return None
 
 
 @functools.partial(jax.jit, static_argnums=(6, 7))
@@ -70,13 +79,19 @@ def _decode_attention(
     window: int | None,
     implementation: Implementation | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def on_kernel(*arrays: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        from pallas_kernels.attention import kernel
+
+        options = {"window": window, "plan": plan.choose(keys.shape, window)}
+        return call_unvarying(functools.partial(kernel.decode_attention, **options), *arrays)
+
     on_xla = functools.partial(reference.decode_attention, window=window)
     return dispatch(
         "decode_attention",
         implementation,
         *(qkv, keys, values, lengths, cos, sin),
         xla=on_xla,
-        kernel=on_xla,
+        kernel=on_kernel if len(qkv) else on_xla,
         obstacle=kernel_obstacle(qkv, keys),
         worthwhile=KERNEL_IS_DEFAULT,
     )

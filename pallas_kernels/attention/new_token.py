@@ -1,0 +1,69 @@
+"""The new token's queries, key and value: from global memory, through rope, into registers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention.share import Share
+from pallas_kernels.gemm.indexing import SLAB, Index
+
+# Vectors by features, in blocks of 8 by 32. The warps lie side by side, so a thread holds a
+# sixteenth of a vector's features, and with each one the feature that rope pairs it with.
+VECTORS = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 32), (8, 8), (2,))), warp_dims=(-4,), lane_dims=(-3, -2), vector_dim=-1
+)
+FEATURES = VECTORS.reduce(0)
+
+
+class NewToken:
+    """The part of it that belongs to one key head."""
+
+    def __init__(self, share: Share, group: int, qkv_gmem: Any, cos_gmem: Any, sin_gmem: Any):
+        kv_heads = qkv_gmem.shape[1] // (group + 2)
+        cos, sin = _load(cos_gmem, share.row), _load(sin_gmem, share.row)
+        key_at = kv_heads * group + share.kv_head
+        queries = [_load(qkv_gmem, share.row, share.kv_head * group + i) for i in range(group)]
+        key = _load(qkv_gmem, share.row, key_at)
+        self.value = _load(qkv_gmem, share.row, key_at + kv_heads)
+        self.key = _rotate(key, cos, sin)
+        self.queries = _rotate(_stack(queries), cos, sin)
+
+
+def padded(group: int) -> int:
+    """The heads that a block computes: a wgmma's columns come in eights."""
+    return -(-group // 8) * 8
+
+
+def slabs(x: jax.Array) -> list[jax.Array]:
+    """The features of `x`, cut as they are in shared memory."""
+    return [x[..., start : start + SLAB] for start in range(0, x.shape[-1], SLAB)]
+
+
+def repeat(vector: jax.Array, count: int) -> jax.Array:
+    """``[count, features]``."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (count, len(vector)), (1,)), VECTORS)
+
+
+def _load(gmem: Any, *at: Index) -> jax.Array:
+    return plgpu.load(gmem.at[at], layout=FEATURES, optimized=False)
+
+
+def _stack(vectors: list[jax.Array]) -> jax.Array:
+    """The first vector fills the padding too."""
+    count = padded(len(vectors))
+    stacked = repeat(vectors[0], count)
+    index = plgpu.broadcasted_iota(jnp.int32, stacked.shape, 0, layout=VECTORS)
+    for i, vector in enumerate(vectors[1:], 1):
+        stacked = lax.select(index == i, repeat(vector, count), stacked)
+    return stacked
+
+
+def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    half = len(cos)
+    if x.ndim == 2:
+        cos, sin = repeat(cos, len(x)), repeat(sin, len(x))
+    a, b = x[..., :half].astype(jnp.float32), x[..., half:].astype(jnp.float32)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -1,0 +1,38 @@
+"""How the attention kernel's work is shared among blocks. The figures are estimates, not tuned."""
+
+import dataclasses
+
+from pallas_kernels import target
+
+TILE = 64  # Tokens in a step: the rows of one wgmma.
+HEAD_DIMS = (64, 128, 256)
+LARGEST_GROUP = 16
+
+_MOST_SPLITS = 32  # Each one lengthens the fusion that joins them.
+_UNSPLIT_TILES = 4  # This many steps should take no longer than the launch of that fusion.
+# For tiles of keys and values: the first lets two blocks share a multiprocessor.
+_SHARED_RING_BYTES, _SOLE_RING_BYTES = 96 * 1024, 128 * 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Attributes:
+    splits: The blocks that share one row's tokens for one key head.
+    stages: The tiles of keys, and of values, that a block has in shared memory or on their way.
+    """
+
+    splits: int
+    stages: int
+
+
+def choose(cache_shape: tuple[int, ...], window: int | None) -> Plan:
+    """Splits rows as far as one wave of blocks allows. The rows' lengths play no part."""
+    batch, kv_heads, max_length, head_dim = cache_shape
+    tiles = -(-max_length // TILE)
+    if window is not None:
+        tiles = min(tiles, -(-(window - 1) // TILE) + 1)
+    room = target.multiprocessors() // (batch * kv_heads)
+    splits = max(1, min(room, tiles, _MOST_SPLITS)) if tiles > _UNSPLIT_TILES else 1
+    ring_bytes = _SOLE_RING_BYTES if room else _SHARED_RING_BYTES
+    stage_bytes = 2 * TILE * head_dim * 2
+    return Plan(splits, stages=min(max(2, ring_bytes // stage_bytes), -(-tiles // splits)))

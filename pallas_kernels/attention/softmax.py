@@ -1,0 +1,73 @@
+"""A softmax-weighted sum, taken a tile at a time in a block and then joined across blocks.
+
+Scores are in units of log 2, as the hardware's exponential is.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention.plan import TILE
+from pallas_kernels.gemm.indexing import SLAB
+
+MATRIX = plgpu.Layout.WGMMA
+_HEADS = MATRIX.reduce(0)
+
+
+class Sums(NamedTuple):
+    """Sums over the tokens so far, in float32, with weights ``2 ** (score - peak)``.
+
+    Attributes:
+        peak: ``[heads]``: the largest score.
+        weights: ``[TILE, heads]``: their sum, by place in the tile. A sum down the tile would
+            cross warps, so it waits until the end.
+        values: ``[SLAB, heads]`` for each slab of features.
+    """
+
+    peak: jax.Array
+    weights: jax.Array
+    values: list[jax.Array]
+
+    @classmethod
+    def empty(cls, heads: int, head_dim: int) -> "Sums":
+        def zeros(rows: int) -> jax.Array:
+            return plgpu.layout_cast(jnp.zeros((rows, heads), jnp.float32), MATRIX)
+
+        peak = plgpu.layout_cast(jnp.full(heads, -jnp.inf, jnp.float32), _HEADS)
+        return cls(peak, zeros(TILE), [zeros(SLAB) for _ in range(head_dim // SLAB)])
+
+    def weigh(self, scores: jax.Array) -> tuple["Sums", jax.Array]:
+        """Counts a tile's `scores` in, and returns its weights. Some token must be visible."""
+        peak = jnp.maximum(self.peak, scores.max(axis=0))
+        shrink, weights = lax.exp2(self.peak - peak), lax.exp2(scores - _down(peak, TILE))
+        values = [total * _down(shrink, SLAB) for total in self.values]
+        return Sums(peak, self.weights * _down(shrink, TILE) + weights, values), weights
+
+    def add(self, values: list[jax.Array]) -> "Sums":
+        """Adds the values of the tile that was weighed last, times its weights."""
+        return self._replace(values=[a + b for a, b in zip(self.values, values, strict=True)])
+
+    def finish(self) -> tuple[jax.Array, jax.Array]:
+        """The mean value ``[head_dim, heads]`` and log2 of the mass; 0 and -inf for no tokens."""
+        mass = jnp.maximum(self.weights.sum(axis=0), 1.0)  # The peak's own weight is 1.
+        values = jnp.concatenate(self.values)
+        return values * _down(1 / mass, len(values)), self.peak + jnp.log2(mass)
+
+
+def join(means: jax.Array, log_masses: jax.Array) -> jax.Array:
+    """Joins the results of `Sums.finish`, ``[splits, ..., head_dim]`` and ``[splits, ...]``.
+
+    Outside the kernel. It has no reductions, so that XLA makes it one fusion, in a fixed order.
+    """
+    peak = functools.reduce(jnp.maximum, log_masses)
+    masses = [lax.exp2(log_mass - peak)[..., None] for log_mass in log_masses]
+    terms = [mass * mean for mass, mean in zip(masses, means, strict=True)]
+    return functools.reduce(jnp.add, terms) / functools.reduce(jnp.add, masses)
+
+
+def _down(per_head: jax.Array, rows: int) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_head, (rows, len(per_head)), (1,)), MATRIX)

@@ -1,0 +1,64 @@
+"""A block's keys or values: tiles from the cache through a ring of stages, and the new token."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention.new_token import VECTORS, repeat, slabs
+from pallas_kernels.attention.plan import TILE
+from pallas_kernels.attention.share import Share
+from pallas_kernels.gemm.indexing import SLAB, Index, divide, tma_buffer, views
+
+
+class Stream:
+    """Step ``i`` uses stage ``i % stages``. Every step that is fetched must be acquired."""
+
+    @staticmethod
+    def scratch(cache: jax.Array, stages: int) -> tuple[Any, Any]:
+        count = cache.shape[-1] // SLAB
+        full = plgpu.Barrier(num_arrivals=count, num_barriers=stages)
+        return tma_buffer((stages, count, TILE, SLAB), cache.dtype), full
+
+    def __init__(self, share: Share, cache_gmem: Any, buffer: Any, full: Any) -> None:
+        self.share, self.full = share, full
+        self.cache_gmem = cache_gmem.at[share.row, share.kv_head]
+        self.smem, self._target = views(buffer)
+        self.stages, self.slab_count = self.smem.shape[:2]
+
+    def fetch(self, step: Index) -> None:
+        """Starts a step's copies. Slots past the end of the cache arrive as zeros."""
+        stage, slots = divide(step, self.stages)[1], pl.ds(self.share.first_slot(step), TILE)
+        for slab in range(self.slab_count):
+            source = self.cache_gmem.at[slots, pl.ds(slab * SLAB, SLAB)]
+            plgpu.copy_gmem_to_smem(source, self._target.at[stage, slab], self.full.at[stage])
+
+    def acquire(self, step: Index, new: jax.Array) -> list[Any]:
+        """Waits for a step's tile, with `new` in its slot; returns its slabs ``[TILE, SLAB]``."""
+        stage = divide(step, self.stages)[1]
+        plgpu.barrier_wait(self.full.at[stage])
+        tile_smem = [self.smem.at[stage, slab] for slab in range(self.slab_count)]
+        offset = self.share.newest - self.share.first_slot(step)
+        pl.when(offset < TILE)(lambda: self._append(tile_smem, offset, new))
+        return tile_smem
+
+    def release(self, step: Index) -> None:
+        """Refills a step's stage, once the wgmmas that read it have been awaited."""
+        later = step + self.stages
+        pl.when(later < self.share.steps)(lambda: self.fetch(later))
+
+    def _append(self, tile_smem: list[Any], offset: Index, new: jax.Array) -> None:
+        """Puts the new token in the tile and in the cache, whose copy of the tile has been read."""
+        index = plgpu.broadcasted_iota(jnp.int32, (TILE, SLAB), 0, layout=VECTORS)
+        for slab_smem, features in zip(tile_smem, slabs(new), strict=True):
+            # It fills the unused slots too: they may hold NaN, which a weight of 0 would not hide.
+            stored = plgpu.load(slab_smem, layout=VECTORS)
+            slab_smem[...] = lax.select(index < offset, stored, repeat(features, TILE))
+        plgpu.commit_smem()
+
+        @pl.when(self.share.fits)
+        def _() -> None:
+            self.cache_gmem[self.share.newest] = new
