@@ -2,12 +2,18 @@
 
 import functools
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from pallas_kernels.attention import plan, reference
+from pallas_kernels import target
+from pallas_kernels.attention import plan, reference, xla
+from pallas_kernels.attention.xla import Arrays
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.manual import call_unvarying
 
@@ -25,7 +31,7 @@ def decode_attention(
     *,
     window: int | None = None,
     implementation: Implementation | None = None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> Arrays:
     """One decoding step of grouped-query attention: rope, the cache write and the softmax.
 
     Rope turns features i and ``i + head_dim / 2`` of the queries and the key together, in float32,
@@ -36,7 +42,8 @@ def decode_attention(
         qkv: ``[batch, heads + 2 * kv_heads, head_dim]``: each row's new token, before rope. Query
             heads come first, then key heads, then value heads.
         keys: ``[batch, kv_heads, max_length, head_dim]``, after rope, in the dtype of `qkv`.
-        values: Like `keys`. Donate both to the enclosing `jax.jit` to update them in place.
+        values: Like `keys`, and finite in unused slots too. Donate both to the enclosing
+            `jax.jit` to update them in place.
         lengths: int32 ``[batch]``: the tokens in the cache, and so the new token's slot. A row
             whose slot lies outside the cache stores nothing, and its output means nothing.
         cos: float32 ``[batch, head_dim / 2]``, of the new token's rotary angles.
@@ -50,13 +57,17 @@ def decode_attention(
     arrays = tuple(map(jnp.asarray, (qkv, keys, values, lengths, cos, sin)))
     _check_shapes(*arrays)
     _check_dtypes(*arrays)
-    return _decode_attention(*arrays, _as_window(window, arrays[1].shape[2]), implementation)
+    return _decode_attention(arrays, _as_window(window, arrays[1].shape[2]), implementation)
 
 
-def kernel_obstacle(
-    qkv: jax.Array | jax.ShapeDtypeStruct, keys: jax.Array | jax.ShapeDtypeStruct
-) -> str | None:
-    """Why the kernel cannot take arrays of these shapes and dtypes; None if it can."""
+def has_kernel(qkv: jax.Array, keys: jax.Array) -> bool:
+    """Whether there is a kernel for this card and for arrays of these shapes and dtypes."""
+    return target.compute_capability() == target.HOPPER and _kernel_obstacle(qkv, keys) is None
+
+
+def _kernel_obstacle(qkv: jax.Array, keys: jax.Array) -> str | None:
+    if any(map(jax.export.is_symbolic_dim, keys.shape)):
+        return "the cache's shape is symbolic"
     _, kv_heads, _, head_dim = keys.shape
     group = qkv.shape[1] // kv_heads - 2
     if qkv.dtype not in (jnp.float16, jnp.bfloat16):
@@ -68,33 +79,48 @@ def kernel_obstacle(
     return None
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7))
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _decode_attention(
-    qkv: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    lengths: jax.Array,
-    cos: jax.Array,
-    sin: jax.Array,
-    window: int | None,
-    implementation: Implementation | None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    def on_kernel(*arrays: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    arrays: tuple[jax.Array, ...], window: int | None, implementation: Implementation | None
+) -> Arrays:
+    on_xla = functools.partial(xla.decode_attention, window=window)
+
+    def on_kernel(*arrays: jax.Array) -> Arrays:
         from pallas_kernels.attention import kernel
 
-        options = {"window": window, "plan": plan.choose(keys.shape, window)}
+        options = {"window": window, "plan": plan.choose(arrays[1].shape, window)}
         return call_unvarying(functools.partial(kernel.decode_attention, **options), *arrays)
 
-    on_xla = functools.partial(reference.decode_attention, window=window)
-    return dispatch(
-        "decode_attention",
-        implementation,
-        *(qkv, keys, values, lengths, cos, sin),
-        xla=on_xla,
-        kernel=on_kernel if len(qkv) else on_xla,
-        obstacle=kernel_obstacle(qkv, keys),
-        worthwhile=KERNEL_IS_DEFAULT,
-    )
+    def choose(*arrays: jax.Array) -> Arrays:
+        return dispatch(
+            "decode_attention",
+            implementation,
+            *arrays,
+            xla=on_xla,
+            kernel=on_xla if arrays[0].shape[0] == 0 else on_kernel,
+            obstacle=_kernel_obstacle(*arrays[:2]),
+            worthwhile=KERNEL_IS_DEFAULT,
+        )
+
+    # Neither the kernel nor a loop of unknown length can be differentiated, so the reference is.
+    attend = jax.custom_jvp(_batchable(choose))
+    differentiable = functools.partial(reference.decode_attention, window=window)
+    attend.defjvp(functools.partial(jax.jvp, differentiable))
+    return attend(*arrays)
+
+
+def _batchable(f: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """Under `vmap`, the mapped axis becomes more rows of one call."""
+    batchable = custom_vmap(f)
+
+    @batchable.def_vmap
+    def _(size: int, is_mapped: list[bool], *arrays: jax.Array) -> tuple[Any, Any]:
+        pairs = zip(arrays, is_mapped, strict=True)
+        stacks = [x if mapped else lax.broadcast(x, (size,)) for x, mapped in pairs]
+        results = batchable(*(lax.collapse(x, 0, 2) for x in stacks))
+        return tuple(y.reshape(*stacks[0].shape[:2], *y.shape[1:]) for y in results), (True,) * 3
+
+    return lambda *arrays: batchable(*arrays)
 
 
 def _check_shapes(
@@ -159,4 +185,4 @@ def _as_window(window: int | None, max_length: int) -> int | None:
         ) from None
     if window < 1:
         raise ValueError(f"window counts the new token, so it must be at least 1; got {window}.")
-    return window if window < max_length else None
+    return window if jax.export.is_symbolic_dim(max_length) or window < max_length else None

@@ -88,12 +88,17 @@ def _kernel(
 ) -> None:
     group, head_dim = means_gmem.shape[-2:]
     share = Share.here(lengths_gmem, keys_gmem.shape, plan.splits, window)
-    token = NewToken(share, group, qkv_gmem, cos_gmem, sin_gmem)
+    token = NewToken.load(share, group, qkv_gmem, cos_gmem, sin_gmem)
     keys, values = Stream(share, keys_gmem, *keys_ring), Stream(share, values_gmem, *values_ring)
-    block = _Block(share, token, keys, values, queries_smem, weights_smem)
+    # Rope comes after the first copies have started, and runs while they are on their way.
+    loop(0, jnp.minimum(share.steps, plan.stages), functools.partial(_fetch, keys, values))
+    for slab, queries in enumerate(slabs(token.rotated_queries())):
+        queries_smem[slab] = queries
+    plgpu.commit_smem()
 
-    loop(0, jnp.minimum(share.steps, plan.stages), block.fetch)
-    block.store_queries()
+    block = _Block(
+        share, keys, values, token.rotated_key(), token.value, queries_smem, weights_smem
+    )
     sums = lax.fori_loop(jnp.int32(0), share.steps, block.step, Sums.empty(padded(group), head_dim))
 
     means, log_masses = sums.finish()
@@ -103,29 +108,28 @@ def _kernel(
         log_masses_gmem[at] = log_masses
 
 
+def _fetch(keys: Stream, values: Stream, step: Index) -> None:
+    keys.fetch(step)
+    values.fetch(step)
+
+
 @dataclasses.dataclass
 class _Block:
+    """What the steps of a block work on."""
+
     share: Share
-    token: NewToken
     keys: Stream
     values: Stream
+    new_key: jax.Array
+    new_value: jax.Array
     queries_smem: Any
     weights_smem: Any
 
-    def fetch(self, step: Index) -> None:
-        self.keys.fetch(step)
-        self.values.fetch(step)
-
-    def store_queries(self) -> None:
-        for slab, queries in enumerate(slabs(self.token.queries)):
-            self.queries_smem[slab] = queries
-        plgpu.commit_smem()
-
     def step(self, step: Index, sums: Sums) -> Sums:
-        scores = self._scores(self.keys.acquire(step, self.token.key))
+        scores = self._scores(self.keys.acquire(step, self.new_key))
         self.keys.release(step)
         sums, weights = sums.weigh(self._mask(step, scores))
-        sums = sums.add(self._mix(self.values.acquire(step, self.token.value), weights))
+        sums = sums.add(self._mix(self.values.acquire(step, self.new_value), weights))
         self.values.release(step)
         return sums
 
@@ -135,7 +139,7 @@ class _Block:
                 plgpu.wgmma(scores_ref, slab_smem, self.queries_smem.at[slab].T)
             return scores_ref[...]
 
-        heads, head_dim = self.token.queries.shape
+        heads, head_dim = self.queries_smem.shape[1], len(self.new_key)
         scores = pl.run_scoped(multiply, plgpu.ACC((TILE, heads), jnp.float32))
         return scores * (math.log2(math.e) * head_dim**-0.5)
 

@@ -1,6 +1,6 @@
 """The new token's queries, key and value: from global memory, through rope, into registers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +18,36 @@ VECTORS = plgpu.Layout.TILED(
 FEATURES = VECTORS.reduce(0)
 
 
-class NewToken:
-    """The part of it that belongs to one key head."""
+class NewToken(NamedTuple):
+    """The part of it that belongs to one key head, before rope."""
 
-    def __init__(self, share: Share, group: int, qkv_gmem: Any, cos_gmem: Any, sin_gmem: Any):
-        kv_heads = qkv_gmem.shape[1] // (group + 2)
-        cos, sin = _load(cos_gmem, share.row), _load(sin_gmem, share.row)
-        key_at = kv_heads * group + share.kv_head
-        queries = [_load(qkv_gmem, share.row, share.kv_head * group + i) for i in range(group)]
-        key = _load(qkv_gmem, share.row, key_at)
-        self.value = _load(qkv_gmem, share.row, key_at + kv_heads)
-        self.key = _rotate(key, cos, sin)
-        self.queries = _rotate(_stack(queries), cos, sin)
+    queries: list[jax.Array]
+    key: jax.Array
+    value: jax.Array
+    cos: jax.Array
+    sin: jax.Array
+
+    @classmethod
+    def load(
+        cls, share: Share, group: int, qkv_gmem: Any, cos_gmem: Any, sin_gmem: Any
+    ) -> "NewToken":
+        row, kv_heads = share.row, qkv_gmem.shape[1] // (group + 2)
+        key_head = kv_heads * group + share.kv_head
+        return cls(
+            [_load(qkv_gmem, row, share.kv_head * group + i) for i in range(group)],
+            _load(qkv_gmem, row, key_head),
+            _load(qkv_gmem, row, key_head + kv_heads),
+            _load(cos_gmem, row),
+            _load(sin_gmem, row),
+        )
+
+    def rotated_key(self) -> jax.Array:
+        return _rotate(self.key, self.cos, self.sin)
+
+    def rotated_queries(self) -> jax.Array:
+        """``[padded(group), head_dim]``."""
+        queries = _stack(self.queries)
+        return _rotate(queries, repeat(self.cos, len(queries)), repeat(self.sin, len(queries)))
 
 
 def padded(group: int) -> int:
@@ -62,8 +80,6 @@ def _stack(vectors: list[jax.Array]) -> jax.Array:
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    half = len(cos)
-    if x.ndim == 2:
-        cos, sin = repeat(cos, len(x)), repeat(sin, len(x))
+    half = cos.shape[-1]
     a, b = x[..., :half].astype(jnp.float32), x[..., half:].astype(jnp.float32)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -3,7 +3,7 @@
 The tiles that hold a row's visible tokens are dealt to its blocks in turn. With three splits:
 
     slots   | before the window | visible tokens ...... new | unused
-    tiles   |      |      |  0   |  1   |  2   |  0   |  1   |      |      <- the split that takes it
+    tiles   |      |      |  0   |  1   |  2   |  0   |  1   |      |   <- the split that takes it
 
 So one block alone reads the tile of the new token's slot, and that block writes the token.
 """

@@ -10,6 +10,7 @@ from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gemm import xla
 from pallas_kernels.gemm.choose import hopper_config, portable_config
 from pallas_kernels.gemm.config import Problem
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.layout import Layout
 
 
@@ -26,6 +27,7 @@ def packed_gemm(
     tiles: jax.Array,
     layout: Layout,
     n: int,
+    fusion: Fusion = NO_FUSION,
     *,
     batch_invariant: bool = False,
     implementation: Implementation | None = None,
@@ -37,41 +39,45 @@ def packed_gemm(
         tiles: The weight, from `layout.pack`.
         layout: What the tiles hold.
         n: The number of outputs.
-        batch_invariant: Give a row the same bits at every M and position.
+        fusion: Steps before and after the product. Which of them the kernel does depends on M.
+        batch_invariant: Give a row the same bits at every M and position. It excludes `fusion`.
         implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
-        ``[M, n]`` in the dtype of ``x``, summed in float32.
+        ``[M, n]``, or half as wide if gated, in the dtype of ``x``, summed in float32.
     """
     if x.ndim != 2 or tiles.shape != layout.shape(n, x.shape[1]) or tiles.dtype != jnp.uint32:
         raise ValueError(
             f"x {list(x.shape)} and tiles {tiles.dtype}{list(tiles.shape)} do not fit "
             f"{n} outputs in {layout}."
         )
+    if batch_invariant and not fusion.is_empty:
+        raise ValueError("Fused steps are not batch-invariant: do them around the product.")
     if len(x) == 0:
-        return jnp.zeros((0, n), x.dtype)
+        return fusion.after(jnp.zeros((0, n), x.dtype))
 
-    def on_xla(x: jax.Array, tiles: jax.Array) -> jax.Array:
-        return xla.gemm(x, tiles, layout, batch_invariant)
+    def on_xla(x: jax.Array, tiles: jax.Array, fusion: Fusion) -> jax.Array:
+        return fusion.after(xla.gemm(fusion.before(x), tiles, layout, batch_invariant)[:, :n])
 
-    def on_kernel(x: jax.Array, tiles: jax.Array) -> jax.Array:
+    def on_kernel(x: jax.Array, tiles: jax.Array, fusion: Fusion) -> jax.Array:
         from pallas_kernels.gemm import hopper, portable
 
-        problem = Problem(len(x), x.shape[1], n, x.dtype, layout)
-        on_hopper = target.compute_capability() == target.HOPPER
-        kernel, choose = (hopper, hopper_config) if on_hopper else (portable, portable_config)
-        return kernel.gemm(
-            x, tiles, layout, choose(problem, target.multiprocessors(), batch_invariant)
-        )
+        problem, sms = Problem(len(x), x.shape[1], n, x.dtype, layout), target.multiprocessors()
+        if target.compute_capability() != target.HOPPER:
+            config = portable_config(problem, sms, batch_invariant)
+            return fusion.after(portable.gemm(fusion.before(x), tiles, layout, config)[:, :n])
+        inside, outside = fusion.divide(problem)
+        config = hopper_config(inside.applied_to(problem), sms, batch_invariant)
+        return outside.after(hopper.gemm(outside.before(x), tiles, layout, config, inside)[:, :n])
 
-    y = dispatch(
+    return dispatch(
         "matmul",
         implementation,
         x,
         tiles,
+        fusion,
         xla=on_xla,
         kernel=on_kernel,
         capabilities=target.SINCE_AMPERE,
         obstacle=dtype_obstacle(x),
     )
-    return y[:, :n]

@@ -8,12 +8,11 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from pallas_kernels.gemm.config import Config, Problem, Schedule, cdiv
+from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem, Schedule, cdiv
 from pallas_kernels.gemm.layout import TILE_N
 
 _HOPPER_SHARED_BYTES = 226 * 1024  # A kilobyte is left for barriers and alignment.
 _PORTABLE_SHARED_BYTES = 98 * 1024
-_FEW_ROWS = 16
 # Warpgroups along N, tiles for each, warpgroups along K; and the most rows that registers hold.
 # Of two that tie, the earlier is taken.
 _TEAMS = (
@@ -37,9 +36,9 @@ _SOURCE_NS = 300  # Waiting for one more partial sum.
 
 @functools.cache
 def hopper_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
-    if batch_invariant or (p.m > _FEW_ROWS and not p.can_scale_weights):
+    if batch_invariant or (p.m > FEW_ROWS and not p.can_scale_weights):
         return _exact_config(p, sms)
-    if p.m <= _FEW_ROWS:
+    if p.m <= FEW_ROWS:
         return _decode_config(p, sms)
     return min(scaled_configs(p, sms), key=lambda config: estimate(p, config, sms))
 
@@ -47,7 +46,10 @@ def hopper_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 def _decode_config(p: Problem, sms: int) -> Config:
     """Memory sets the pace: keep every multiprocessor's copies in flight from the start."""
     rows = _round_rows(p.m)
-    if sms // 4 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block on each.
+    if p.gated:  # Half as many blocks as tiles, so each keeps twice as many steps in flight.
+        return Config(rows, n_tiles=2, stages=4)
+    is_deep = sms // 4 < p.n_tiles <= sms // 2 and p.k_tiles > 48
+    if is_deep and not p.normed:  # One large block each.
         config = Config(rows, k_workers=2, k_tiles=2, stages=3, split=2, producer=True)
         return _fit_stages(p, config, _HOPPER_SHARED_BYTES)
     # Else about four small blocks on each.
@@ -108,7 +110,7 @@ def portable_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
     rows = min(_round_rows(p.m), 32 if p.layout.bits < 8 else 16)
     jobs = p.n_tiles * cdiv(p.m, rows)
     split = 1 if batch_invariant else min(max(4 * sms // jobs, 1), 8, cdiv(p.k_tiles, 2))
-    if rows <= _FEW_ROWS and split == 1:
+    if rows <= FEW_ROWS and split == 1:
         config = Config(rows, k_tiles=2, stages=3)
     else:
         config = Config(rows, n_tiles=2 if jobs > 8 * sms else 1, stages=4, split=split)

@@ -9,6 +9,7 @@ import numpy as np
 from pallas_kernels.gemm.layout import TILE_K, TILE_N, Layout
 
 Math = Literal["mma", "wgmma", "wgmma_scaled"]
+FEW_ROWS = 16  # Up to here, memory sets the pace.
 
 
 def cdiv(a: int, b: int) -> int:
@@ -17,13 +18,18 @@ def cdiv(a: int, b: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """``[m, k]`` activations of `dtype` times a packed weight with `n` outputs."""
+    """``[m, k]`` activations of `dtype` times a packed weight with `n` outputs.
+
+    `normed` and `gated` say whether the kernel does those steps of `fusion.py`.
+    """
 
     m: int
     k: int
     n: int
     dtype: np.dtype
     layout: Layout
+    normed: bool = False
+    gated: bool = False
 
     @property
     def n_tiles(self) -> int:
@@ -114,8 +120,20 @@ class Schedule:
             self.config.sources > 1 or not 0 <= self.wide_blocks <= self.n_blocks
         ):
             raise ValueError(f"The columns do not cover {self.problem}: {self.config}.")
+        if self.problem.normed and (self.problem.m > 1 or self.config.workers > 1):
+            raise ValueError(f"The norm needs one row and one worker: {self.config}.")
+        if self.problem.gated and (self.config.n_tiles != 2 or self.config.sources > 1):
+            raise ValueError(f"The gate needs pairs of tiles and a whole K: {self.config}.")
         if self.config.stages < 2 and self.reuses_stages:
             raise ValueError(f"A pipeline that reuses its stages needs two: {self.config}.")
+
+    @property
+    def of_result(self) -> "Schedule":
+        """The same jobs as the store sees them: a gated pair of tiles gives one."""
+        if not self.problem.gated:
+            return self
+        problem = dataclasses.replace(self.problem, n=self.problem.n // 2, gated=False)
+        return Schedule(problem, dataclasses.replace(self.config, n_tiles=1))
 
     @property
     def m_blocks(self) -> int:

@@ -7,6 +7,7 @@ Each block takes `config.rows` rows of x and `config.width` tiles of outputs thr
 through its share of K where a cluster splits it.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.bits import pad_to_multiple
 from pallas_kernels.gemm.config import Config, Problem, Schedule
+from pallas_kernels.gemm.fused_steps import NormedRow, initial_sums
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, gated_unit
 from pallas_kernels.gemm.indexing import Index, Place, loop
 from pallas_kernels.gemm.layout import TILE_N, Layout
 from pallas_kernels.gemm.products import Products
@@ -29,15 +32,24 @@ from pallas_kernels.gemm.tma_pipeline import TmaPipeline
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "config"))
-def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.Array:
-    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N."""
+def gemm(
+    x: jax.Array, tiles: jax.Array, layout: Layout, config: Config, fusion: Fusion = NO_FUSION
+) -> jax.Array:
+    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
+
+    `fusion` holds only steps that `Fusion.divide` gives to the kernel.
+    """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
-    schedule = Schedule(Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout), config)
-    store = _choose_store(schedule)
+    problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout)
+    schedule = Schedule(fusion.applied_to(problem), config)
+    store = _choose_store(schedule.of_result)
+    scratch = TmaPipeline.scratch(schedule) | {"y_smem": store.scratch()}
+    if schedule.problem.normed:
+        scratch["row_smem"] = NormedRow.scratch(schedule)
     out = plgpu.kernel(
         functools.partial(_kernel, schedule, store),
         out_type=store.out_type(),
-        scratch_types=TmaPipeline.scratch(schedule) | {"y_smem": store.scratch()},
+        scratch_types=scratch,
         grid=(schedule.blocks,),
         grid_names=("block",),
         cluster=(config.split,) if config.split > 1 else (),
@@ -46,7 +58,7 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
         kernel_name="dequant_gemm_hopper",
-    )(x, tiles)
+    )(x, tiles, fusion)
     return store.result(out)
 
 
@@ -61,22 +73,29 @@ def _kernel(
     store: Store,
     x_gmem: Any,
     w_gmem: Any,
+    fusion: Fusion,
     y_gmem: Any,
     *,
     y_smem: Any,
+    row_smem: Any = None,
     **buffers: Any,
 ) -> None:
     c, place = schedule.config, Place.here(schedule)
     pipeline = TmaPipeline(place, x_gmem, w_gmem, **buffers)
     products = Products(place, pipeline.x_slab, pipeline.w_smem)
+    row = None if row_smem is None else NormedRow(place, row_smem)
 
     def run_tiles(job: Index, count: int) -> None:
         first = job * schedule.steps
         if c.math == "wgmma_scaled":
             sums = _sum_scaled(pipeline, products, first, count)
         else:
-            sums = _sum_exact(pipeline, products, first, count)
-        store.write(place, job, sums, y_gmem, y_smem)
+            sums = initial_sums(place, fusion, products.zeros(), count)
+            if row is not None:
+                row.fill(x_gmem, fusion.gain, fusion.epsilon)
+            sums = _sum_exact(pipeline, products, first, sums, row)
+        sums = [gated_unit(*sums)] if fusion.gated else sums
+        store.write(dataclasses.replace(place, schedule=store.schedule), job, sums, y_gmem, y_smem)
 
     def run_job(job: Index) -> None:
         if c.columns is None:
@@ -115,27 +134,33 @@ def _kernel(
 
 
 def _sum_exact(
-    pipeline: TmaPipeline, products: Products, first: Index, count: int
+    pipeline: TmaPipeline,
+    products: Products,
+    first: Index,
+    initial: Sequence[jax.Array],
+    row: NormedRow | None,
 ) -> Sequence[jax.Array]:
-    """A job's sums for `count` tiles, by the two kinds of math that scale each run's sum."""
-    c = products.config
-    add = products.add_by_mma if c.math == "mma" else products.add_by_wgmma
+    """A job's sums, added to `initial`, by the two kinds of math that scale each run's sum."""
+    add = products.add_by_mma if products.config.math == "mma" else products.add_by_wgmma
 
     def step(i: Index, sums: list[jax.Array]) -> list[jax.Array]:
         stage = pipeline.acquire(i)
-        sums = add(stage, sums) if count else sums
+        if row is not None:
+            sums = products.add_by_mma(stage, sums, functools.partial(row.operand, i))
+        elif sums:
+            sums = add(stage, sums)
         pipeline.release(i)
         pipeline.top_up(i)
         return sums
 
     bounds = jnp.int32(first), jnp.int32(first + pipeline.schedule.steps)
-    return lax.fori_loop(*bounds, step, [products.zeros()] * count)
+    return lax.fori_loop(*bounds, step, list(initial))
 
 
 def _sum_scaled(
     pipeline: TmaPipeline, products: Products, first: Index, count: int
 ) -> Sequence[jax.Array]:
-    """The same from scaled weights. A stage is in use until the next step's first wgmma."""
+    """`count` sums from scaled weights. A stage is in use until the next step's first wgmma."""
     stop = first + pipeline.schedule.steps
 
     def step(sum_refs: Sequence[Any], i: Index) -> None:

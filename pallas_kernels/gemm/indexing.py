@@ -117,6 +117,14 @@ class Place:
         row, tile = self.corner(job)
         return row, tile + self.n_worker * self.schedule.config.n_tiles
 
+    def weight_tile(self, job: Index, i: int) -> Index:
+        """Where the `job`'s i-th tile lies along N. A gated pair has one in each half."""
+        p, tile = self.schedule.problem, self.corner(job)[1] + i
+        if not p.gated:
+            return tile
+        pair, half = divide(tile, 2)
+        return pair + half * (p.n_tiles // 2)
+
     def locate(self, step: Index) -> tuple[Index, Index, Index]:
         """The first row of x, tile along N and tile along K of a step."""
         s, (job, step) = self.schedule, self.job_of(step)

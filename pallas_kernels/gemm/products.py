@@ -4,6 +4,7 @@ They compute ``y.T = w @ x.T``: dequantized weights are the left operand, in reg
 rows of x are the narrow right operand. A sum is float32 ``[64 outputs, rows]``, one for each tile.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,13 +49,21 @@ class Products:
 
         return pl.run_scoped(twin, *[plgpu.MemorySpace.REGS(shape, jnp.float32)] * count)
 
-    def add_by_mma(self, stage: Index, sums: Sequence[jax.Array]) -> list[jax.Array]:
-        """Synchronous and lean: the fastest for up to 16 rows."""
+    def add_by_mma(
+        self,
+        stage: Index,
+        sums: Sequence[jax.Array],
+        x_operand: Callable[[Index], jax.Array] | None = None,
+    ) -> list[jax.Array]:
+        """Synchronous and lean: the fastest for up to 16 rows.
+
+        `x_operand(slab)` gives the step's activations, if they are not in its stage.
+        """
+        x_operand = x_operand or functools.partial(self._load_x, stage)
         c, dtype, run = self.config, self.problem.dtype, self.problem.layout.run
         sums, width = list(sums), min(run, SLAB)
         for k_tile in range(c.k_tiles):
-            slabs = [self._x(stage, k_tile, start) for start in range(0, TILE_K, SLAB)]
-            slabs = [plgpu.load(slab, layout=plgpu.Layout.MMA_RHS(dtype)) for slab in slabs]
+            slabs = [x_operand(self._slab(k_tile, start)) for start in range(0, TILE_K, SLAB)]
             x = [slab[i : i + width] for slab in slabs for i in range(0, SLAB, width)]
             for n_tile in range(len(sums)):
                 tile = self._tile(stage, n_tile, k_tile)
@@ -109,9 +118,15 @@ class Products:
         at = stage, self.n_worker * c.n_tiles + n_tile, self.k_worker * c.k_tiles + k_tile
         return load_tile(self.w_smem.at[at], self.problem.layout, self.problem.dtype)
 
+    def _slab(self, k_tile: int, start: int) -> Index:
+        return (self.k_worker * self.config.k_tiles + k_tile) * (TILE_K // SLAB) + start // SLAB
+
     def _x(self, stage: Index, k_tile: int, start: int) -> Any:
-        slab = (self.k_worker * self.config.k_tiles + k_tile) * (TILE_K // SLAB) + start // SLAB
-        return self.x_slab(stage, slab).T
+        return self.x_slab(stage, self._slab(k_tile, start)).T
+
+    def _load_x(self, stage: Index, slab: Index) -> jax.Array:
+        layout = plgpu.Layout.MMA_RHS(self.problem.dtype)
+        return plgpu.load(self.x_slab(stage, slab).T, layout=layout)
 
 
 def _mma(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:

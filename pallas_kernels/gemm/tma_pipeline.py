@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -44,7 +44,10 @@ class TmaPipeline:
         c, stages = schedule.config, schedule.stages
         copies = c.width * (c.depth if schedule.overhangs_k else 1)
         x_shape, w_shape = stage_shapes(schedule, stages)
-        if _x_in_one_copy(schedule):
+        x_buffer: Sequence[Any]
+        if schedule.problem.normed:  # Only weights are streamed.
+            x_buffer, x_copies = [None], 0
+        elif _x_in_one_copy(schedule):
             x_shape, x_copies = (stages, c.rows, c.depth * TILE_K), 1
             x_buffer = [plgpu.SMEM(x_shape, schedule.problem.dtype, transforms=SWIZZLED)]
         else:
@@ -52,7 +55,9 @@ class TmaPipeline:
         return {
             "x_buffer": x_buffer,
             "w_smem": plgpu.SMEM(w_shape, jnp.uint32),
-            "x_full": plgpu.Barrier(num_arrivals=x_copies, num_barriers=stages),
+            "x_full": plgpu.Barrier(num_arrivals=x_copies, num_barriers=stages)
+            if x_copies
+            else None,
             "w_full": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
             "empty": plgpu.Barrier(num_arrivals=c.workers, num_barriers=stages),
         }
@@ -94,7 +99,8 @@ class TmaPipeline:
     def acquire(self, step: Index) -> Index:
         """Waits for a step's data, and returns its stage."""
         stage = self._stage(step)
-        plgpu.barrier_wait(self.x_full.at[stage])
+        if self.x_full is not None:
+            plgpu.barrier_wait(self.x_full.at[stage])
         plgpu.barrier_wait(self.w_full.at[stage])
         return stage
 
@@ -127,7 +133,8 @@ class TmaPipeline:
         @plgpu.warp_map
         def _(warp: Index) -> None:
             pl.when(warp == 0)(lambda: run(self._fetch_weights))
-            pl.when(warp == 1)(lambda: run(self._fetch_activations))
+            if self.x_full is not None:
+                pl.when(warp == 1)(lambda: run(self._fetch_activations))
 
     def _refill(self, fetch: Callable[[Index], None], step: Index) -> None:
         plgpu.barrier_wait(self.empty.at[self._stage(step)])
@@ -150,14 +157,12 @@ class TmaPipeline:
         """Past either edge, the last tile stands in: it meets zeros, or its result is dropped."""
         s, stage = self.schedule, self._stage(step)
         c, p = s.config, s.problem
-        _, first_n, first_k = self.place.locate(step)
+        job, first_k = self.place.job_of(step)[0], self.place.locate(step)[2]
         length = 1 if s.overhangs_k else c.depth
         for i, j in np.ndindex(c.width, c.depth // length):
-            n_tile = (
-                jnp.minimum(first_n + i, p.n_tiles - 1)
-                if s.n_blocks * c.width > p.n_tiles
-                else first_n + i
-            )
+            n_tile = self.place.weight_tile(job, i)
+            if s.n_blocks * c.width > p.n_tiles:
+                n_tile = jnp.minimum(n_tile, p.n_tiles - 1)
             k_tile = jnp.minimum(first_k + j, p.k_tiles - 1) if s.overhangs_k else first_k
             # The interpreter takes no predicate, and copies a tile that goes unused.
             optional = c.columns and i == c.width - 1 and not target.interpreting()
@@ -166,7 +171,7 @@ class TmaPipeline:
                 self.w_smem.at[stage, i, pl.ds(j, length)],
                 self.w_full.at[stage],
                 oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,  # This selects a plain bulk copy.
-                predicate=self.place.is_wide(self.place.job_of(step)[0]) if optional else None,
+                predicate=self.place.is_wide(job) if optional else None,
             )
 
 
