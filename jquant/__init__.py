@@ -6,6 +6,7 @@ from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.reader import cache_path, load
 from jquant.checkpoint.writer import save
 from jquant.formats.base import CheckpointWarning
+from jquant.joining import concatenate
 from jquant.models.cache import KVCache
 from jquant.models.evaluation import evaluate
 from jquant.models.model import LanguageModel
@@ -14,7 +15,7 @@ from jquant.ops import matmul, take
 from jquant.quantization.gptq import quantize_gptq
 from jquant.quantization.rounding import quantize
 from jquant.sampling import key, sample
-from pallas_kernels import KernelUnavailableError, SlowPathWarning, gpu_target
+from pallas_kernels import KernelUnavailableError, SlowPathWarning, decode_attention, gpu_target
 
 __all__ = [
     "Checkpoint",
@@ -25,6 +26,8 @@ __all__ = [
     "QuantizedArray",
     "SlowPathWarning",
     "cache_path",
+    "concatenate",
+    "decode_attention",
     "evaluate",
     "gpu_target",
     "key",

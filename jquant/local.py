@@ -1,5 +1,6 @@
 """Products and lookups on one device: with a whole weight, or with its share inside `shard_map`."""
 
+import dataclasses
 import functools
 import math
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from pallas_kernels.gather import reference
 from pallas_kernels.gather.api import packed_gather
 from pallas_kernels.gather.ids import resolve
 from pallas_kernels.gemm.api import packed_gemm
+from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.layout import TILE_K
 from pallas_kernels.gemm.xla import weight_dtype
 from pallas_kernels.manual import call_unvarying
@@ -39,6 +41,34 @@ def product(
     )
     rows = _arrange_inputs(x.reshape(count, x.shape[-1]), w)
     y = w._packing.outputs.collect(call_unvarying(gemm, rows, w._tiles_v1))
+    return y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def can_fuse(x: jax.Array, w: "QuantizedArray") -> bool:
+    """Whether `fused_product` applies: to a weight with no gaps, away from any mesh."""
+    n, k = w._packing.shape(w._tiles_v1)
+    return (
+        jax.sharding.get_abstract_mesh().empty
+        and meshes.find_mesh(x, w._tiles_v1) is None
+        and not (w._packing.outputs.have_gaps(n) or w._packing.inputs.have_gaps(k))
+        and not jax.export.is_symbolic_dim(x.size)
+    )
+
+
+def fused_product(
+    x: jax.Array, w: "QuantizedArray", fusion: Fusion, implementation: Implementation | None
+) -> jax.Array:
+    """`product` with steps around it, of which the kernel does what it can."""
+    if w._order is not None:  # The norm joins the gather that act-order needs anyway.
+        x, fusion = fusion.before(x), dataclasses.replace(fusion, gain=None)
+
+    def as_rows(array: jax.Array) -> jax.Array:
+        return array.reshape(math.prod(x.shape[:-1]), array.shape[-1])
+
+    if fusion.residual is not None:
+        fusion = dataclasses.replace(fusion, residual=as_rows(fusion.residual))
+    rows, layout = _arrange_inputs(as_rows(x), w), w._packing.layout
+    y = packed_gemm(rows, w._tiles_v1, layout, _span(w)[0], fusion, implementation=implementation)
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 

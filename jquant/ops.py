@@ -1,5 +1,7 @@
 """`matmul` and `take`."""
 
+import math
+import numbers
 from typing import Any
 
 import jax
@@ -8,27 +10,42 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant import checks, meshes, rules, sharding
 from jquant.array import QuantizedArray
+from jquant.fused import fused_matmul
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.gather.ids import as_ids
+from pallas_kernels.gemm.fusion import Fusion
 
 
 def matmul(
     x: ArrayLike,
     w: QuantizedArray,
     *,
+    norm: ArrayLike | None = None,
+    epsilon: float = 1e-6,
+    bias: ArrayLike | None = None,
+    gated: bool = False,
+    residual: ArrayLike | None = None,
     batch_invariant: bool = False,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """Computes ``x @ w`` without building the dense weight. Call it as ``matmul(x, weight.T)``.
 
+    The options are the steps that a transformer puts around a product, in the order listed. Each
+    is computed in float32, and the kernel may do it without a launch of its own.
+
     Args:
         x: Activations ``[..., in]``. The kernel takes float16 and bfloat16.
         w: The transpose ``[in, out]`` of a quantized weight.
+        norm: ``[in]``: first replaces x by ``norm * x / sqrt(mean(x**2) + epsilon)`` (RMSNorm).
+        epsilon: A Python number.
+        bias: ``[out]``, added to the product.
+        gated: Gives ``silu(first half) * second half`` of the outputs, and so half as many.
+        residual: Shaped as the result, and added last.
         batch_invariant: Give a row the same bits whatever else is in the batch.
         implementation: None for the fastest that suits the device, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
-        ``[..., out]`` in the dtype of ``x``, summed in float32. Gradients reach ``x``.
+        ``[..., out]`` in the dtype of ``x``, summed in float32. Gradients reach all but ``w``.
     """
     _check_weight("matmul", w)
     if isinstance(x, QuantizedArray):
@@ -46,7 +63,11 @@ def matmul(
             f"x is {list(x.shape)}, but w.T is {list(w.shape)}: "
             f"the last axis of x must have {w.shape[0]} features."
         )
-    return rules.matmul(x, sharding.as_placed(w), bool(batch_invariant), implementation)
+    fusion = _check_steps(x, w, norm, epsilon, bias, bool(gated), residual)
+    operands = x, sharding.as_placed(w)
+    if fusion.is_empty:
+        return rules.matmul(*operands, bool(batch_invariant), implementation)
+    return fused_matmul(*operands, fusion, bool(batch_invariant), implementation)
 
 
 def take(
@@ -75,6 +96,42 @@ def take(
     return rules.take(
         meshes.without_stale_mesh(as_ids(ids)), sharding.as_placed(w), dtype, implementation
     )
+
+
+def _check_steps(
+    x: jax.Array,
+    w: QuantizedArray,
+    norm: ArrayLike | None,
+    epsilon: Any,
+    bias: ArrayLike | None,
+    gated: bool,
+    residual: ArrayLike | None,
+) -> Fusion:
+    k, n = w.shape
+    if gated and n % 2:
+        raise ValueError(f"gated=True splits the outputs in two halves, but w has {n}.")
+    if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) < math.inf:
+        raise ValueError(f"epsilon must be a Python number, 0 or more; got {epsilon!r}.")
+    result = *x.shape[:-1], n // 2 if gated else n
+    return Fusion(
+        _check_operand("norm", norm, (k,), "a gain for each input"),
+        _check_operand("bias", bias, (n,), "one for each output of w"),
+        _check_operand("residual", residual, result, "the shape of the result"),
+        float(epsilon),
+        gated,
+    )
+
+
+def _check_operand(
+    name: str, value: ArrayLike | None, shape: tuple[int, ...], meaning: str
+) -> jax.Array | None:
+    if value is None:
+        return None
+    array = meshes.without_stale_mesh(jnp.asarray(value))
+    checks.check_shape(name, array, shape, meaning)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must be floating-point; got {array.dtype}.")
+    return array if array.dtype.itemsize == 2 else array.astype(jnp.float32)
 
 
 def _check_weight(operation: str, w: Any) -> None:

@@ -8,7 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jquant import meshes
 from jquant.models.cache import LayerCache
+from pallas_kernels import Implementation, decode_attention
+from pallas_kernels.attention.api import has_kernel
+from pallas_kernels.attention.reference import rotate
 
 _MOST_SCORES = 2**26  # 256 MiB of float32; longer inputs attend a block of queries at a time.
 
@@ -18,12 +22,13 @@ class Positions(NamedTuple):
 
     Attributes:
         offset: int32 ``[batch, time]``: the number of real tokens before each, and so its slot.
-        real: bool ``[batch, time]``: False for padding, which is neither stored nor seen.
+        real: bool ``[batch, time]``: False for padding, which is neither stored nor seen. None
+            if there is no padding.
         cos, sin: float32 ``[batch, time, head_dim / 2]``, of the rotary angles.
     """
 
     offset: jax.Array
-    real: jax.Array
+    real: jax.Array | None
     cos: jax.Array
     sin: jax.Array
 
@@ -42,6 +47,7 @@ def attend(
     cache: LayerCache,
     positions: Positions,
     window: int | None,
+    implementation: Implementation | None = None,
 ) -> tuple[jax.Array, LayerCache]:
     """Stores the new keys and values, and computes ``softmax(q k / sqrt(head_dim)) v``.
 
@@ -52,34 +58,47 @@ def attend(
         cache: The earlier tokens. A token past its end is not stored.
         positions: Where the new tokens stand.
         window: How many tokens a token sees, itself included; None for all before it.
+        implementation: For a step of one token, if the kernel takes its shape on this card.
 
     Returns:
         An array like `q`, and the cache. Scores, the softmax and sums are in float32.
     """
     batch, time, heads, _ = q.shape
+    offset, real, cos, sin = positions
+    if time == 1 and real is None and meshes.find_mesh(q, cache.keys) is None:
+        return _step(jnp.concatenate([q, k, v], axis=2), cache, positions, window, implementation)
+
     max_length = cache.keys.shape[2]
-    slots = jnp.where(positions.real, positions.offset, max_length)
-    cache = LayerCache(
-        _write(cache.keys, _rotate(k, positions), slots), _write(cache.values, v, slots)
-    )
-    q = _rotate(q, positions)
+    slots = offset if real is None else jnp.where(real, offset, max_length)
+    q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+    cache = LayerCache(_write(cache.keys, k, slots), _write(cache.values, v, slots))
     mix = functools.partial(_mix, cache=cache, window=window)
     block = max(1, _MOST_SCORES // max(1, batch * heads * max_length))
     if time <= block:
-        return mix(q, positions.offset), cache
+        return mix(q, offset), cache
 
     blocks = -(-time // block)
-    by_block = _split_time(q, blocks), _split_time(positions.offset, blocks)
+    by_block = _split_time(q, blocks), _split_time(offset, blocks)
     # Without the checkpoint, a gradient would keep every block's scores.
     mixed = lax.map(jax.checkpoint(lambda inputs: mix(*inputs)), by_block)
     return mixed.swapaxes(0, 1).reshape(batch, -1, *q.shape[2:])[:, :time], cache
 
 
-def _rotate(x: jax.Array, positions: Positions) -> jax.Array:
-    """Rope: turns each pair of features i and i + head_dim / 2 by its angle."""
-    cos, sin = positions.cos[:, :, None], positions.sin[:, :, None]
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+def _step(
+    qkv: jax.Array,
+    cache: LayerCache,
+    positions: Positions,
+    window: int | None,
+    implementation: Implementation | None,
+) -> tuple[jax.Array, LayerCache]:
+    qkv, lengths, cos, sin = (
+        x[:, 0] for x in (qkv, positions.offset, positions.cos, positions.sin)
+    )
+    implementation = implementation if has_kernel(qkv, cache.keys) else "xla"
+    mixed, keys, values = decode_attention(
+        qkv, *cache, lengths, cos, sin, window=window, implementation=implementation
+    )
+    return mixed[:, None], LayerCache(keys, values)
 
 
 def _write(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:

@@ -15,15 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant.array import QuantizedArray
+from jquant.models.assembly import Modules, assemble, take_apart
 from jquant.models.attention import locate
+from jquant.models.block import Block, attention_heads, gated_units
 from jquant.models.cache import LayerCache
 from jquant.models.config import Config
-from jquant.models.decoder import Block, Decoder, attention_heads, gated_units
-from jquant.models.layers import Linear, embed, linear, rms_norm
+from jquant.models.decoder import Decoder
+from jquant.models.layers import Linear, embed, linear
 from jquant.models.weights import module_path
 from jquant.models.windows import Windows
 from jquant.quantization.hessian import Moments, moments
 from jquant.quantization.solver import Scheme, solve
+from pallas_kernels.gemm.fusion import rms_norm
 
 _BATCH_TOKENS = 2048
 
@@ -53,7 +56,7 @@ class Batch(NamedTuple):
 
 
 class _Branch(NamedTuple):
-    """Attention or the MLP, by the fields of `Block`: ``x + writer(f(readers(norm(x))))``."""
+    """Attention or the MLP, by their modules' names: ``x + writer(f(readers(norm(x))))``."""
 
     norm: str
     readers: tuple[str, ...]
@@ -74,19 +77,21 @@ def calibrate(
         for ids, real in windows.batches(size)
     ]
     for index, block in enumerate(dense.blocks):
-        fit = _BlockFit(block, index, dense.config, scheme, damping, windows.tokens)
+        modules = take_apart(block, dense.config)
+        fit = _BlockFit(modules, index, dense.config, scheme, damping, windows.tokens)
         for branch in _ATTENTION, _MLP:
             fit.fit_readers(branch, batches)
             fit.fit_writer(branch, batches)
         error = np.sqrt(np.sum([_squared_error(batch) for batch in batches]) / windows.tokens)
-        yield _with_weights(block, fit.packed), BlockReport(index, fit.errors, float(error))
+        report = BlockReport(index, fit.errors, float(error))
+        yield assemble(_with_weights(modules, fit.packed)), report
 
 
 @dataclasses.dataclass
 class _BlockFit:
     """One block on its way. `rounded` runs the quantized stream, with dense copies of the codes."""
 
-    dense: Block
+    dense: Modules
     index: int
     config: Config
     scheme: Scheme
@@ -100,7 +105,7 @@ class _BlockFit:
 
     def fit_readers(self, branch: _Branch, batches: Sequence[Batch]) -> None:
         """Quantizes the layers that read the normed stream."""
-        gain = getattr(self.dense, branch.norm)
+        gain = self.dense[branch.norm]
         total = _no_moments(len(gain), len(gain))
         for batch in batches:
             total = _add_reader_moments(total, batch, gain, self.config.norm_epsilon)
@@ -108,7 +113,7 @@ class _BlockFit:
 
     def fit_writer(self, branch: _Branch, batches: list[Batch]) -> None:
         """Quantizes the layer that adds to the stream, and moves `batches` past the branch."""
-        layer = getattr(self.dense, branch.writer)
+        layer = self.dense[branch.writer]
         window = self.config.windows[self.index] if branch is _ATTENTION else None
         total, inputs = _no_moments(*layer.weight.shape[::-1]), []
         for i, batch in enumerate(batches):
@@ -117,12 +122,12 @@ class _BlockFit:
             inputs.append(_inner(self.rounded, batch.quantized, branch, self.config, window))
             total = _add_writer_moments(total, batches[i], inputs[i], layer)
         self._fit((branch.writer,), total)
-        layer = getattr(self.rounded, branch.writer)
+        layer = self.rounded[branch.writer]
         for i, batch in enumerate(batches):
             batches[i] = batch._replace(quantized=_write(batch.quantized, inputs[i], layer))
 
     def _weights(self, names: tuple[str, ...]) -> tuple[jax.Array, ...]:
-        return tuple(getattr(self.dense, name).weight for name in names)
+        return tuple(self.dense[name].weight for name in names)
 
     def _fit(self, names: tuple[str, ...], total: Moments) -> None:
         weights = self._weights(names)
@@ -146,8 +151,8 @@ class _BlockFit:
         return ValueError(f"{module_path(self.index, (broken or names)[0])} {problem}.")
 
 
-def _with_weights(block: Block, weights: dict) -> Block:
-    return block._replace(**{n: getattr(block, n)._replace(weight=w) for n, w in weights.items()})
+def _with_weights(modules: Modules, weights: dict) -> Modules:
+    return {**modules, **{name: modules[name]._replace(weight=w) for name, w in weights.items()}}
 
 
 def _embed(decoder: Decoder, ids: np.ndarray) -> jax.Array:
@@ -156,18 +161,18 @@ def _embed(decoder: Decoder, ids: np.ndarray) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _inner(
-    block: Block, x: jax.Array, branch: _Branch, config: Config, window: int | None
+    modules: Modules, x: jax.Array, branch: _Branch, config: Config, window: int | None
 ) -> jax.Array:
     """The input of the branch's writer. Padding comes last, so no real token sees it."""
-    h = rms_norm(x, getattr(block, branch.norm), config.norm_epsilon)
+    block = assemble(modules, join=False)
     if branch == _MLP:
-        return gated_units(block, h, None)
+        return gated_units(block, x, config, None)
     batch, time, _ = x.shape
     empty = jnp.zeros((batch, config.kv_heads, time, config.head_dim), x.dtype)
     positions = locate(
         jnp.zeros(batch, jnp.int32), jnp.ones((batch, time), bool), config.frequencies
     )
-    return attention_heads(block, h, LayerCache(empty, empty), positions, config, window, None)[0]
+    return attention_heads(block, x, LayerCache(empty, empty), positions, config, window, None)[0]
 
 
 @jax.jit

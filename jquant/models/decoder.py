@@ -7,33 +7,18 @@ XLA would copy each layer's weights out of the stack before a kernel could read 
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jquant.models import parallel
-from jquant.models.attention import Positions, attend, locate
-from jquant.models.cache import KVCache, LayerCache, empty_cache
+from jquant.models.attention import Positions, locate
+from jquant.models.block import Block, run_block, run_block_in_place
+from jquant.models.cache import KVCache, empty_cache
 from jquant.models.config import Config
-from jquant.models.layers import Linear, Matrix, embed, linear, rms_norm
+from jquant.models.layers import Linear, Matrix, embed, linear
 from pallas_kernels import Implementation
-
-
-class Block(NamedTuple):
-    """One layer's weights, named as in a checkpoint."""
-
-    input_layernorm: jax.Array
-    q_proj: Linear
-    k_proj: Linear
-    v_proj: Linear
-    o_proj: Linear
-    post_attention_layernorm: jax.Array
-    gate_proj: Linear
-    up_proj: Linear
-    down_proj: Linear
-    q_norm: jax.Array | None = None
-    k_norm: jax.Array | None = None
+from pallas_kernels.gemm.fusion import rms_norm
 
 
 @jax.tree_util.register_dataclass
@@ -87,7 +72,7 @@ def hidden_states(
     x, positions, lengths = embed_tokens(
         decoder.without_blocks(), ids, real, cache.lengths, cache.max_length
     )
-    run = _run_block_in_place if donate else run_block
+    run = run_block_in_place if donate else run_block
     for block, layer, window in zip(decoder.blocks, cache.layers, config.windows, strict=True):
         x, layer = run(block, x, layer, positions, config, window, decoder.implementation)
         layers.append(layer)
@@ -109,70 +94,13 @@ def embed_tokens(
 def _embed_tokens(
     decoder: Decoder, ids: jax.Array, real: jax.Array | None, lengths: jax.Array, max_length: int
 ) -> tuple[jax.Array, Positions, jax.Array]:
-    real = jnp.ones(ids.shape, bool) if real is None else real
+    is_padded, real = real is not None, jnp.ones(ids.shape, bool) if real is None else real
     x = embed(decoder.embedding, jnp.where(real, ids, 0), decoder.dtype, decoder.implementation)
     positions = locate(lengths, real, decoder.config.frequencies)
     overflows = real & (positions.offset >= max_length)
     x = jnp.where(overflows[..., None], jnp.nan, x)
+    positions = positions if is_padded else positions._replace(real=None)
     return x, positions, lengths + real.sum(axis=1, dtype=jnp.int32)
-
-
-def _block(
-    block: Block,
-    x: jax.Array,
-    cache: LayerCache,
-    positions: Positions,
-    config: Config,
-    window: int | None,
-    implementation: Implementation | None,
-) -> tuple[jax.Array, LayerCache]:
-    """One layer: attention and then a gated MLP, each added to x ``[batch, time, hidden]``."""
-
-    def stage(
-        block: Block, x: jax.Array, cache: LayerCache, positions: Positions
-    ) -> tuple[jax.Array, LayerCache]:
-        h = rms_norm(x, block.input_layernorm, config.norm_epsilon)
-        mixed, cache = attention_heads(block, h, cache, positions, config, window, implementation)
-        x = x + linear(mixed, block.o_proj, implementation)
-
-        h = rms_norm(x, block.post_attention_layernorm, config.norm_epsilon)
-        units = gated_units(block, h, implementation)
-        return x + linear(units, block.down_proj, implementation), cache
-
-    return parallel.automatically(stage, block, x, cache, positions, like=(x, cache))
-
-
-def attention_heads(
-    block: Block,
-    h: jax.Array,
-    cache: LayerCache,
-    positions: Positions,
-    config: Config,
-    window: int | None,
-    implementation: Implementation | None,
-) -> tuple[jax.Array, LayerCache]:
-    """The input of `o_proj`, from the normed h ``[batch, time, hidden]``; and the cache."""
-    project = functools.partial(linear, implementation=implementation)
-    norm = functools.partial(rms_norm, epsilon=config.norm_epsilon)
-    batch, time, _ = h.shape
-
-    q = project(h, block.q_proj).reshape(batch, time, config.heads, config.head_dim)
-    k = project(h, block.k_proj).reshape(batch, time, config.kv_heads, config.head_dim)
-    v = project(h, block.v_proj).reshape(batch, time, config.kv_heads, config.head_dim)
-    if block.q_norm is not None and block.k_norm is not None:
-        q, k = norm(q, block.q_norm), norm(k, block.k_norm)
-    mixed, cache = attend(q, k, v, cache, positions, window)
-    return mixed.reshape(batch, time, config.heads * config.head_dim), cache
-
-
-def gated_units(block: Block, h: jax.Array, implementation: Implementation | None) -> jax.Array:
-    """The input of `down_proj`, from the normed h ``[batch, time, hidden]``."""
-    project = functools.partial(linear, implementation=implementation)
-    return jax.nn.silu(project(h, block.gate_proj)) * project(h, block.up_proj)
-
-
-run_block = jax.jit(_block, static_argnums=(4, 5, 6))
-_run_block_in_place = jax.jit(_block, static_argnums=(4, 5, 6), donate_argnums=2)
 
 
 @jax.jit

@@ -1,15 +1,15 @@
 """The layers that hold weights. A matrix may be dense or quantized."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.ops import matmul, take
 from pallas_kernels import Implementation
+from pallas_kernels.gemm.fusion import Fusion
 
 Matrix = jax.Array | QuantizedArray
 
@@ -21,13 +21,19 @@ class Linear(NamedTuple):
     bias: jax.Array | None = None
 
 
-def linear(x: jax.Array, layer: Linear, implementation: Implementation | None) -> jax.Array:
-    """``x @ weight.T + bias`` in the dtype of x, summed in float32."""
-    if isinstance(layer.weight, QuantizedArray):
-        y = matmul(x, layer.weight.T, implementation=implementation)
-    else:
-        y = _dense_product(x, layer.weight.astype(x.dtype))
-    return y if layer.bias is None else y + layer.bias.astype(y.dtype)
+def linear(
+    x: jax.Array,
+    layer: Linear,
+    implementation: Implementation | None,
+    norm: jax.Array | None = None,
+    **steps: Any,
+) -> jax.Array:
+    """``x @ weight.T + bias`` in the dtype of x, with `norm` and other `steps` as for `matmul`."""
+    weight, bias = layer
+    if isinstance(weight, QuantizedArray):
+        return matmul(x, weight.T, norm=norm, bias=bias, **steps, implementation=implementation)
+    fusion = Fusion(norm, bias, **steps)
+    return fusion.after(_dense_product(fusion.before(x), weight.astype(x.dtype)))
 
 
 def embed(
@@ -37,13 +43,6 @@ def embed(
     if isinstance(table, QuantizedArray):
         return take(table, ids, dtype=dtype, implementation=implementation)
     return jnp.take(table, ids, axis=0).astype(dtype)
-
-
-def rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
-    """``gain * x / rms(x)`` over the last axis, in float32 and rounded once."""
-    wide = x.astype(jnp.float32)
-    normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
-    return (normed * gain.astype(jnp.float32)).astype(x.dtype)
 
 
 def _dense_product(x: jax.Array, weight: jax.Array) -> jax.Array:

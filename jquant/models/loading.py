@@ -66,4 +66,6 @@ def _read(
     elif recipe.bits is not None:
         recipe.refuse("bits", f"its format is {reader.format.name}")
     else:
-        yield from reader.load(cache, place_if_final).items()
+        # Each is let go as it is handed over: the decoder replaces some by joined copies.
+        tensors = dict(reader.load(cache, place_if_final))
+        yield from ((name, tensors.pop(name)) for name in list(tensors))

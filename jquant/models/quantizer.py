@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -14,7 +15,6 @@ from jquant.models.decoder import Decoder
 from jquant.models.layers import Matrix
 from jquant.models.model import LanguageModel
 from jquant.models.recipe import GroupSize, Recipe, auto_group_size
-from jquant.models.weights import named_tensors
 from jquant.models.windows import calibration_windows
 from jquant.quantization.rounding import quantize
 from jquant.quantization.solver import Scheme, check_damping
@@ -83,10 +83,10 @@ def _check_dense(model: LanguageModel) -> None:
             f"model must be a LanguageModel; got {type(model).__name__}. "
             "Load one with jquant.LanguageModel.from_pretrained."
         )
-    for name, tensor in named_tensors(model.decoder).items():
+    for tensor in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, QuantizedArray)):
         if isinstance(tensor, QuantizedArray):
             raise ValueError(
-                f"The model is already quantized ({name} has {tensor.bits} bits). "
+                f"The model is already quantized (it has weights of {tensor.bits} bits). "
                 "Start from the dense model."
             )
 

@@ -9,8 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
+from jquant.models.assembly import Modules, assemble, take_apart
 from jquant.models.config import Config
-from jquant.models.decoder import Block, Decoder
+from jquant.models.decoder import Decoder
 from jquant.models.layers import Linear, Matrix
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
@@ -18,7 +19,7 @@ _FLOAT_TYPES = ("float16", "bfloat16", "float32")
 
 
 def module_path(layer: int, field: str) -> str:
-    """The torch path of a field of `Block`, such as ``model.layers.0.mlp.up_proj``."""
+    """The torch path of one of a layer's modules, such as ``model.layers.0.mlp.up_proj``."""
     if field.endswith("layernorm"):
         return f"model.layers.{layer}.{field}"
     parent = "mlp" if field in ("gate_proj", "up_proj", "down_proj") else "self_attn"
@@ -27,6 +28,17 @@ def module_path(layer: int, field: str) -> str:
 
 def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """Every tensor of the architecture, with a head even if it is tied."""
+    table = (config.vocab_size, config.hidden_size)
+    shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, NORM: table[1:], HEAD: table}
+    for layer in range(config.layers):
+        for field, shape in _module_shapes(config).items():
+            shapes[f"{module_path(layer, field)}.weight"] = shape
+            if field in config.biased:
+                shapes[f"{module_path(layer, field)}.bias"] = shape[:1]
+    return shapes
+
+
+def _module_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     hidden, wide = config.hidden_size, config.intermediate_size
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
     block: dict[str, tuple[int, ...]] = {
@@ -42,14 +54,7 @@ def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     }
     if config.qk_norm:
         block |= {"q_norm": (config.head_dim,), "k_norm": (config.head_dim,)}
-    table = (config.vocab_size, hidden)
-    shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, NORM: (hidden,), HEAD: table}
-    for layer in range(config.layers):
-        for field, shape in block.items():
-            shapes[f"{module_path(layer, field)}.weight"] = shape
-            if field in config.biased:
-                shapes[f"{module_path(layer, field)}.bias"] = shape[:1]
-    return shapes
+    return block
 
 
 def build_decoder(
@@ -79,7 +84,7 @@ def build_decoder(
             f"The checkpoint lacks {', '.join(missing[:3])}{more}, which the "
             f"{config.model_type} model in its config.json needs."
         )
-    blocks = tuple(_build_block(found, layer) for layer in range(config.layers))
+    blocks = tuple(assemble(_pop_layer(found, config, i)) for i in range(config.layers))
     return Decoder(
         found[EMBEDDING], blocks, jnp.asarray(found[NORM]), found.get(HEAD), config, None
     )
@@ -89,7 +94,7 @@ def named_tensors(decoder: Decoder) -> dict[str, Matrix]:
     """The decoder's weights by their torch names. A tied head has no entry."""
     tensors = {EMBEDDING: decoder.embedding, NORM: decoder.norm, HEAD: decoder.head}
     for layer, block in enumerate(decoder.blocks):
-        for field, value in block._asdict().items():
+        for field, value in take_apart(block, decoder.config).items():
             path = module_path(layer, field)
             pair = value if isinstance(value, Linear) else (value, None)
             tensors[f"{path}.weight"], tensors[f"{path}.bias"] = pair
@@ -104,15 +109,17 @@ def as_stored(tensor: Matrix, config: Config) -> Matrix:
     return narrowed if jnp.array_equal(narrowed.astype(tensor.dtype), tensor) else tensor
 
 
-def _build_block(found: Mapping[str, Matrix], layer: int) -> Block:
-    def read(field: str) -> Linear | Matrix | None:
-        path = module_path(layer, field)
-        if not field.endswith("_proj"):
-            return found.get(f"{path}.weight")
-        bias = found.get(f"{path}.bias")
-        return Linear(found[f"{path}.weight"], None if bias is None else jnp.asarray(bias))
+def _pop_layer(found: dict[str, Matrix], config: Config, layer: int) -> Modules:
+    """Takes a layer's tensors out of `found`, so that those that get joined are not held twice."""
 
-    return Block._make(map(read, Block._fields))
+    def pop(field: str) -> Linear | Matrix:
+        path = module_path(layer, field)
+        weight, bias = found.pop(f"{path}.weight"), found.pop(f"{path}.bias", None)
+        if not field.endswith("_proj"):
+            return weight
+        return Linear(weight, None if bias is None else jnp.asarray(bias))
+
+    return {field: pop(field) for field in _module_shapes(config)}
 
 
 def _check_tensor(name: str, tensor: Matrix, shape: tuple[int, ...]) -> None:

@@ -150,7 +150,7 @@ def test_gradients_reach_the_weights(model):
         nudged = weights | {name: weights[name] + nudge * np.eye(16, 64)}
         losses.append(expected_logits(config, nudged)[..., 0].sum())
     gradient = jax.jit(jax.grad(lambda model: model(IDS)[..., 0].sum()))(model)
-    slope = np.trace(gradient.decoder.blocks[0].k_proj.weight)
+    slope = np.trace(gradient.decoder.blocks[0].qkv_proj[0].weight[64:80])
     assert slope == pytest.approx((losses[0] - losses[1]) / 2e-5, rel=1e-3)
 
 

@@ -1,0 +1,34 @@
+"""Operands for the steps around a product, and their result in float64 NumPy."""
+
+import numpy as np
+
+from tests.support.weights import random_activations
+
+EPSILON = 1e-2  # Large enough that leaving it out shows.
+
+
+def random_steps(names, leading, k, n, dtype):
+    """The options of `jquant.matmul` that `names` lists, separated by spaces."""
+    gated = "gated" in names
+    options = {
+        "norm": random_activations(k, dtype=dtype, seed=2),
+        "bias": random_activations(n, dtype=dtype, seed=3),
+        "gated": gated,
+        "residual": random_activations(*leading, n // 2 if gated else n, dtype=dtype, seed=4),
+    }
+    return {name: options[name] for name in names.split()} | {"epsilon": EPSILON}
+
+
+def exact(x, weight, *, epsilon, norm=None, bias=None, gated=False, residual=None):
+    x = np.asarray(x).astype("f8")
+    if norm is not None:
+        x = norm.astype("f8") * x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + epsilon)
+    y = x @ weight.T + (0 if bias is None else bias.astype("f8"))
+    if gated:
+        gate, up = np.split(y, 2, axis=-1)
+        y = gate / (1 + np.exp(-gate)) * up
+    return y + (0 if residual is None else residual.astype("f8"))
+
+
+# The norm's result is rounded, and so may the product be; a gate multiplies two such values.
+TOLERANCE = {"float32": 4e-6, "float16": 1e-3, "bfloat16": 8e-3}

@@ -1,0 +1,76 @@
+"""`decode_attention` on its jnp path."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jquant
+from tests.support.attention import check, random_inputs
+from tests.support.compiling import quick_compiles  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("max_length", "window", "dtype"),
+    [(20, None, "bfloat16"), (20, 3, "float32"), (300, None, "float16"), (400, 70, "float32")],
+)
+@given(data=st.data())
+def test_it_matches_float64(max_length, window, dtype, data):
+    lengths = data.draw(st.lists(st.integers(-1, max_length), min_size=3, max_size=3))
+    inputs = random_inputs(lengths, 6, 2, max_length, 8, dtype, unused=7.0)
+    check(inputs, jquant.decode_attention(*inputs, window=window), window)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="elsewhere the jnp path reads it all")
+def test_a_cpu_leaves_most_of_a_long_cache_unread():
+    inputs = random_inputs([600], 2, 1, 4096, 8, "float32", unused=0.0)
+    inputs.values[:, :, :256] = inputs.values[:, :, 768:] = np.nan
+    check(inputs, jquant.decode_attention(*inputs, window=100), 100)
+
+
+def test_vmap():
+    inputs = random_inputs([0, 150, 5, 199], 2, 1, 200, 8, "float32", unused=0.0)
+    results = jax.vmap(jquant.decode_attention)(*(x.reshape(2, 2, *x.shape[1:]) for x in inputs))
+    check(inputs, [y.reshape(4, *y.shape[2:]) for y in results])
+
+
+def test_the_gradient_of_a_mean_of_values():
+    """With keys of zero, every token weighs the same."""
+    qkv, keys, values, *rest = random_inputs([149], 1, 1, 200, 8, "float32", unused=0.0)
+    qkv[:, 1] = keys[:] = 0
+    gradient = jax.grad(lambda v: jquant.decode_attention(qkv, keys, v, *rest)[0].sum())(values)
+    np.testing.assert_allclose(gradient[0, 0, :, 0], (np.arange(200) < 149) / 150, rtol=1e-5)
+
+
+def test_inside_shard_map_with_x64():
+    inputs = random_inputs([3, 180], 2, 1, 200, 8, "float32", unused=0.0)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "data")
+    split = jax.shard_map(
+        jquant.decode_attention, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data")
+    )
+    with jax.enable_x64():
+        check(inputs, jax.jit(split)(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"values": np.ones((1, 2, 9, 8), "f4")},
+            r"must both be.*\[1, 2, 10, 8\] and \[1, 2, 9, 8",
+        ),
+        ({"qkv": np.ones((1, 7, 8), "f4")}, "heads is a positive multiple of 2"),
+        ({"qkv": np.ones((1, 8, 8), "f2")}, "one floating-point dtype"),
+        ({"lengths": np.int32(1)}, r"lengths must be \[1\]"),
+        ({"lengths": np.ones(1, "f4")}, "lengths must be int32"),
+        ({"cos": np.ones((1, 8), "f4")}, "head_dim / 2"),
+        ({"window": 0}, "at least 1"),
+        ({"window": 1.5}, "window must be None or an integer"),
+        ({"implementation": "mosaic_gpu"}, "float16 and bfloat16, not float32"),
+    ],
+)
+def test_misuse_is_named(changes, message):
+    inputs = random_inputs([3], 4, 2, 10, 8, "float32")._asdict()
+    with pytest.raises((ValueError, TypeError), match=message):
+        jquant.decode_attention(**inputs | changes)
