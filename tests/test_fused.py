@@ -95,9 +95,10 @@ def test_steps_around_a_sharded_weight(spec, axis_type, monkeypatch):
     ("implementation", "dtype"),
     [("xla", "float32"), pytest.param("mosaic_gpu", "float16", marks=pytest.mark.gpu)],
 )
-def test_batch_invariance_covers_the_steps(implementation, dtype):
-    weight, x = random_weight(128, 1100), random_activations(40, 1100, dtype=dtype)
-    steps = random_steps(ALL, (40,), 1100, 128, dtype)
+@pytest.mark.parametrize("k", [256, 1100])
+def test_batch_invariance_covers_the_steps(k, implementation, dtype):
+    weight, x = random_weight(128, k), random_activations(40, k, dtype=dtype)
+    steps = random_steps(ALL, (40,), k, 128, dtype)
     options = {"batch_invariant": True, "implementation": implementation}
 
     def rows(at):

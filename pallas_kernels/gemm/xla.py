@@ -38,8 +38,9 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, batch_invariant: bool) 
             default=functools.partial(_on_accelerator, layout=layout),
         ).astype(x.dtype)
 
-    if batch_invariant:  # Every row goes through the same program.
-        return lax.map(lambda row: product(row[None])[0], x)
+    if batch_invariant:
+        # Every row goes through the same program. XLA would fuse a loop of one turn with its input.
+        return lax.map(lambda row: _unfused(lambda: product(row[None])[0], tiles), x)
     return product(x)
 
 
