@@ -1,11 +1,15 @@
 """Whatever the problem, the chosen configuration covers it and fits the card."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pallas_kernels.gemm.choose import hopper_config, portable_config
 from pallas_kernels.gemm.config import Problem, Schedule
+from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.layout import BITS, RUNS, SCALE_DTYPES, Layout
 
 sizes = st.one_of(st.integers(1, 700), st.integers(1, 70_000))
@@ -32,3 +36,16 @@ def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
         assert c.split <= 8  # The largest cluster that CUDA promises.
         assert c.stages * c.stage_bytes(p.layout) < kib * 1024
         assert p.can_scale_weights or c.math != "wgmma_scaled"
+
+
+@settings(max_examples=300)
+@given(st.data(), st.integers(1, 17), st.integers(1, 150), st.integers(1, 900), st.booleans())
+def test_the_kernel_has_a_configuration_for_the_steps_it_takes(data, m, k_tiles, n_tiles, gated):
+    p = dataclasses.replace(data.draw(problems), m=m, k=128 * k_tiles, n=64 * n_tiles)
+    inside, outside = Fusion("gain", "bias", "residual", gated=gated).divide(p)
+    assert sorted(jax.tree.leaves((inside, outside))) == ["bias", "gain", "residual"]
+    assert inside.gated + outside.gated == gated
+    fused = inside.applied_to(p)
+    s = Schedule(fused, c := hopper_config(fused, 132, False))  # It refuses what it cannot do.
+    assert inside.is_empty or (c.math == "mma" and not s.persistent and s.m_blocks == 1)
+    assert c.stages * c.stage_bytes(p.layout) + 2 * p.k * fused.normed < 227 * 1024

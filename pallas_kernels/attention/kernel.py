@@ -50,23 +50,32 @@ def decode_attention(
         shapes = out_type[0].shape, (*blocks, padded(group))
         out_type = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     operand = functools.partial(plgpu.SMEM, dtype=qkv.dtype, transforms=SWIZZLED)
-    keys_ref, values_ref = jax.new_ref(keys), jax.new_ref(values)
-    means, *log_masses = plgpu.kernel(
-        functools.partial(_kernel, plan, window, keys_ref, values_ref),
-        out_type=out_type,
-        scratch_types={
-            "keys_ring": Stream.scratch(keys, plan.stages),
-            "values_ring": Stream.scratch(values, plan.stages),
-            "queries_smem": operand((head_dim // SLAB, padded(group), SLAB)),
-            "weights_smem": operand((padded(group), TILE)),
-        },
-        grid=(math.prod(blocks),),
-        grid_names=("block",),
-        kernel_name="decode_attention",
-    )(qkv, lengths, cos, sin)
+    scratch = {
+        "keys_ring": Stream.scratch(keys, plan.stages),
+        "values_ring": Stream.scratch(values, plan.stages),
+        "queries_smem": operand((head_dim // SLAB, padded(group), SLAB)),
+        "weights_smem": operand((padded(group), TILE)),
+    }
+
+    def launch(refs: Any) -> None:
+        keys_ref, values_ref, *result_refs = refs
+        results = plgpu.kernel(
+            functools.partial(_kernel, plan, window, keys_ref, values_ref),
+            out_type=out_type,
+            scratch_types=scratch,
+            grid=(math.prod(blocks),),
+            grid_names=("block",),
+            kernel_name="decode_attention",
+        )(qkv, lengths, cos, sin)
+        for ref, result in zip(result_refs, results, strict=True):
+            ref[...] = result
+
+    # This updates the cache in place. So would `jax.new_ref`, which fails inside `custom_jvp`.
+    unset = [jnp.zeros(t.shape, t.dtype) for t in out_type]
+    keys, values, means, *log_masses = pl.run_state(launch)([keys, values, *unset])
     if log_masses:
         means = join(means, log_masses[0][..., :group]).astype(qkv.dtype)
-    return means.reshape(batch, -1, head_dim), jax.freeze(keys_ref), jax.freeze(values_ref)
+    return means.reshape(batch, -1, head_dim), keys, values
 
 
 def _kernel(

@@ -10,14 +10,7 @@ from tests.support import pipelines
 from tests.support.stored import gptq_case, table_case
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
 
-pytestmark = pytest.mark.kernel
-
-
-@pytest.fixture(autouse=True)
-def interpreted(capfd):
-    with pallas_kernels.interpret():
-        yield
-    assert "RACE DETECTED" not in "".join(capfd.readouterr())
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("interpreted")]
 
 
 @pytest.mark.parametrize("name", pipelines.PIPELINES)

@@ -8,31 +8,15 @@ import pytest
 
 import jquant
 import pallas_kernels
-from tests.support.machine_code import compile_kernels, count_kernels
+from tests.support.machine_code import abstract_weight, check, compile_kernels, count_kernels
 
 pytestmark = pytest.mark.kernel
 
 Shape = jax.ShapeDtypeStruct
 
 
-def abstract_weight(n, k, bits=4, group_size=128, scale_dtype="bfloat16"):
-    from_codes = functools.partial(
-        jquant.QuantizedArray.from_codes, bits=bits, group_size=group_size
-    )
-    groups = -(-k // (group_size or k))
-    return jax.eval_shape(from_codes, Shape((n, k), "uint8"), Shape((n, groups), scale_dtype))
-
-
 def product(x, w):
     return x @ w.T
-
-
-def check(kernels, shared_kib=227):
-    [kernel] = kernels
-    assert kernel.spill_bytes == 0
-    assert kernel.warnings == []
-    assert kernel.shared_bytes <= shared_kib * 1024
-    return kernel.ptx
 
 
 @pytest.mark.parametrize(

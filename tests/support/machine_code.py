@@ -15,6 +15,7 @@ import jax
 import pytest
 from jax.experimental import topologies
 
+import jquant
 import pallas_kernels
 
 # Opt-in shared memory per block, in KiB, by compute capability.
@@ -46,6 +47,23 @@ class Kernel:
     def warnings(self):
         """Remarks that cost speed, such as C7510 to C7514: wgmmas were serialized."""
         return re.findall(r".*(?:warning|Performance|C75\d\d).*", self.ptxas_log)
+
+
+def abstract_weight(n, k, bits=4, group_size=128, scale_dtype="bfloat16"):
+    from_codes = functools.partial(
+        jquant.QuantizedArray.from_codes, bits=bits, group_size=group_size
+    )
+    scales = jax.ShapeDtypeStruct((n, -(-k // (group_size or k))), scale_dtype)
+    return jax.eval_shape(from_codes, jax.ShapeDtypeStruct((n, k), "uint8"), scales)
+
+
+def check(kernels, shared_kib=227):
+    """Asserts that there is one kernel, with nothing in it that costs speed; returns its PTX."""
+    [kernel] = kernels
+    assert kernel.spill_bytes == 0
+    assert kernel.warnings == []
+    assert kernel.shared_bytes <= shared_kib * 1024
+    return kernel.ptx
 
 
 def lower_for_cuda(f, *args):
