@@ -22,7 +22,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.new_token import NewToken, padded, slabs
+from pallas_kernels.attention.new_token import NewToken, padded, slabs, store
 from pallas_kernels.attention.plan import TILE, Plan
 from pallas_kernels.attention.share import Share
 from pallas_kernels.attention.softmax import MATRIX, Sums, join
@@ -114,7 +114,7 @@ def _kernel(
     at = share.split, share.row, share.kv_head
     _store_columns(means_gmem.at[at], means)
     if log_masses_gmem is not None:
-        log_masses_gmem[at] = log_masses
+        store(log_masses_gmem.at[at], log_masses)
 
 
 def _fetch(keys: Stream, values: Stream, step: Index) -> None:
@@ -176,4 +176,4 @@ def _store_columns(rows_gmem: Any, matrix: jax.Array) -> None:
     column = plgpu.broadcasted_iota(jnp.int32, matrix.shape, 1, layout=MATRIX)
     for i in range(rows_gmem.shape[0]):
         picked = lax.select(column == i, matrix, jnp.zeros_like(matrix)).sum(axis=1)
-        rows_gmem[i] = picked.astype(rows_gmem.dtype)
+        store(rows_gmem.at[i], picked.astype(rows_gmem.dtype))

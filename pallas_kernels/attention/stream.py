@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.new_token import VECTORS, repeat, slabs
+from pallas_kernels.attention.new_token import VECTORS, repeat, slabs, store
 from pallas_kernels.attention.plan import TILE
 from pallas_kernels.attention.share import Share
 from pallas_kernels.gemm.indexing import SLAB, Index, divide, tma_buffer, views
@@ -58,7 +58,4 @@ class Stream:
             stored = plgpu.load(slab_smem, layout=VECTORS)
             slab_smem[...] = lax.select(index < offset, stored, repeat(features, TILE))
         plgpu.commit_smem()
-
-        @pl.when(self.share.fits)
-        def _() -> None:
-            self.cache_gmem[self.share.newest] = new
+        pl.when(self.share.fits)(lambda: store(self.cache_gmem.at[self.share.newest], new))
