@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -62,6 +63,21 @@ def grow_cache(cache: KVCache, max_length: int) -> KVCache:
         layer.keys.delete()
         layer.values.delete()
     return KVCache(tuple(layers), cache.lengths)
+
+
+def stack_caches(caches: Sequence[KVCache]) -> KVCache:
+    """Moves the rows of caches of one size into one cache, freeing the old ones layer by layer."""
+    layers = []
+    for parts in zip(*(cache.layers for cache in caches), strict=True):
+        layers.append(_stack_layers(parts))
+        for array in jax.tree.leaves(parts):
+            array.delete()
+    return KVCache(tuple(layers), jnp.concatenate([cache.lengths for cache in caches]))
+
+
+@jax.jit
+def _stack_layers(layers: Sequence[LayerCache]) -> LayerCache:
+    return LayerCache(*map(jnp.concatenate, zip(*layers, strict=True)))
 
 
 @functools.partial(jax.jit, static_argnums=1)

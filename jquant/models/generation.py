@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
+from jquant.models import invariant, steps
 from jquant.models.assets import Assets
 from jquant.models.decoder import Decoder
 from jquant.models.requests import Request
-from jquant.models.steps import Draw, draws
+from jquant.models.steps import Draw
 from jquant.models.text_stream import TextStream
 
 Finish = Literal["stop", "length"] | None
@@ -37,18 +38,29 @@ class Token(NamedTuple):
 
 
 def stream_tokens(
-    decoder: Decoder, assets: Assets, requests: dict[int, Request], with_logprobs: bool
+    decoder: Decoder,
+    assets: Assets,
+    requests: Sequence[Request],
+    with_logprobs: bool,
+    batch_invariant: bool = False,
 ) -> Iterator[Token]:
-    """Runs `requests`, given by their indices, as one batch."""
-    answers = [_Answer(i, r, assets) for i, r in requests.items() if r.max_new_tokens > 0]
-    if not answers:
+    """Runs `requests` as one batch; or, for `batch_invariant`, one group after another."""
+    wanted = {i: request for i, request in enumerate(requests) if request.max_new_tokens > 0}
+    if not wanted:
         return
-    for draw in _run_ahead(draws(decoder, [a.request for a in answers], with_logprobs)):
+    draws = invariant.draws if batch_invariant else steps.draws
+    for group in invariant.groups(decoder, wanted) if batch_invariant else [wanted]:
+        answers = [_Answer(index, request, assets) for index, request in group.items()]
+        yield from _read(draws(decoder, list(group.values()), with_logprobs), answers, decoder)
+
+
+def _read(draws: Iterator[Draw], answers: Sequence["_Answer"], decoder: Decoder) -> Iterator[Token]:
+    for draw in _run_ahead(draws):
         ids = np.asarray(draw.tokens)[:, 0].tolist()
         logprobs: Sequence[float | None] = (
             [None] * len(ids) if draw.logprobs is None else np.asarray(draw.logprobs).tolist()
         )
-        for answer, token, logprob in zip(answers, ids, logprobs, strict=True):
+        for answer, token, logprob in zip(answers, ids, logprobs, strict=False):
             if token < 0 and not answer.finished:
                 raise _nan_logits(answer, decoder)
             if not answer.finished:

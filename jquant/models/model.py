@@ -1,7 +1,6 @@
 """`LanguageModel`: the public face of the decoder, its cache, its tokenizer and generation."""
 
 import dataclasses
-import itertools
 import os
 from collections.abc import Iterator
 from typing import Any, Self
@@ -160,8 +159,8 @@ class LanguageModel:
             stop: A token id, a string, a list of these, or such a list for each prompt. Ids
                 replace the model's own stop tokens, strings add to them, and ``[]`` removes them.
             return_logprobs: Also return each new token's log-probability, as `jquant.sample` does.
-            batch_invariant: Give a prompt, with its own seed, the same bits in any batch. The
-                prompts then run one after another.
+            batch_invariant: Give a prompt, with its own seed, the same bits in any batch. Prompts
+                are then read singly, and decode in groups of a fixed size.
             **sampling_settings: `temperature`, `top_k`, `top_p` and `min_p`, as for
                 `jquant.sample`. They default to generation_config.json; with none given, a model
                 whose file does not say ``do_sample`` is greedy.
@@ -217,16 +216,8 @@ class LanguageModel:
         check_destination(folder, format)
         save(self.to_checkpoint(), folder, format=format)
 
-    def _run(
-        self, requests: list[Request], with_logprobs: bool, one_by_one: bool
-    ) -> Iterator[Token]:
-        batches = (
-            [{i: r} for i, r in enumerate(requests)] if one_by_one else [dict(enumerate(requests))]
-        )
-        return itertools.chain.from_iterable(
-            stream_tokens(self.decoder, self.assets, batch, bool(with_logprobs))
-            for batch in batches
-        )
+    def _run(self, requests: list[Request], logprobs: bool, invariant: bool) -> Iterator[Token]:
+        return stream_tokens(self.decoder, self.assets, requests, bool(logprobs), bool(invariant))
 
     def __repr__(self) -> str:
         config = self.config

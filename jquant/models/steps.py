@@ -46,15 +46,30 @@ def bucket(length: int, least: int) -> int:
     return between if power > _DOUBLING_ENDS and length <= between else power
 
 
+def cache_size(requests: Sequence[Request]) -> int:
+    return bucket(max(len(r.ids) + r.max_new_tokens for r in requests), _LEAST_CACHE)
+
+
 def draws(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) -> Iterator[Draw]:
     """Starts one more step on the device for each draw that is asked for, and waits for none."""
+    draw, cache = first_draw(decoder, requests, with_logprobs)
+    yield draw
+    cache = grow_cache(cache, cache_size(requests))
+    yield from later_draws(decoder, requests, draw, cache)
+
+
+def first_draw(
+    decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
+) -> tuple[Draw, KVCache]:
     ids, real = _pad_prompts([request.ids for request in requests])
     sampler = _gather_settings(requests, decoder.config.vocab_size)
-    draw, cache = prefill(decoder, ids, real, sampler, with_logprobs)
-    yield draw
+    return prefill(decoder, ids, real, sampler, with_logprobs)
 
-    longest = max(len(request.ids) + request.max_new_tokens for request in requests)
-    cache = grow_cache(cache, bucket(longest, _LEAST_CACHE))
+
+def later_draws(
+    decoder: Decoder, requests: Sequence[Request], draw: Draw, cache: KVCache
+) -> Iterator[Draw]:
+    sampler = _gather_settings(requests, decoder.config.vocab_size)
     # A GPU needs the step as one program, to launch its kernels back to back. A CPU loses little
     # by a call for each layer, and then compiles one block instead of all of them.
     step = decode_step if jax.default_backend() == "cpu" else _decode_step_as_one

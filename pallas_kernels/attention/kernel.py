@@ -50,7 +50,7 @@ def decode_attention(
         shapes = out_type[0].shape, (*blocks, padded(group))
         out_type = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     operand = functools.partial(plgpu.SMEM, dtype=qkv.dtype, transforms=SWIZZLED)
-    scratch = {
+    scratch: dict[str, Any] = {
         "keys_ring": Stream.scratch(keys, plan.stages),
         "values_ring": Stream.scratch(values, plan.stages),
         "queries_smem": operand((head_dim // SLAB, padded(group), SLAB)),

@@ -2,6 +2,7 @@
 
 import pathlib
 
+import numpy as np
 import pytest
 import safetensors
 
@@ -15,3 +16,12 @@ def expected(folder):
     """The ids and their logits."""
     with safetensors.safe_open(folder / "expected.safetensors", "numpy") as file:
         return file.get_tensor("input_ids"), file.get_tensor("logits")
+
+
+def step_by_step(model, ids):
+    """The logits for `ids`, decoded a token at a time."""
+    cache, steps = model.init_cache(*ids.shape), []
+    for t in range(ids.shape[1]):
+        logits, cache = model.decode(ids[:, t : t + 1], cache)
+        steps.append(logits)
+    return np.concatenate(steps, axis=1)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jquant
-from jquant.models import generation, steps
+from jquant.models import generation, invariant, steps
 from jquant.models.assets import Assets
 from tests.models import reference, tiny
 
@@ -114,6 +114,33 @@ def test_a_request_draws_the_same_alone_and_in_a_batch(model):
     assert list(zip(ids, logprobs, strict=True)) == alone
     assert ids[0] != greedy(PROMPT, 8)
     assert ids[2] == greedy(PROMPTS[2], 8)
+
+
+def test_an_accelerator_decodes_invariant_requests_in_groups(monkeypatch):
+    config = CONFIG | {"max_position_embeddings": 512}
+    model, widths = tiny.model(config), []
+    prompts = [*PROMPTS, tiny.token_ids(260).tolist(), PROMPT, PROMPT[:4]]
+    counts, step = [5, 3, 6, 2, 0, 4], steps._decode_step_as_one
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(invariant, "_MOST_SLOTS", 800)  # Three rows of 256, or one of 512.
+
+    def spy(decoder, cache, *others):
+        widths.append(cache.batch)
+        return step(decoder, cache, *others)
+
+    def run(rows):
+        columns = {"max_new_tokens": [counts[i] for i in rows], "seed": list(rows)}
+        options = {"temperature": [2.0 * (i % 2) for i in rows], "return_logprobs": True}
+        batch = [prompts[i] for i in rows]
+        results = model.generate(batch, **columns, **options, stop=[], batch_invariant=True)
+        return dict(zip(rows, zip(*results, strict=True), strict=True))
+
+    monkeypatch.setattr(steps, "_decode_step_as_one", spy)
+    together = run(range(6))
+    assert widths == [3] * (5 + 3) + [1]
+    assert together == run([5, 2, 4, 1, 3, 0]) == {i: run([i])[i] for i in range(6)}
+    assert [len(together[i][0]) for i in range(6)] == counts
+    assert together[2][0] == greedy(prompts[2], 6)
 
 
 def test_seeds(model):

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import jquant
@@ -21,8 +20,4 @@ def test_step_by_step_matches_transformers(name):
         pytest.skip("../shared/checkpoints is absent")
     ids, expected = goldens.expected(folder)
     model = jquant.LanguageModel.from_pretrained(folder, dtype="float32", cache=False)
-    cache, steps = model.init_cache(*ids.shape), []
-    for t in range(ids.shape[1]):
-        logits, cache = model.decode(ids[:, t : t + 1], cache)
-        steps.append(logits)
-    assert relative_error(np.concatenate(steps, axis=1), expected) < 2e-3
+    assert relative_error(goldens.step_by_step(model, ids), expected) < 2e-3

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.models import steps
+from jquant.models import attention, block, steps
 from tests.models import goldens, reference, test_smollm, tiny
 from tests.models.reference import relative_error
 from tests.support.machine_code import lower_for_cuda
@@ -43,6 +43,22 @@ def test_a_decode_step_holds(kernel, model, sampler):
 
 
 @pytest.mark.kernel
+def test_a_fused_block_is_four_products_and_attention():
+    config = CONFIG | {"num_attention_heads": 2, "head_dim": 64, "intermediate_size": 256}
+    model = tiny.model(config, **QUANTIZED, dtype="bfloat16", implementation="mosaic_gpu")
+    x, layer = np.zeros((1, 1, 128), model.dtype), model.init_cache(1, 256).layers[0]
+    at = attention.locate(np.zeros(1, np.int32), np.ones((1, 1), bool), model.config.frequencies)
+
+    def run(weights, *arrays):
+        return block.run_block(weights, *arrays, model.config, None, "mosaic_gpu")
+
+    arguments = model.decoder.blocks[0], x, layer, at._replace(real=None)
+    names = kernel_names(run, *arguments).replace("stable", "").split()
+    assert sorted(names) == ["decode_attention", *["dequant_gemm_hopper"] * 4]
+    assert "stablehlo.rsqrt" not in lower_for_cuda(run, *arguments)
+
+
+@pytest.mark.kernel
 def test_a_long_prefill_holds_the_gather(model, sampler):
     def prefill(decoder, ids):
         return steps.prefill(decoder, ids, ids >= 0, sampler, False)
@@ -61,6 +77,33 @@ def test_goldens(folder, dtype):
     logits = model.with_implementation("mosaic_gpu")(ids)
     assert relative_error(logits, expected) < TOLERANCE[dtype]
     assert relative_error(logits, model.with_implementation("xla")(ids)) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("folder", goldens.CASES)
+def test_goldens_step_by_step(folder, dtype):
+    """One row and one token at a time: the kernels then do the most themselves."""
+    ids, expected = goldens.expected(folder)
+    options = {"dtype": dtype, "cache": False, "implementation": "mosaic_gpu"}
+    model = jquant.LanguageModel.from_pretrained(folder, **options)
+    assert relative_error(goldens.step_by_step(model, ids[:1]), expected[:1]) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", [None, "mosaic_gpu"])
+@pytest.mark.parametrize("embedding_bits", [None, 4])
+def test_a_request_gets_the_same_bits_in_any_batch(embedding_bits, implementation):
+    model = test_smollm.load(bits=4, embedding_bits=embedding_bits, implementation=implementation)
+    prompts = [tiny.token_ids(1 + 7 * i, seed=i).tolist() for i in range(20)]
+
+    def run(rows):
+        options = {"max_new_tokens": 40, "top_p": 0.9, "return_logprobs": True}
+        batch = [prompts[i] for i in rows]
+        results = model.generate(batch, seed=list(rows), **options, batch_invariant=True)
+        return dict(zip(rows, zip(*results, strict=True), strict=True))
+
+    assert run(range(20)) == run(range(19, -1, -1)) == {i: run([i])[i] for i in range(20)}
 
 
 @pytest.mark.gpu
