@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model writes more than a terminal may show.
     try:
-        _keep_compiled_programs()
+        keep_compiled_programs()
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             args.run(args)
@@ -62,7 +62,7 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _keep_compiled_programs() -> None:
+def keep_compiled_programs() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has set it up already."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return

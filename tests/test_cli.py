@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def run(capsys, monkeypatch):
-    monkeypatch.setattr(cli, "_keep_compiled_programs", lambda: None)  # It lasts for the process.
+    monkeypatch.setattr(cli, "keep_compiled_programs", lambda: None)  # It lasts for the process.
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_PROGRESS_BARS", True)
 
     def run(*arguments):

@@ -61,12 +61,15 @@ class Sums(NamedTuple):
 def join(means: jax.Array, log_masses: jax.Array) -> jax.Array:
     """Joins the results of `Sums.finish`, ``[splits, ..., head_dim]`` and ``[splits, ...]``.
 
-    Outside the kernel. It has no reductions, so that XLA makes it one fusion, in a fixed order.
+    Outside the kernel. It has no reductions, and its arrays are flat and of one size, so that XLA
+    makes it one fusion, in a fixed order.
     """
-    peak = functools.reduce(jnp.maximum, log_masses)
-    masses = [lax.exp2(log_mass - peak)[..., None] for log_mass in log_masses]
-    terms = [mass * mean for mass, mean in zip(masses, means, strict=True)]
-    return functools.reduce(jnp.add, terms) / functools.reduce(jnp.add, masses)
+    spread = lax.collapse(jnp.broadcast_to(log_masses[..., None], means.shape), 1)
+    peak = functools.reduce(jnp.maximum, spread)
+    masses = [lax.exp2(log_mass - peak) for log_mass in spread]
+    terms = [mass * mean for mass, mean in zip(masses, lax.collapse(means, 1), strict=True)]
+    mean = functools.reduce(jnp.add, terms) / functools.reduce(jnp.add, masses)
+    return mean.reshape(means.shape[1:])
 
 
 def _down(per_head: jax.Array, rows: int) -> jax.Array:

@@ -119,7 +119,7 @@ def test_refusals_come_before_any_weights_are_downloaded(hub, tmp_path):
 def test_inspect_downloads_no_weights(hub, tmp_path, capsys, monkeypatch):
     hub.publish(REPO, write_gptq(tmp_path / "repo"), token="hf_made_up")
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-    monkeypatch.setattr(cli, "_keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(cli, "keep_compiled_programs", lambda: None)
     assert cli.main(["inspect", REPO]) == 0
     assert "[64, 128]  4 bits" in capsys.readouterr().out
     assert hub.downloads == ["config.json"]

@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def run(capsys, monkeypatch):
-    monkeypatch.setattr(cli, "_keep_compiled_programs", lambda: None)  # It lasts for the process.
+    monkeypatch.setattr(cli, "keep_compiled_programs", lambda: None)  # It lasts for the process.
     return lambda *arguments: (cli.main(list(map(str, arguments))), *capsys.readouterr())
 
 

@@ -1,0 +1,185 @@
+"""Generation with a model of Llama-3.1-8B's shape and random weights, against plain bfloat16 JAX.
+
+python -m benchmarks.decode [--suites speed start] [--out FILE.json]
+
+On a CPU, `--layers 2 --shrink 32` shows that it runs.
+"""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import runner, timing
+from benchmarks.decode_models import Plain, Quantized, Shape
+from benchmarks.tables import grid
+from jquant.cli import keep_compiled_programs
+from jquant.models.steps import bucket
+
+Model = Plain | Quantized
+
+# (batch, prompt tokens, new tokens)
+WORKLOADS = {
+    "batch 1": (1, 512, 389),
+    "batch 16": (16, 512, 389),
+    "long": (1, 8192, 389),
+    "prefill": (1, 2048, 1),
+}
+BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.35e12, "NVIDIA H200": 4.8e12}  # Their data sheets'.
+
+
+def contenders(on_gpu: bool) -> dict[str, Callable[[Shape], Model]]:
+    models: dict[str, Callable[[Shape], Model]] = {}
+    for attention in ("xla", "cudnn") if on_gpu else ("xla",):
+        models[f"bfloat16, {attention} attention"] = functools.partial(Plain, attention=attention)
+    for name, tables_too in ("4-bit layers, bfloat16 head", False), ("4-bit throughout", True):
+        for implementation in (None, "mosaic_gpu") if on_gpu else (None,):
+            models[f"{name}, {implementation or 'default'}"] = functools.partial(
+                Quantized, tables_too=tables_too, implementation=implementation
+            )
+    return models
+
+
+def workload(name: str, shape: Shape) -> tuple[np.ndarray, int]:
+    """The prompts, and the number of new tokens."""
+    batch, length, count = WORKLOADS[name]
+    size = batch, length // shape.shrink
+    prompts = np.random.default_rng(0).integers(shape.config["vocab_size"], size=size, dtype="i4")
+    return prompts, -(-count // shape.shrink)
+
+
+def seconds(model: Model, prompts: np.ndarray, count: int) -> float:
+    """For each step after the first; or, if there is only one, until its token."""
+    times = [time.perf_counter()]
+    for token in model.steps(prompts, count):
+        times.append(time.perf_counter())
+        if token < 0:
+            raise AssertionError("The logits are not finite.")
+    return times[1] - times[0] if count == 1 else (times[-1] - times[1]) / (count - 1)
+
+
+def speed_cases(who: str, build: Callable[[Shape], Model], shape: Shape) -> Iterator[runner.Case]:
+    model = build(shape)
+
+    def case(name: str) -> runner.Case:
+        prompts, count = workload(name, shape)
+        run = functools.partial(seconds, model, prompts, count)
+        cache_bytes = (prompts.size + len(prompts) * count // 2) * shape.token_bytes
+        labels = {"who": who, "workload": name, "bytes": model.bytes_read + cache_bytes}
+
+        def compile_and_check() -> None:
+            run()
+
+        return runner.Case(
+            labels, compile_and_check, lambda: 1e6 * statistics.median(run() for _ in range(3))
+        )
+
+    return map(case, WORKLOADS)
+
+
+def start_up(build: Callable[[Shape], Any], shape: Shape, folder: str) -> dict[str, Any]:
+    """In a new process: what the first call costs beyond the second, and the memory in use."""
+    os.environ["XDG_CACHE_HOME"] = folder
+    keep_compiled_programs()  # As the command line does.
+    model, (prompts, count) = build(shape), workload("batch 1", shape)
+    jax.block_until_ready(model.model)
+    spent = []
+    for _ in range(2):
+        start = time.perf_counter()
+        list(model.steps(prompts, count))
+        spent.append(time.perf_counter() - start)
+    stats = (jax.devices()[0].memory_stats() or {} for _ in model.steps(prompts, count))
+    in_use = max(stat.get("bytes_in_use", 0) for stat in stats)
+    needed = model.model.nbytes + bucket(prompts.size + count, 1) * shape.token_bytes
+    return {"compile_seconds": spent[0] - spent[1], "memory": in_use / needed or None}
+
+
+def in_new_process(f: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(f, *args).result()
+
+
+def speed_table(rows: list[runner.Row], card: str) -> str:
+    """Ratios are to the faster bfloat16 row of each workload."""
+    timed = {(row["who"], row["workload"]): row for row in rows if "us" in row}
+    bandwidth = BYTES_PER_SECOND.get(card)
+
+    def cell(who: str, name: str) -> str:
+        dense = [r["us"] for (w, n), r in timed.items() if n == name and w.startswith("bfloat16")]
+        if not dense or (row := timed.get((who, name))) is None:
+            return "–"
+        if name == "prefill":
+            return f"{row['us'] / 1e3:.1f} ({row['us'] / min(dense):.2f}× the time)"
+        text = f"{WORKLOADS[name][0] * 1e6 / row['us']:.0f} ({min(dense) / row['us']:.2f}×"
+        share = f", {row['bytes'] / (row['us'] / 1e6) / bandwidth:.0%}" if bandwidth else ""
+        return f"{text}{share})"
+
+    def long_context(who: str) -> str:
+        short, long = timed.get((who, "batch 1")), timed.get((who, "long"))
+        if not (short and long and bandwidth):
+            return "–"
+        least = 1e6 * (long["bytes"] - short["bytes"]) / bandwidth
+        return f"{(long['us'] - short['us']) / least:.2f}×"
+
+    header = ["weights", "batch 1", "batch 16", "8192 tokens of context", "prefill of 2048, ms"]
+    lines = (
+        [who, *(cell(who, name) for name in WORKLOADS), long_context(who)]
+        for who in dict.fromkeys(who for who, _ in timed)
+    )
+    table = grid([*header, "long context's extra time, over its bytes'"], lines)
+    failures = [f"FAILED {row}" for row in rows if "failure" in row]
+    return "\n\n".join(["Tokens/s (speed-up, share of the card's bandwidth)", table, *failures])
+
+
+def start_table(starts: dict[str, list[dict[str, Any]]]) -> str:
+    lines = []
+    for who, runs in starts.items():
+        memory = f"{runs[0]['memory']:.3f}×" if runs[0]["memory"] else "–"
+        lines.append([who, *(f"{run['compile_seconds']:.1f}" for run in runs), memory])
+    return grid(["weights", "compiling, s", "from the cache, s", "of weights plus cache"], lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    suites = ["speed", "start"]
+    parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--shrink", type=int, default=1, help="divides widths and lengths")
+    parser.add_argument("--out", type=Path, help="a JSON file for the results")
+    args = parser.parse_args()
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The processes share the card.
+    shape, models = Shape(args.layers, args.shrink), contenders(jax.default_backend() == "gpu")
+    results: dict[str, Any] = {"card": timing.card(), "jax": jax.__version__, **vars(shape)}
+    print(f"Random weights, top_p 0.9, {results}\n", flush=True)
+    if "speed" in args.suites:
+        jobs = [functools.partial(speed_cases, *item, shape) for item in models.items()]
+        # In two turns: all six models, each with a prefill's temporaries, might not fit in 80 GB.
+        results["rows"] = [
+            row for some in (jobs[::2], jobs[1::2]) for row in runner.run(some, time_seconds=120)
+        ]
+        print(speed_table(results["rows"], results["card"]), end="\n\n", flush=True)
+    if "start" in args.suites:
+        results["starts"] = {}
+        for who in (who for who in models if who.startswith("4-bit throughout")):
+            with tempfile.TemporaryDirectory() as folder:
+                run = functools.partial(in_new_process, start_up, models[who], shape, folder)
+                results["starts"][who] = [run(), run()]
+        print(start_table(results["starts"]))
+    if args.out:
+        args.out.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
