@@ -69,3 +69,13 @@ def test_the_reference_names_everything_public():
     for cls in jquant.QuantizedArray, jquant.LanguageModel:
         names += [name for name in vars(cls) if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", reference)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
