@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.metadata
 import io
 import os
 import pathlib
@@ -53,6 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jquant", description="Run quantized language models in JAX.")
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # Run from a bare checkout.
+        version = f"jquant {importlib.metadata.version('jquant')}, jax {jax.__version__}"
+        parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         name = command.__name__.rpartition(".")[2]

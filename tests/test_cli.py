@@ -3,6 +3,7 @@ import pathlib
 import re
 import subprocess
 import sys
+import tomllib
 
 import huggingface_hub.constants
 import pytest
@@ -116,3 +117,10 @@ def assert_one_error(result, message):
     assert err.startswith("jquant: error: ")
     assert message in err
     assert err.count("\n") == 1
+
+
+def test_version(capsys):
+    project = tomllib.loads((pathlib.Path(__file__).parents[1] / "pyproject.toml").read_text())
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out.startswith(f"jquant {project['project']['version']}, jax ")

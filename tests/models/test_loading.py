@@ -7,7 +7,8 @@ import pytest
 
 import jquant
 from jquant import LanguageModel, QuantizedArray
-from tests.models import tiny
+from tests.models import reference, tiny
+from tests.support.weights import random_weight, relative_error
 
 CONFIG, TIED = tiny.config(), tiny.config(tie_word_embeddings=True)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -120,6 +121,23 @@ def test_a_quantized_model_survives_saving_and_is_not_quantized_again(tmp_path):
     for option in "bits", "embedding_bits":
         with pytest.raises(ValueError, match=f"^{option}=4 .* already quantized"):
             LanguageModel.from_pretrained(tmp_path, **{option: 4})
+
+
+@pytest.mark.parametrize("orders", [(1, 1, 1), (1, 1, 2)], ids=["one order", "two orders"])
+def test_act_order_layers_come_back_as_stored_whether_joined_or_not(orders):
+    config = tiny.config("qwen2", num_hidden_layers=1, head_dim=32)
+    tensors, stored = tiny.weights(config), {}
+    for i, (name, order) in enumerate(zip("qkv", orders, strict=True)):
+        name = f"model.layers.0.self_attn.{name}_proj.weight"
+        stored[name] = random_weight(*tensors[name].shape, group_size=32, seed=i)
+        stored[name].g_idx = np.random.default_rng(order).permutation(stored[name].g_idx)
+    model = tiny.model(config, tensors | {name: w.pack() for name, w in stored.items()})
+    assert len(model.decoder.blocks[0].qkv_proj) == (1 if len(set(orders)) == 1 else 3)
+
+    expected, ids = tensors | {name: w.exact() for name, w in stored.items()}, tiny.token_ids(5)
+    assert relative_error(model(ids[None])[0], reference.logits(config, expected, ids)) < 1e-5
+    for name, w in tiny.dense_weights(model).items():
+        np.testing.assert_array_equal(w, expected[name].astype("f4"))
 
 
 def test_two_loads_are_one_pytree_type():
