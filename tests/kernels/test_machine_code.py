@@ -46,8 +46,10 @@ def test_portable_gemm(capability, m, bits):
     arguments = Shape((m, 4096), "bfloat16"), abstract_weight(4096, 4096, bits)
     ptx = check(compile_kernels(product, *arguments, capability=capability), shared_kib=99)
     assert f".target sm_{capability}" in ptx
+    if capability >= 90:  # Mosaic opens a kernel with this fence there, barriers or none.
+        ptx = ptx.replace("fence.mbarrier_init.release.cluster;", "", 1)
     assert not any(
-        word in ptx for word in ("cp.async.bulk", "wgmma", "mbarrier.init", "barrier.cluster")
+        word in ptx for word in ("cp.async.bulk", "wgmma", "mbarrier", "barrier.cluster")
     )
 
 

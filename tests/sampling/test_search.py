@@ -10,11 +10,11 @@ from pallas_kernels.sampling import levels, reference
 from tests.sampling import oracle
 from tests.sampling.internals import as_settings, kept, on_jnp_path, on_search
 
-ROWS, VOCAB = 64, 4500
+ROWS, VOCAB = 96, 4500
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
 
 
-@hypothesis.settings(max_examples=4)
+@hypothesis.settings(max_examples=6)
 @hypothesis.given(st.integers(0, 2**32))
 def test_all_agree_on_hard_rows(seed):
     logits, named = oracle.awkward_rows(ROWS, VOCAB, seed), oracle.random_settings(ROWS, seed)
