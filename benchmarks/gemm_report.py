@@ -20,12 +20,8 @@ TIE = 1.05
 Table = dict[tuple[int, int, int], dict[str, float]]  # By (K, N, M), then by contender.
 
 
-def fastest_peer(times: dict[str, float]) -> tuple[float, str]:
-    return min((times[who], who) for who in PEERS if who in times)
-
-
 def speed_up(times: dict[str, float]) -> float:
-    return fastest_peer(times)[0] / times["jquant"]
+    return min(times[who] for who in PEERS if who in times) / times["jquant"]
 
 
 def floor(table: Table, k: int, n: int, m: int) -> float | None:

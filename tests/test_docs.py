@@ -1,7 +1,4 @@
-"""Runs the manual's Python examples: each page's, in order, as one script in a new process.
-
-An example that follows the line ``<!-- not run -->`` is left out.
-"""
+"""Runs the manual's Python examples: each page's, in order, as one script in a new process."""
 
 import os
 import pathlib
@@ -29,10 +26,7 @@ GIVEN = {
 
 
 def examples(page):
-    blocks = re.findall(
-        r"(<!-- not run -->\s*)?^```python\n(.*?)^```", page.read_text(), re.S | re.M
-    )
-    return "\n".join(code for skipped, code in blocks if not skipped)
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
 @pytest.fixture(scope="module")

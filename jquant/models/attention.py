@@ -12,7 +12,7 @@ from jquant import meshes
 from jquant.models.cache import LayerCache
 from pallas_kernels import Implementation, decode_attention
 from pallas_kernels.attention.api import has_kernel
-from pallas_kernels.attention.reference import rotate
+from pallas_kernels.attention.reference import einsum, hide_unseen, rotate, write
 
 _MOST_SCORES = 2**26  # 256 MiB of float32; longer inputs attend a block of queries at a time.
 
@@ -71,7 +71,7 @@ def attend(
     max_length = cache.keys.shape[2]
     slots = offset if real is None else jnp.where(real, offset, max_length)
     q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-    cache = LayerCache(_write(cache.keys, k, slots), _write(cache.values, v, slots))
+    cache = LayerCache(write(cache.keys, k, slots), write(cache.values, v, slots))
     mix = functools.partial(_mix, cache=cache, window=window)
     block = max(1, _MOST_SCORES // max(1, batch * heads * max_length))
     if time <= block:
@@ -101,22 +101,12 @@ def _step(
     return mixed[:, None], LayerCache(keys, values)
 
 
-def _write(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
-    # With an index for each leading axis, XLA updates in place rather than transposing the cache.
-    rows, heads = np.arange(len(stored))[:, None, None], np.arange(stored.shape[1])
-    return stored.at[rows, heads, slots[:, :, None]].set(new, mode="drop")
-
-
 def _mix(q: jax.Array, offset: jax.Array, cache: LayerCache, window: int | None) -> jax.Array:
     batch, time, heads, head_dim = q.shape
-    _, kv_heads, max_length, _ = cache.keys.shape
-    einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
-
-    distance = offset[:, None, :, None, None] - jnp.arange(max_length, dtype=jnp.int32)
-    seen = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    kv_heads = cache.keys.shape[1]
     grouped = q.reshape(batch, time, kv_heads, heads // kv_heads, head_dim)
     scores = einsum("btkgd,bksd->bktgs", grouped, cache.keys) * head_dim**-0.5
-    weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(jnp.float32).min), axis=-1)
+    weights = jax.nn.softmax(hide_unseen(scores, offset[:, None, :, None, None], window), axis=-1)
     mixed = einsum("bktgs,bksd->bktgd", weights.astype(q.dtype), cache.values)
     return mixed.swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
 

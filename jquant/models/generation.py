@@ -42,7 +42,7 @@ def stream_tokens(
     assets: Assets,
     requests: Sequence[Request],
     with_logprobs: bool,
-    batch_invariant: bool = False,
+    batch_invariant: bool,
 ) -> Iterator[Token]:
     """Runs `requests` as one batch; or, for `batch_invariant`, one group after another."""
     wanted = {i: request for i, request in enumerate(requests) if request.max_new_tokens > 0}
@@ -55,12 +55,13 @@ def stream_tokens(
 
 
 def _read(draws: Iterator[Draw], answers: Sequence["_Answer"], decoder: Decoder) -> Iterator[Token]:
+    rows = len(answers)  # A draw may have more, which fill its group.
     for draw in _run_ahead(draws):
-        ids = np.asarray(draw.tokens)[:, 0].tolist()
+        ids = np.asarray(draw.tokens)[:rows, 0].tolist()
         logprobs: Sequence[float | None] = (
-            [None] * len(ids) if draw.logprobs is None else np.asarray(draw.logprobs).tolist()
+            [None] * rows if draw.logprobs is None else np.asarray(draw.logprobs)[:rows].tolist()
         )
-        for answer, token, logprob in zip(answers, ids, logprobs, strict=False):
+        for answer, token, logprob in zip(answers, ids, logprobs, strict=True):
             if token < 0 and not answer.finished:
                 raise _nan_logits(answer, decoder)
             if not answer.finished:

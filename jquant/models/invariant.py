@@ -40,13 +40,17 @@ def draws(
     if width == 1:
         yield from steps.draws(decoder, requests, with_logprobs)
         return
-    started = [steps.first_draw(decoder, [request], with_logprobs) for request in requests]
+    started = [
+        steps.first_draw(decoder, [r], steps.gather_settings(decoder, [r]), with_logprobs)
+        for r in requests
+    ]
     rows = [min(row, len(requests) - 1) for row in range(width)]
     draw = _stack_draws([started[row][0] for row in rows])
     yield draw
     caches = [grow_cache(cache, size) for _, cache in started]
     cache = stack_caches([caches[row] for row in rows])
-    yield from steps.later_draws(decoder, [requests[row] for row in rows], draw, cache)
+    sampler = steps.gather_settings(decoder, [requests[row] for row in rows])
+    yield from steps.later_draws(decoder, requests, sampler, draw, cache)
 
 
 def _width(decoder: Decoder, cache_size: int) -> int:

@@ -52,24 +52,23 @@ def cache_size(requests: Sequence[Request]) -> int:
 
 def draws(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) -> Iterator[Draw]:
     """Starts one more step on the device for each draw that is asked for, and waits for none."""
-    draw, cache = first_draw(decoder, requests, with_logprobs)
+    sampler = gather_settings(decoder, requests)
+    draw, cache = first_draw(decoder, requests, sampler, with_logprobs)
     yield draw
     cache = grow_cache(cache, cache_size(requests))
-    yield from later_draws(decoder, requests, draw, cache)
+    yield from later_draws(decoder, requests, sampler, draw, cache)
 
 
 def first_draw(
-    decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
+    decoder: Decoder, requests: Sequence[Request], sampler: Sampler, with_logprobs: bool
 ) -> tuple[Draw, KVCache]:
     ids, real = _pad_prompts([request.ids for request in requests])
-    sampler = _gather_settings(requests, decoder.config.vocab_size)
     return prefill(decoder, ids, real, sampler, with_logprobs)
 
 
 def later_draws(
-    decoder: Decoder, requests: Sequence[Request], draw: Draw, cache: KVCache
+    decoder: Decoder, requests: Sequence[Request], sampler: Sampler, draw: Draw, cache: KVCache
 ) -> Iterator[Draw]:
-    sampler = _gather_settings(requests, decoder.config.vocab_size)
     # A GPU needs the step as one program, to launch its kernels back to back. A CPU loses little
     # by a call for each layer, and then compiles one block instead of all of them.
     step = decode_step if jax.default_backend() == "cpu" else _decode_step_as_one
@@ -123,10 +122,11 @@ def _pad_prompts(prompts: Sequence[list[int]]) -> tuple[jax.Array, jax.Array]:
     return jax.device_put((ids, ids >= 0))
 
 
-def _gather_settings(requests: Sequence[Request], vocab_size: int) -> Sampler:
+def gather_settings(decoder: Decoder, requests: Sequence[Request]) -> Sampler:
     def column(name: str) -> jax.Array:
         return jnp.asarray(np.array([r.settings[name] for r in requests], np.float32))
 
+    vocab_size = decoder.config.vocab_size
     top_k = np.array([min(r.settings["top_k"], vocab_size) for r in requests], np.int32)
     keys = jnp.stack([request.key for request in requests])
     return Sampler(

@@ -8,7 +8,9 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
+from pallas_kernels.attention.reference import turn_pairs
 from pallas_kernels.attention.share import Share
+from pallas_kernels.gemm.config import cdiv
 from pallas_kernels.gemm.indexing import SLAB, Index
 
 # Vectors by features, in blocks of 8 by 32. The warps lie side by side, so a thread holds a
@@ -43,17 +45,17 @@ class NewToken(NamedTuple):
         )
 
     def rotated_key(self) -> jax.Array:
-        return _rotate(self.key, self.cos, self.sin)
+        return turn_pairs(self.key, self.cos, self.sin)
 
     def rotated_queries(self) -> jax.Array:
         """``[padded(group), head_dim]``."""
         queries = _stack(self.queries)
-        return _rotate(queries, repeat(self.cos, len(queries)), repeat(self.sin, len(queries)))
+        return turn_pairs(queries, repeat(self.cos, len(queries)), repeat(self.sin, len(queries)))
 
 
 def padded(group: int) -> int:
     """The heads that a block computes: a wgmma's columns come in eights."""
-    return -(-group // 8) * 8
+    return cdiv(group, 8) * 8
 
 
 def slabs(x: jax.Array) -> list[jax.Array]:
@@ -86,9 +88,3 @@ def _stack(vectors: list[jax.Array]) -> jax.Array:
     for i, vector in enumerate(vectors[1:], 1):
         stacked = lax.select(index == i, repeat(vector, count), stacked)
     return stacked
-
-
-def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    half = cos.shape[-1]
-    a, b = x[..., :half].astype(jnp.float32), x[..., half:].astype(jnp.float32)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

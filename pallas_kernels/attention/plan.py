@@ -3,6 +3,7 @@
 import dataclasses
 
 from pallas_kernels import target
+from pallas_kernels.gemm.config import cdiv
 
 TILE = 64  # Tokens in a step: the rows of one wgmma.
 HEAD_DIMS = (64, 128, 256)
@@ -28,11 +29,11 @@ class Plan:
 def choose(cache_shape: tuple[int, ...], window: int | None) -> Plan:
     """Splits rows as far as one wave of blocks allows. The rows' lengths play no part."""
     batch, kv_heads, max_length, head_dim = cache_shape
-    tiles = -(-max_length // TILE)
+    tiles = cdiv(max_length, TILE)
     if window is not None:
-        tiles = min(tiles, -(-(window - 1) // TILE) + 1)
+        tiles = min(tiles, cdiv(window - 1, TILE) + 1)
     room = target.multiprocessors() // (batch * kv_heads)
     splits = max(1, min(room, tiles, _MOST_SPLITS)) if tiles > _UNSPLIT_TILES else 1
     ring_bytes = _SOLE_RING_BYTES if room else _SHARED_RING_BYTES
     stage_bytes = 2 * TILE * head_dim * 2
-    return Plan(splits, stages=min(max(2, ring_bytes // stage_bytes), -(-tiles // splits)))
+    return Plan(splits, stages=min(max(2, ring_bytes // stage_bytes), cdiv(tiles, splits)))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 UNSEEN = np.finfo(np.float32).min
-_einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
 
 @functools.partial(jax.jit, static_argnames="window")
@@ -40,19 +40,24 @@ def append(
     heads = qkv.shape[1] - 2 * kv_heads
     q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
     q = rotate(q, cos, sin).reshape(batch, kv_heads, heads // kv_heads, head_dim)
-    return q, _write(keys, rotate(k, cos, sin), lengths), _write(values, v, lengths)
+    return q, write(keys, rotate(k, cos, sin), lengths), write(values, v, lengths)
 
 
 def score(q: jax.Array, keys: jax.Array, newest: jax.Array, window: int | None) -> jax.Array:
     """Each query against each key; the least float32 for a slot that `newest` does not see."""
-    distance = newest[:, None, None, None] - jnp.arange(keys.shape[2], dtype=jnp.int32)
+    scores = einsum("bkgd,bksd->bkgs", q, keys) * q.shape[-1] ** -0.5
+    return hide_unseen(scores, newest[:, None, None, None], window)
+
+
+def hide_unseen(scores: jax.Array, newest: jax.Array, window: int | None) -> jax.Array:
+    """Masks the slots, on the last axis, that lie after `newest` or before its window."""
+    distance = newest - jnp.arange(scores.shape[-1], dtype=jnp.int32)
     seen = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-    scores = _einsum("bkgd,bksd->bkgs", q, keys) * q.shape[-1] ** -0.5
     return jnp.where(seen, scores, UNSEEN)
 
 
 def mix(weights: jax.Array, values: jax.Array) -> jax.Array:
-    return _einsum("bkgs,bksd->bkgd", weights.astype(values.dtype), values)
+    return einsum("bkgs,bksd->bkgd", weights.astype(values.dtype), values)
 
 
 def merge_groups(x: jax.Array) -> jax.Array:
@@ -60,13 +65,20 @@ def merge_groups(x: jax.Array) -> jax.Array:
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Rope on ``[..., heads, head_dim]``: turns features i and i + head_dim / 2 by their angle."""
-    cos, sin = cos[..., None, :], sin[..., None, :]
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    """Rope on ``[..., heads, head_dim]``, with the same angles for every head."""
+    return turn_pairs(x, cos[..., None, :], sin[..., None, :])
+
+
+def turn_pairs(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Turns features i and i + head_dim / 2 by their angle. The kernel runs this too."""
+    half = cos.shape[-1]
+    a, b = x[..., :half].astype(jnp.float32), x[..., half:].astype(jnp.float32)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
-def _write(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+def write(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+    """Stores ``[batch, ..., kv_heads, head_dim]`` at `slots` ``[batch, ...]``, if they exist."""
     # With an index for each leading axis, XLA updates in place rather than transposing the cache.
-    rows, heads = np.arange(len(stored))[:, None], np.arange(stored.shape[1])
-    return stored.at[rows, heads, slots[:, None]].set(new, mode="drop", wrap_negative_indices=False)
+    rows = np.arange(len(stored)).reshape(-1, *[1] * slots.ndim)
+    places = stored.at[rows, np.arange(stored.shape[1]), slots[..., None]]
+    return places.set(new, mode="drop", wrap_negative_indices=False)

@@ -3,6 +3,7 @@
 import dataclasses
 
 from pallas_kernels import target
+from pallas_kernels.gemm.config import cdiv
 from pallas_kernels.sampling.noise import LANES, TILE
 
 # CUDA promises clusters of 8. Those of 16 fit a whole H100 SXM or H200, not a smaller Hopper card.
@@ -33,23 +34,23 @@ class Plan:
         return self.blocks * self.warpgroups
 
     def tiles_per_worker(self, vocab: int) -> int:
-        return _cdiv(_cdiv(vocab, TILE), self.workers)
+        return cdiv(cdiv(vocab, TILE), self.workers)
 
 
 def choose(rows: int, vocab: int, itemsize: int) -> Plan:
     """The plan for the current target."""
-    tiles = _cdiv(vocab, TILE)
+    tiles = cdiv(vocab, TILE)
     if target.compute_capability() != target.HOPPER or rows > _MAX_CLUSTER_ROWS:
         return _single_block(rows, tiles)
 
     processors = target.multiprocessors()
-    spread = _cdiv(tiles * rows, processors)  # Tiles per block if all processors had one block.
+    spread = cdiv(tiles * rows, processors)  # Tiles per block if all processors had one block.
     most_blocks = _MAX_CLUSTER if processors >= _WHOLE_CARD else _SURE_CLUSTER
-    per_block = max(_cdiv(tiles, most_blocks), min(spread, _TILES_PER_BLOCK, tiles))
-    blocks = _cdiv(tiles, per_block)
+    per_block = max(cdiv(tiles, most_blocks), min(spread, _TILES_PER_BLOCK, tiles))
+    blocks = cdiv(tiles, per_block)
     # While blocks are few, latency is all that counts: give each tile its own warpgroup.
     warpgroups = min(per_block, _TILES_PER_BLOCK) if rows * blocks <= processors else 1
-    slots = warpgroups * _cdiv(per_block, warpgroups)
+    slots = warpgroups * cdiv(per_block, warpgroups)
     fits = slots * (TILE * itemsize + LANES * 4) <= _HOPPER_SHARED_BYTES
     aligned = vocab * itemsize % _COPY_ALIGNMENT == 0
     resident = fits and aligned and slots <= _MAX_RESIDENT_TILES
@@ -62,7 +63,3 @@ def _single_block(rows: int, tiles: int) -> Plan:
     warpgroups = min(tiles, 2 if crowded else _MAX_WARPGROUPS)
     fits = (tiles + warpgroups) * LANES * 4 <= _COMMON_SHARED_BYTES
     return Plan(1, warpgroups, resident=False, keep_maxima=fits)
-
-
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)

@@ -6,16 +6,10 @@ import pytest
 
 import jquant
 import pallas_kernels
-from tests.support import pipelines
 from tests.support.stored import gptq_case, table_case
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("interpreted")]
-
-
-@pytest.mark.parametrize("name", pipelines.PIPELINES)
-def test_pipeline(name):
-    assert pipelines.error_of(name) < TOLERANCE["float16"]
 
 
 def test_matmul_with_act_order():

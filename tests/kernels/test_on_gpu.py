@@ -9,18 +9,12 @@ import numpy as np
 import pytest
 
 import jquant
-from tests.support import pipelines
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
 
 pytestmark = pytest.mark.gpu
 
 # "sm_80" forces the kernel for other cards onto this one.
 both_kernels = pytest.mark.parametrize("target", ["sm_90", "sm_80"])
-
-
-@pytest.mark.parametrize("name", pipelines.PIPELINES)
-def test_pipeline(name):
-    assert pipelines.error_of(name) < TOLERANCE["float16"]
 
 
 def check_products(weight, dtype, row_counts, target, **options):

@@ -35,14 +35,14 @@ def random_inputs(lengths, heads, kv_heads, max_length, head_dim, dtype, unused=
 
 
 def check(inputs, results, window=None):
-    """Asserts that `results` are right; returns the output's largest share of its error bound."""
+    """Asserts that `results` are right."""
     out, keys, values = map(np.asarray, results)
     batch, kv_heads, max_length, head_dim = inputs.keys.shape
     heads = inputs.qkv.shape[1] - 2 * kv_heads
     assert out.shape == (batch, heads, head_dim)
     assert out.dtype == keys.dtype == values.dtype == inputs.qkv.dtype
 
-    want_keys, want_values, worst = inputs.keys.copy(), inputs.values.copy(), 0.0
+    want_keys, want_values = inputs.keys.copy(), inputs.values.copy()
     for row in np.flatnonzero((inputs.lengths >= 0) & (inputs.lengths < max_length)):
         slot = inputs.lengths[row]
         q, k, v = np.split(inputs.qkv[row], [heads, heads + kv_heads])
@@ -54,10 +54,8 @@ def check(inputs, results, window=None):
         want, bound = _attend(q, want_keys[row, :, seen], want_values[row, :, seen])
         share = (abs(out[row].astype("f8") - want) / bound).max()
         assert share <= 1, f"row {row}, of length {slot}, is off by {share:.3g} times the bound"
-        worst = max(worst, float(share))
     assert keys.tobytes() == want_keys.tobytes()
     assert values.tobytes() == want_values.tobytes()
-    return worst
 
 
 def _rotate(x, cos, sin):

@@ -1,9 +1,11 @@
 """A small case of every kind of GEMM pipeline, for the interpreter and for a GPU."""
 
 import numpy as np
+import pytest
 
 from pallas_kernels.gemm.config import Config
-from tests.support.weights import random_activations, random_weight, relative_error
+from tests.kernels.conftest import interpreted_and_real
+from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
 
 # (kernel, M, K, N, bits, group size, config). No size is a multiple of what a block takes.
 # The scaled case has one block: the interpreter sees races between two blocks' registers.
@@ -34,8 +36,9 @@ PIPELINES = {
 }
 
 
-def error_of(name):
-    """Runs a pipeline in float16, and returns its relative error against float64."""
+@interpreted_and_real
+@pytest.mark.parametrize("name", PIPELINES)
+def test_pipeline(name, place):
     from pallas_kernels.gemm import hopper, portable
 
     kernel, m, k, n, bits, group_size, config = PIPELINES[name]
@@ -43,4 +46,4 @@ def error_of(name):
     w = weight.pack()
     gemm = {"hopper": hopper, "portable": portable}[kernel].gemm
     y = np.asarray(gemm(x, w._tiles_v1, w._packing.layout, config))[:, :n]
-    return relative_error(y, x.astype("f8") @ weight.exact().T)
+    assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["float16"]
