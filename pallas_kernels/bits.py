@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.integers import cdiv
+
 
 def pad_to_multiple(x: jax.Array, multiple: int, axis: int = -1) -> jax.Array:
     """Appends zeros along `axis` until its length is a multiple of `multiple`."""
@@ -45,7 +47,7 @@ def pack_fields(fields: jax.Array, bits: int, width: int = 32) -> jax.Array:
 
     def word(start: int) -> jax.Array:
         parts = []
-        for i in range(start // bits, -(-(start + width) // bits)):
+        for i in range(start // bits, cdiv(start + width, bits)):
             offset = i * bits - start
             parts.append(runs[..., i] << offset if offset >= 0 else runs[..., i] >> -offset)
         return functools.reduce(operator.or_, parts) & np.uint32(2**width - 1)

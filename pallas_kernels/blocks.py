@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.integers import cdiv
+
 
 def map_blocks(
     f: Callable[..., jax.Array], *arrays: jax.Array, most: int, out_axis: int = 0
@@ -16,10 +18,10 @@ def map_blocks(
     last block overlaps the one before it, so that `f` is compiled for one shape.
     """
     length = len(arrays[0])
-    count = -(-length // max(most, 1))
+    count = cdiv(length, max(most, 1))
     if count <= 1:
         return f(*arrays)
-    size = -(-length // count)
+    size = cdiv(length, count)
 
     def block(start: jax.Array | int) -> jax.Array:
         return f(*(lax.dynamic_slice_in_dim(a, start, size) for a in arrays))

@@ -14,6 +14,7 @@ from pallas_kernels.gather import reference
 from pallas_kernels.gather.ids import as_ids
 from pallas_kernels.gemm.layout import BITS, SCALE_DTYPES, TILE_N, Layout
 from pallas_kernels.gemm.reference import dequantize
+from pallas_kernels.integers import cdiv
 from pallas_kernels.manual import call_unvarying
 
 # Below this many ids both paths are all launch time, and jnp can fuse with what follows.
@@ -54,7 +55,7 @@ def dequant_gather(
         raise TypeError(f"weight_packed must be int32; got {packed.dtype}.")
     if scales.dtype.name not in SCALE_DTYPES:
         raise TypeError(f"weight_scale must be one of {SCALE_DTYPES}; got {scales.dtype}.")
-    words = -(-hidden * bits // 32)
+    words = cdiv(hidden * bits, 32)
     if packed.shape[1:] != (words,) or packed.size == 0:
         raise ValueError(
             f"weight_packed must be [vocab, {words}] for hidden={hidden} and num_bits={bits}, "

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import lanes
 from pallas_kernels.gather.ids import resolve
 from pallas_kernels.gemm.layout import LANES, TILE_K, TILE_N, Layout, as_scales
+from pallas_kernels.integers import cdiv
 from pallas_kernels.lane_fields import divide, field, load_bits, load_word, u32
 
 # From the tables' refs, a row, a column and a count: float32 steps and the scale that they share.
@@ -79,7 +80,7 @@ def _gather(
         for write in writes:
             lanes.store(out_gmem, *write)
 
-    grid = {"block": -(-total // (each * lanes.THREADS))}
+    grid = {"block": cdiv(total, each * lanes.THREADS)}
     out_type = jax.ShapeDtypeStruct((len(ids), width), dtype)
     return lanes.launch(kernel, out_type, grid, "dequant_gather")(ids[None], *tables)
 

@@ -11,6 +11,7 @@ from pallas_kernels.bits import unpack_fields
 from pallas_kernels.gather.ids import resolve
 from pallas_kernels.gemm.layout import LANES, TILE_N, Layout, as_scales, row_codes
 from pallas_kernels.gemm.reference import apply_constants
+from pallas_kernels.integers import cdiv
 
 
 @functools.partial(jax.jit, static_argnames=("hidden", "bits"))
@@ -38,7 +39,7 @@ def tiled_rows(
 
         def constants(at: int, bits: int) -> jax.Array:
             first_bit = row * layout.runs * bits
-            held = words(at + first_bit // 32, -(-layout.runs * bits // 32))
+            held = words(at + first_bit // 32, cdiv(layout.runs * bits, 32))
             return unpack_fields(held >> (first_bit % 32).astype(jnp.uint32), bits)[
                 :, : layout.runs
             ]

@@ -8,8 +8,9 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem, Schedule, cdiv
+from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem, Schedule
 from pallas_kernels.gemm.layout import TILE_N
+from pallas_kernels.integers import cdiv
 
 _HOPPER_SHARED_BYTES = 226 * 1024  # A kilobyte is left for barriers and alignment.
 _PORTABLE_SHARED_BYTES = 98 * 1024

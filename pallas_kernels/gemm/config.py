@@ -7,13 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.gemm.layout import TILE_K, TILE_N, Layout
+from pallas_kernels.integers import cdiv
 
 Math = Literal["mma", "wgmma", "wgmma_scaled"]
 FEW_ROWS = 16  # Up to here, memory sets the pace.
-
-
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,6 +32,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.bits import pack_fields, pad_to_multiple, unpack_fields
+from pallas_kernels.integers import cdiv
 
 # Stored weights carry this number. A new layout raises it and keeps a decoder for the old.
 VERSION = 1
@@ -90,7 +91,7 @@ class Layout:
 
     def shape(self, n: int, k: int) -> tuple[int, int, int]:
         """The shape of the packed array for a weight ``[n, k]``."""
-        return -(-n // TILE_N), -(-k // TILE_K), self.words
+        return cdiv(n, TILE_N), cdiv(k, TILE_K), self.words
 
 
 @functools.partial(jax.jit, static_argnames="layout")

@@ -20,10 +20,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import ptx
-from pallas_kernels.gemm.config import Config, Schedule, cdiv
+from pallas_kernels.gemm.config import Config, Schedule
 from pallas_kernels.gemm.indexing import Index, Place, divide
 from pallas_kernels.gemm.layout import TILE_N
 from pallas_kernels.gemm.stores import Store
+from pallas_kernels.integers import cdiv
 
 _HEADER_BYTES, _UNIT_BYTES = 16, 32 * 16
 

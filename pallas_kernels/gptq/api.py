@@ -13,6 +13,7 @@ from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gemm.api import dtype_obstacle
 from pallas_kernels.gemm.layout import BITS, SCALE_DTYPES
 from pallas_kernels.gptq import reference
+from pallas_kernels.integers import cdiv
 from pallas_kernels.manual import call_unvarying
 
 # The kernel dequantizes again for every 64 rows; past this, one dense weight and cuBLAS win.
@@ -74,8 +75,8 @@ def _check(
         )
     k, (groups, n) = a.shape[-1], scales.shape
     for name, array, wanted in (
-        ("qweight", qweight, (-(-k * bits // 32), n)),
-        ("qzeros", qzeros, (groups, -(-n * bits // 32))),
+        ("qweight", qweight, (cdiv(k * bits, 32), n)),
+        ("qzeros", qzeros, (groups, cdiv(n * bits, 32))),
     ):
         if array.shape != wanted:
             raise ValueError(

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import lanes, target
-from pallas_kernels.gemm.config import cdiv
+from pallas_kernels.integers import cdiv
 from pallas_kernels.lane_fields import divide, field, join, load_bits, u32
 
 STEP, OUTPUTS = 32, 4  # A warp's inputs in a step; a thread's outputs.

@@ -3,7 +3,7 @@
 import dataclasses
 
 from pallas_kernels import target
-from pallas_kernels.gemm.config import cdiv
+from pallas_kernels.integers import cdiv
 from pallas_kernels.sampling.noise import LANES, TILE
 
 # CUDA promises clusters of 8. Those of 16 fit a whole H100 SXM or H200, not a smaller Hopper card.

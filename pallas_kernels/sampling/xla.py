@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.integers import cdiv
 from pallas_kernels.sampling import levels, noise
 from pallas_kernels.sampling.mass import FixedPoint, Limbs
 from pallas_kernels.sampling.settings import NO_TOKEN, Draw, Scale, Settings, has_token, min_p_cut
@@ -106,7 +107,7 @@ def _highest_rejected(
 def _as_tiles(x: jax.Array) -> jax.Array:
     """The row as ``[tiles, slots, lanes]``, padded with -inf. A short row gets a smaller tile."""
     lanes = min(noise.LANES, x.size)
-    slots = min(noise.SLOTS, -(-x.size // lanes))
+    slots = min(noise.SLOTS, cdiv(x.size, lanes))
     padded = jnp.pad(x, (0, -x.size % (slots * lanes)), constant_values=-jnp.inf)
     return padded.reshape(-1, slots, lanes)
 
