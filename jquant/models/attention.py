@@ -10,11 +10,12 @@ from jax import lax
 
 from jquant import meshes
 from jquant.models.cache import LayerCache
-from pallas_kernels import Implementation, decode_attention
+from pallas_kernels import Implementation, decode_attention, target
 from pallas_kernels.attention.api import has_kernel
 from pallas_kernels.attention.reference import einsum, hide_unseen, rotate, write
 
 _MOST_SCORES = 2**26  # 256 MiB of float32; longer inputs attend a block of queries at a time.
+_LONG_PROMPT = 1024  # From here on, writing the scores out costs more than setting cuDNN up.
 
 
 class Positions(NamedTuple):
@@ -22,15 +23,20 @@ class Positions(NamedTuple):
 
     Attributes:
         offset: int32 ``[batch, time]``: the number of real tokens before each, and so its slot.
+            None for a prompt: nothing is before it, and any padding comes last.
         real: bool ``[batch, time]``: False for padding, which is neither stored nor seen. None
             if there is no padding.
         cos, sin: float32 ``[batch, time, head_dim / 2]``, of the rotary angles.
     """
 
-    offset: jax.Array
+    offset: jax.Array | None
     real: jax.Array | None
     cos: jax.Array
     sin: jax.Array
+
+    def as_prompt(self) -> "Positions":
+        """No real token sees a prompt's padding, so it may be stored like any other."""
+        return self._replace(offset=None, real=None)
 
 
 def locate(lengths: jax.Array, real: jax.Array, frequencies: tuple[float, ...]) -> Positions:
@@ -58,15 +64,21 @@ def attend(
         cache: The earlier tokens. A token past its end is not stored.
         positions: Where the new tokens stand.
         window: How many tokens a token sees, itself included; None for all before it.
-        implementation: For a step of one token, if the kernel takes its shape on this card.
+        implementation: ``"xla"`` rules out the kernel for one token, and cuDNN for a long prompt.
 
     Returns:
         An array like `q`, and the cache. Scores, the softmax and sums are in float32.
     """
     batch, time, heads, _ = q.shape
     offset, real, cos, sin = positions
-    if time == 1 and real is None and meshes.find_mesh(q, cache.keys) is None:
-        return _step(jnp.concatenate([q, k, v], axis=2), cache, positions, window, implementation)
+    on_one_device = meshes.find_mesh(q, cache.keys) is None
+    if offset is None:
+        if on_one_device and implementation != "xla" and _suits_cudnn(q):
+            return _read_prompt(rotate(q, cos, sin), rotate(k, cos, sin), v, cache, window)
+        offset = jnp.broadcast_to(jnp.arange(time, dtype=jnp.int32), (batch, time))
+    if time == 1 and real is None and on_one_device:
+        qkv = jnp.concatenate([q, k, v], axis=2)
+        return _step(*(x[:, 0] for x in (qkv, offset, cos, sin)), cache, window, implementation)
 
     max_length = cache.keys.shape[2]
     slots = offset if real is None else jnp.where(real, offset, max_length)
@@ -84,16 +96,35 @@ def attend(
     return mixed.swapaxes(0, 1).reshape(batch, -1, *q.shape[2:])[:, :time], cache
 
 
+def _suits_cudnn(q: jax.Array) -> bool:
+    _, time, _, head_dim = q.shape
+    has_card = target.local_gpu() is not None and target.compute_capability() in target.SINCE_AMPERE
+    has_shape = time >= _LONG_PROMPT and head_dim % 8 == 0 and head_dim <= 128
+    return has_card and has_shape and q.dtype in (jnp.float16, jnp.bfloat16)
+
+
+def _read_prompt(
+    q: jax.Array, k: jax.Array, v: jax.Array, cache: LayerCache, window: int | None
+) -> tuple[jax.Array, LayerCache]:
+    reach = None if window is None or window >= q.shape[1] else (window - 1, 0)
+    causal = functools.partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=reach)
+    by_cudnn = functools.partial(causal, implementation="cudnn")
+    keys, values = (
+        lax.dynamic_update_slice_in_dim(stored, new.swapaxes(1, 2), 0, axis=2)
+        for stored, new in zip(cache, (k, v), strict=True)
+    )
+    return lax.platform_dependent(q, k, v, cuda=by_cudnn, default=causal), LayerCache(keys, values)
+
+
 def _step(
     qkv: jax.Array,
+    lengths: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
     cache: LayerCache,
-    positions: Positions,
     window: int | None,
     implementation: Implementation | None,
 ) -> tuple[jax.Array, LayerCache]:
-    qkv, lengths, cos, sin = (
-        x[:, 0] for x in (qkv, positions.offset, positions.cos, positions.sin)
-    )
     implementation = implementation if has_kernel(qkv, cache.keys) else "xla"
     mixed, keys, values = decode_attention(
         qkv, *cache, lengths, cos, sin, window=window, implementation=implementation

@@ -171,7 +171,7 @@ def _inner(
     empty = jnp.zeros((batch, config.kv_heads, time, config.head_dim), x.dtype)
     positions = locate(
         jnp.zeros(batch, jnp.int32), jnp.ones((batch, time), bool), config.frequencies
-    )
+    ).as_prompt()
     return attention_heads(block, x, LayerCache(empty, empty), positions, config, window, None)[0]
 
 

@@ -55,6 +55,7 @@ def hidden_states(
     cache: KVCache,
     *,
     donate: bool = False,
+    is_prompt: bool = False,
 ) -> tuple[jax.Array, KVCache]:
     """Runs every block on `ids` ``[batch, time]``, which follow the tokens in `cache`.
 
@@ -64,6 +65,7 @@ def hidden_states(
         real: False for padding; None if there is none.
         cache: The earlier tokens.
         donate: Whether to write into the buffers of `cache`, which must not be used again.
+        is_prompt: Promises that `cache` is empty and has room, and that any padding comes last.
 
     Returns:
         ``[batch, time, hidden]``, NaN for a token that the cache has no room for; and the cache.
@@ -72,6 +74,7 @@ def hidden_states(
     x, positions, lengths = embed_tokens(
         decoder.without_blocks(), ids, real, cache.lengths, cache.max_length
     )
+    positions = positions.as_prompt() if is_prompt else positions
     run = run_block_in_place if donate else run_block
     for block, layer, window in zip(decoder.blocks, cache.layers, config.windows, strict=True):
         x, layer = run(block, x, layer, positions, config, window, decoder.implementation)
@@ -97,7 +100,7 @@ def _embed_tokens(
     is_padded, real = real is not None, jnp.ones(ids.shape, bool) if real is None else real
     x = embed(decoder.embedding, jnp.where(real, ids, 0), decoder.dtype, decoder.implementation)
     positions = locate(lengths, real, decoder.config.frequencies)
-    overflows = real & (positions.offset >= max_length)
+    overflows = real & (lengths[:, None] + jnp.cumsum(real, axis=1) > max_length)
     x = jnp.where(overflows[..., None], jnp.nan, x)
     positions = positions if is_padded else positions._replace(real=None)
     return x, positions, lengths + real.sum(axis=1, dtype=jnp.int32)

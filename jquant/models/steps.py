@@ -80,11 +80,11 @@ def later_draws(
 def prefill(
     decoder: Decoder, ids: jax.Array, real: jax.Array, sampler: Sampler, with_logprobs: bool
 ) -> tuple[Draw, KVCache]:
-    """Reads left-padded prompts into a cache of just their size, and draws the first tokens."""
+    """Reads right-padded prompts into a cache of just their size, and draws the first tokens."""
     cache = decoder.empty_cache(*ids.shape)
-    x, cache = hidden_states(decoder, ids, real, cache, donate=True)
+    x, cache = hidden_states(decoder, ids, real, cache, donate=True, is_prompt=True)
     first = jnp.asarray(np.int32(0))
-    return _draw(decoder.without_blocks(), _last(x), sampler, first, with_logprobs), cache
+    return _draw(decoder.without_blocks(), _last(x, cache.lengths), sampler, first, with_logprobs), cache
 
 
 def decode_step(
@@ -99,8 +99,10 @@ _decode_step_as_one = jax.jit(decode_step, donate_argnums=1)
 
 
 @jax.jit
-def _last(x: jax.Array) -> jax.Array:
-    return x[:, -1:]
+def _last(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    """Each row's last real token. Unlike a gather, a sum suits rows that a mesh has split."""
+    is_last = jnp.arange(x.shape[1]) == lengths[:, None] - 1
+    return jnp.where(is_last[..., None], x, 0).sum(axis=1, keepdims=True)
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -118,7 +120,7 @@ def _draw(
 def _pad_prompts(prompts: Sequence[list[int]]) -> tuple[jax.Array, jax.Array]:
     ids = np.full((len(prompts), bucket(max(map(len, prompts)), _LEAST_PROMPT)), -1, np.int32)
     for row, prompt in zip(ids, prompts, strict=True):
-        row[-len(prompt) :] = prompt
+        row[: len(prompt)] = prompt
     return jax.device_put((ids, ids >= 0))
 
 

@@ -107,14 +107,23 @@ def test_a_request_gets_the_same_bits_in_any_batch(embedding_bits, implementatio
 
 
 @pytest.mark.gpu
-def test_generation_follows_the_float64_model():
-    model = tiny.model(CONFIG, **QUANTIZED, dtype="float16", implementation="mosaic_gpu")
-    prompts = [tiny.token_ids(n, seed=n).tolist() for n in (70, 3)]
+@pytest.mark.parametrize(
+    ("longest", "changes"),
+    [
+        (70, {}),
+        (1100, {"head_dim": 64}),  # cuDNN reads these prompts, and the kernel goes on from there.
+        (1100, {"head_dim": 64, "model_type": "mistral", "sliding_window": 5}),
+    ],
+)
+def test_generation_follows_the_float64_model(longest, changes):
+    config = CONFIG | changes
+    model = tiny.model(config, **QUANTIZED, dtype="float16", implementation="mosaic_gpu")
+    prompts = [tiny.token_ids(n, seed=n).tolist() for n in (longest, 3)]
     options = {"max_new_tokens": 16, "stop": [], "top_k": [1, 5], "temperature": 9.0, "seed": 1}
     outputs = model.generate(prompts, **options)
     assert outputs == model.generate(prompts, **options)
     for prompt, ids, k in zip(prompts, outputs, options["top_k"], strict=True):
-        logits = reference.logits(CONFIG, tiny.dense_weights(model), prompt + ids[:-1])[-16:]
+        logits = reference.logits(config, tiny.dense_weights(model), prompt + ids[:-1])[-16:]
         # Rounding may swap near ties at the cut, and nothing else.
         cut = np.sort(logits)[:, -k] - 4 * TOLERANCE["float16"] * logits.std()
         assert (logits[np.arange(16), ids] >= cut).all()
