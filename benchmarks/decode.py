@@ -44,10 +44,7 @@ def contenders(on_gpu: bool) -> dict[str, Callable[[Shape], Model]]:
     for attention in ("xla", "cudnn") if on_gpu else ("xla",):
         models[f"bfloat16, {attention} attention"] = functools.partial(Plain, attention=attention)
     for name, tables_too in ("4-bit layers, bfloat16 head", False), ("4-bit throughout", True):
-        for implementation in (None, "mosaic_gpu") if on_gpu else (None,):
-            models[f"{name}, {implementation or 'default'}"] = functools.partial(
-                Quantized, tables_too=tables_too, implementation=implementation
-            )
+        models[name] = functools.partial(Quantized, tables_too=tables_too)
     return models
 
 
@@ -142,12 +139,10 @@ def speed_table(rows: list[runner.Row], card: str) -> str:
     return "\n\n".join(["Tokens/s (speed-up, share of the card's bandwidth)", table, *failures])
 
 
-def start_table(starts: dict[str, list[dict[str, Any]]]) -> str:
-    lines = []
-    for who, runs in starts.items():
-        memory = f"{runs[0]['memory']:.3f}×" if runs[0]["memory"] else "–"
-        lines.append([who, *(f"{run['compile_seconds']:.1f}" for run in runs), memory])
-    return grid(["weights", "compiling, s", "from the cache, s", "of weights plus cache"], lines)
+def start_table(runs: list[dict[str, Any]]) -> str:
+    memory = f"{runs[0]['memory']:.3f}×" if runs[0]["memory"] else "–"
+    line = [*(f"{run['compile_seconds']:.1f}" for run in runs), memory]
+    return grid(["compiling, s", "from the cache, s", "memory, of weights plus cache"], [line])
 
 
 def main() -> None:
@@ -165,17 +160,15 @@ def main() -> None:
     print(f"Random weights, top_p 0.9, {results}\n", flush=True)
     if "speed" in args.suites:
         jobs = [functools.partial(speed_cases, *item, shape) for item in models.items()]
-        # In two turns: all six models, each with a prefill's temporaries, might not fit in 80 GB.
-        results["rows"] = [
-            row for some in (jobs[::2], jobs[1::2]) for row in runner.run(some, time_seconds=120)
-        ]
+        # All four models, each with a prefill's temporaries, do not fit in 80 GB.
+        roomy = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0) > 100e9
+        turns = [jobs] if roomy else [jobs[::2], jobs[1::2]]
+        results["rows"] = [row for some in turns for row in runner.run(some, time_seconds=120)]
         print(speed_table(results["rows"], results["card"]), end="\n\n", flush=True)
     if "start" in args.suites:
-        results["starts"] = {}
-        for who in (who for who in models if who.startswith("4-bit throughout")):
-            with tempfile.TemporaryDirectory() as folder:
-                run = functools.partial(in_new_process, start_up, models[who], shape, folder)
-                results["starts"][who] = [run(), run()]
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = start_up, models["4-bit throughout"], shape, folder
+            results["starts"] = [in_new_process(*arguments) for _ in range(2)]
         print(start_table(results["starts"]))
     if args.out:
         args.out.write_text(json.dumps(results, indent=1) + "\n")

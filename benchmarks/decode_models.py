@@ -59,16 +59,13 @@ def _random(seed: int, size: tuple[int, ...]) -> jax.Array:
 class Quantized:
     """4-bit layers in groups of 128, through the public interface."""
 
-    def __init__(self, shape: Shape, tables_too: bool, implementation: Any) -> None:
+    def __init__(self, shape: Shape, tables_too: bool) -> None:
         tensors = {
             name: jquant.quantize(w) if "_proj" in name or (tables_too and w.ndim == 2) else w
             for name, w in random_tensors(shape)
         }
-        self.model = jquant.LanguageModel.from_pretrained(
-            jquant.Checkpoint(tensors, shape.config),
-            dtype="bfloat16",
-            implementation=implementation,
-        )
+        checkpoint = jquant.Checkpoint(tensors, shape.config)
+        self.model = jquant.LanguageModel.from_pretrained(checkpoint, dtype="bfloat16")
         self.bytes_read = self.model.nbytes - tensors[EMBEDDING].nbytes
 
     def steps(self, prompts: np.ndarray, count: int) -> Iterator[int]:

@@ -90,6 +90,8 @@ def main() -> None:
     parser.add_argument("--every-m", action="store_true", help="sweep all of M = 1 to 600; slow")
     args = parser.parse_args()
 
+    # The default allocator grows by doubling, and thirty processes share the card.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
     entries, workers = plan(args.suites, args.baseline, args.every_m), os.cpu_count() or 1
     jobs = [functools.partial(gemm_cases.cases, entries[i::workers]) for i in range(workers)]
     rows = runner.run([*jobs, *(peer_jobs() if "headline" in args.suites else [])])

@@ -9,7 +9,7 @@ from jax.custom_batching import custom_vmap
 
 from jquant import local, rules
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.gemm.fusion import KERNEL_IS_DEFAULT, Fusion
+from pallas_kernels.gemm.fusion import Fusion
 
 if TYPE_CHECKING:
     from jquant.array import QuantizedArray
@@ -27,8 +27,7 @@ def fused_matmul(
         x = fusion.before(x, batch_invariant)
         return fusion.after(rules.matmul(x, w, batch_invariant, implementation))
 
-    wanted = KERNEL_IS_DEFAULT if implementation is None else implementation == "mosaic_gpu"
-    if batch_invariant or not (wanted and local.can_fuse(x, w)):
+    if batch_invariant or implementation == "xla" or not local.can_fuse(x, w):
         return composed(x, w, fusion)
     fused = functools.partial(local.fused_product, implementation=implementation)
     return _with_rules_of(composed, fused, x, w, fusion)

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jquant
-from jquant import fused
 from tests.support.compiling import quick_compiles  # noqa: F401
 from tests.support.fusion import TOLERANCE, exact, random_steps
 from tests.support.weights import random_activations, random_weight, relative_error
@@ -20,11 +19,9 @@ WEIGHT = random_weight(128, 128)
 
 
 @pytest.fixture(params=[False, True], ids=["composed", "handed to the GEMM"])
-def implementation(request, monkeypatch):
+def implementation(request):
     """Off a GPU, the second route ends in the GEMM's jnp path, but keeps its own rules."""
-    monkeypatch.setattr(fused, "KERNEL_IS_DEFAULT", True)
-    yield None if request.param else "xla"
-    fused.fused_matmul.clear_cache()
+    return None if request.param else "xla"
 
 
 @pytest.mark.parametrize(
@@ -81,8 +78,7 @@ def test_vmap_over_rows_and_biases(implementation):
 
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 @pytest.mark.parametrize("spec", [jax.P("model"), jax.P(None, "model")], ids=str)
-def test_steps_around_a_sharded_weight(spec, axis_type, monkeypatch):
-    monkeypatch.setattr(fused, "KERNEL_IS_DEFAULT", True)
+def test_steps_around_a_sharded_weight(spec, axis_type):
     kinds = (getattr(jax.sharding.AxisType, axis_type),)
     mesh = jax.make_mesh((2,), ("model",), kinds, devices=jax.devices("cpu")[:2])
     weight, x = random_weight(200, 256), random_activations(2, 256)

@@ -17,9 +17,6 @@ from pallas_kernels.attention.xla import Arrays
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.manual import call_unvarying
 
-# The kernel has been interpreted and compiled, but has not yet run on a card.
-KERNEL_IS_DEFAULT = False
-
 
 def decode_attention(
     qkv: ArrayLike,
@@ -99,7 +96,6 @@ def _decode_attention(
             xla=on_xla,
             kernel=on_xla if arrays[0].shape[0] == 0 else on_kernel,
             obstacle=_kernel_obstacle(*arrays[:2]),
-            worthwhile=KERNEL_IS_DEFAULT,
         )
 
     # Neither the kernel nor a loop of unknown length can be differentiated, so the reference is.

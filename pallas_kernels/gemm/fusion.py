@@ -20,8 +20,6 @@ from pallas_kernels.bits import pad_to_multiple
 from pallas_kernels.gemm.config import FEW_ROWS, Problem
 from pallas_kernels.gemm.layout import TILE_K, TILE_N
 
-# The kernel's own steps have been interpreted and compiled, but have not yet run on a card.
-KERNEL_IS_DEFAULT = False
 _LONGEST_NORMED_ROW = 8192  # A warpgroup holds the row in registers.
 
 
