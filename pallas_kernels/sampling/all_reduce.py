@@ -131,17 +131,17 @@ class AllReduce:
         ]
         return [
             *self._stage_warp_results(operations),
-            "mad.lo.u32 bar, side, 8, base; setp.ne.u32 q, warp, 0; @q bra.uni WAIT;",
+            "mad.lo.u32 bar, side, 8, base; setp.ne.u32 q, warp, 0; @q bra.uni SENT;",
             *_collect(operations, self._warps, self._stage),
             f"setp.lt.u32 p, lane, {self._blocks}; mov.u32 rank, %cluster_ctarank;",
             f"mad.lo.u32 mail, side, {self._mail_bytes}, base;",
             "@p mapa.shared::cluster.u32 mail, mail, lane;",
             "@p mapa.shared::cluster.u32 t, bar, lane;",
             *sends,
-            # This arrival releases the stage: no warp writes it again before the wait below ends.
-            "bar.warp.sync -1; setp.eq.u32 p, lane, 0;",
+            "setp.eq.u32 p, lane, 0;",
             f"@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [bar], {expected_bytes};",
-            "WAIT: bfe.u32 t, turn, 1, 1;",
+            # This barrier frees the stage for the next reduction, while the mail is on its way.
+            "SENT: bar.sync 0; bfe.u32 t, turn, 1, 1; WAIT:",
             "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [bar], t; @!p bra WAIT;",
             f"mad.lo.u32 base, side, {self._mail_bytes}, base;",
             *_collect(operations, self._blocks, self._mail),
