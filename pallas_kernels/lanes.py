@@ -125,13 +125,8 @@ def mma(
     @plgpu.inline_mgpu(arg_types=[_LAYOUT] * 16, return_type=[_type(np.dtype("f4"))] * 4)
     def multiply(_: Any, *arrays: Any) -> list[Any]:
         inputs = (arrays[i : i + 2] for i in (4, 8, 6, 10, 12, 14))
-        results = ptx.effect(
-            f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 "
-            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
-            *(llvm.bitcast(ptx.i32(), _vector(pair, dtype)) for pair in inputs),
-            *map(_unwrap, arrays[:4]),
-            outs=["f32"] * 4,
-        )
+        operands = (llvm.bitcast(ptx.i32(), _vector(pair, dtype)) for pair in inputs)
+        results = ptx.mma(name, list(map(_unwrap, arrays[:4])), *operands)
         return [_wrap(result, np.dtype("f4")) for result in results]
 
     return multiply(*sums, *a, *b)

@@ -29,18 +29,35 @@ def constant(value: int) -> ir.Value:
 
 def pure(text: str, *args: ir.Value, out: str = "i32") -> ir.Value:
     """A PTX snippet with no side effects, from 32-bit registers ``$1...`` to ``$0``."""
-    constraints = ["=f" if out == "f32" else "=r", *map(_constraint, args)]
-    return llvm.inline_asm(ir.Type.parse(out), list(args), text, ",".join(constraints))
+    return _snippet(text, args, [out], has_effects=False)[0]
 
 
 def effect(text: str, *args: ir.Value, outs: Sequence[str] = ()) -> list[ir.Value]:
     """A PTX snippet that keeps its place among memory accesses. Results come first: ``$0...``."""
-    constraints = ["=f" if out == "f32" else "=r" for out in outs]
-    constraints += [*map(_constraint, args), "~{memory}"]
-    result_type = f"!llvm.struct<({', '.join(outs)})>" if outs else "!llvm.void"
-    result = llvm.inline_asm(
-        ir.Type.parse(result_type), list(args), text, ",".join(constraints), has_side_effects=True
+    return _snippet(text, args, outs, has_effects=True)
+
+
+def mma(name: str, sums: Sequence[ir.Value], *operands: ir.Value) -> list[ir.Value]:
+    """A warp's m16n8k16 product of ``"f16"`` or ``"bf16"``: four words of A, then two of B."""
+    text = (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
+    return effect(text, *operands, *sums, outs=["f32"] * 4)
+
+
+def _snippet(
+    text: str, args: Sequence[ir.Value], outs: Sequence[str], has_effects: bool
+) -> list[ir.Value]:
+    constraints = ["=f" if out == "f32" else "=r" for out in outs]
+    constraints += [*map(_constraint, args), *["~{memory}"] * has_effects]
+    several = f"!llvm.struct<({', '.join(outs)})>" if outs else "!llvm.void"
+    result_type = ir.Type.parse(outs[0] if len(outs) == 1 else several)
+    result = llvm.inline_asm(
+        result_type, list(args), text, ",".join(constraints), has_side_effects=has_effects
+    )
+    if len(outs) == 1:
+        return [result]
     return [llvm.extractvalue(ir.Type.parse(out), result, [i]) for i, out in enumerate(outs)]
 
 
@@ -54,8 +71,13 @@ def integer(value: Any) -> Any:
     return mgpu.FragmentedArray.splat(value, (), is_signed=False)
 
 
+def real(value: ir.Value) -> Any:
+    """A float32 value as a scalar with arithmetic operators."""
+    return mgpu.FragmentedArray.splat(value, ())
+
+
 def raw(scalar: Any) -> ir.Value:
-    """The inverse of `integer`."""
+    """The inverse of `integer` and of `real`."""
     return scalar.registers.item()
 
 
@@ -66,6 +88,43 @@ def thread() -> Any:
 
 def pointer(ref: ir.Value) -> ir.Value:
     return mgpu.utils.memref_ptr(ref)
+
+
+def advance(start: ir.Value, index: Any, size: int = 1) -> ir.Value:
+    """A pointer, moved on by `index` items of `size` bytes. The product may pass 32 bits."""
+    i64, byte = ir.IntegerType.get_signless(64), ir.IntegerType.get_signless(8)
+    index = constant(index) if isinstance(index, int) else raw(index)
+    offset = arith.muli(arith.extui(i64, index), mgpu.c(size, i64))
+    return mgpu.utils.getelementptr(start, [offset], byte)
+
+
+def load_global(start: ir.Value, size: int, reused: bool = True) -> list[ir.Value]:
+    """Reads `size` bytes as words, aligned as for `load`. Each load keeps its place in the code.
+
+    ptxas would move a read-only load (``ld.global.nc``) down to its first use. Bytes that are
+    not `reused` stay out of L1, unless they take several loads, which then share its sectors.
+    """
+    step = int(np.gcd(size, 16))
+    kind = {16: "v4.b32", 8: "v2.b32", 4: "b32"}.get(step, f"u{8 * step}")
+    hint = ".L1::no_allocate" if size == step and not reused else ""
+    outs = ["i32"] * max(step // 4, 1)
+    registers = ", ".join(f"${i}" for i in range(len(outs)))
+    return [
+        word
+        for offset in range(0, size, step)
+        for word in effect(
+            f"ld.global{hint}.{kind} {{{registers}}}, [${len(outs)} + {offset}];", start, outs=outs
+        )
+    ]
+
+
+def fields(words: Sequence[ir.Value], count: int, bits: int) -> list[ir.Value]:
+    """The `count` adjacent integers in the result of `load_global`, one to a word."""
+    if count == 1 or bits == 32:
+        return list(words)
+    places = (divmod(i * bits, 32) for i in range(count))
+    shifted = (arith.shrui(words[index], constant(shift)) for index, shift in places)
+    return [arith.andi(word, constant(2**bits - 1)) for word in shifted]
 
 
 def shared_address(ref: ir.Value) -> Any:

@@ -11,6 +11,7 @@ from pallas_kernels.gemm.choose import hopper_config, portable_config
 from pallas_kernels.gemm.config import Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.layout import BITS, RUNS, SCALE_DTYPES, Layout
+from pallas_kernels.gemm.vector import plan as vector_plan
 
 sizes = st.one_of(st.integers(1, 700), st.integers(1, 70_000))
 problems = st.builds(
@@ -48,4 +49,17 @@ def test_the_kernel_has_a_configuration_for_the_steps_it_takes(data, m, k_tiles,
     fused = inside.applied_to(p)
     s = Schedule(fused, c := hopper_config(fused, 132, False))  # It refuses what it cannot do.
     assert inside.is_empty or (c.math == "mma" and not s.persistent and s.m_blocks == 1)
-    assert c.stages * c.stage_bytes(p.layout) + 2 * p.k * fused.normed < 227 * 1024
+    assert c.stages * c.stage_bytes(p.layout) < 227 * 1024
+
+
+@settings(max_examples=300)
+@given(problems, st.integers(1, vector_plan.LONGEST_ROW), st.sampled_from([28, 132]), st.booleans())
+def test_a_plan_for_one_row_covers_its_problem_and_fits(p, k, sms, gated):
+    p = dataclasses.replace(p, m=1, k=k, n=128 * p.n if gated else p.n, gated=gated)
+    plan = vector_plan.choose(p, sms)
+    assert plan.jobs(p) * plan.strips * 16 == -(-p.n // 64) * 64
+    assert 1 <= plan.blocks <= plan.jobs(p)
+    assert plan.steps(p) * plan.workers * 128 >= k
+    assert plan.workers <= plan.warps <= 16
+    assert plan.strips == 2 or not gated
+    assert plan.shared_bytes(p) <= 98 * 1024

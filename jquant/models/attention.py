@@ -107,7 +107,9 @@ def _read_prompt(
     q: jax.Array, k: jax.Array, v: jax.Array, cache: LayerCache, window: int | None
 ) -> tuple[jax.Array, LayerCache]:
     reach = None if window is None or window >= q.shape[1] else (window - 1, 0)
-    causal = functools.partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=reach)
+    causal = functools.partial(
+        jax.nn.dot_product_attention, is_causal=True, local_window_size=reach
+    )
     by_cudnn = functools.partial(causal, implementation="cudnn")
     keys, values = (
         lax.dynamic_update_slice_in_dim(stored, new.swapaxes(1, 2), 0, axis=2)

@@ -84,7 +84,9 @@ def prefill(
     cache = decoder.empty_cache(*ids.shape)
     x, cache = hidden_states(decoder, ids, real, cache, donate=True, is_prompt=True)
     first = jnp.asarray(np.int32(0))
-    return _draw(decoder.without_blocks(), _last(x, cache.lengths), sampler, first, with_logprobs), cache
+    return _draw(
+        decoder.without_blocks(), _last(x, cache.lengths), sampler, first, with_logprobs
+    ), cache
 
 
 def decode_step(

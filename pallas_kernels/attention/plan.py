@@ -1,4 +1,4 @@
-"""How the attention kernel's work is shared among blocks. The figures are estimates, not tuned."""
+"""How the attention kernel's work is shared among blocks."""
 
 import dataclasses
 
@@ -11,8 +11,7 @@ LARGEST_GROUP = 16
 
 _MOST_SPLITS = 32  # Each one lengthens the fusion that joins them.
 _UNSPLIT_TILES = 4  # This many steps should take no longer than the launch of that fusion.
-# For tiles of keys and values: the first lets two blocks share a multiprocessor.
-_SHARED_RING_BYTES, _SOLE_RING_BYTES = 96 * 1024, 128 * 1024
+_RING_BYTES = 96 * 1024  # For tiles of keys and values. Two blocks then fit a multiprocessor.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +33,5 @@ def choose(cache_shape: tuple[int, ...], window: int | None) -> Plan:
         tiles = min(tiles, cdiv(window - 1, TILE) + 1)
     room = target.multiprocessors() // (batch * kv_heads)
     splits = max(1, min(room, tiles, _MOST_SPLITS)) if tiles > _UNSPLIT_TILES else 1
-    ring_bytes = _SOLE_RING_BYTES if room else _SHARED_RING_BYTES
     stage_bytes = 2 * TILE * head_dim * 2
-    return Plan(splits, stages=min(max(2, ring_bytes // stage_bytes), cdiv(tiles, splits)))
+    return Plan(splits, stages=min(max(2, _RING_BYTES // stage_bytes), cdiv(tiles, splits)))

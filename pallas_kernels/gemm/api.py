@@ -12,6 +12,7 @@ from pallas_kernels.gemm.choose import hopper_config, portable_config
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.layout import Layout
+from pallas_kernels.gemm.vector import plan as vector_plan
 
 
 def dtype_obstacle(x: jax.Array) -> str | None:
@@ -61,8 +62,15 @@ def packed_gemm(
 
     def on_kernel(x: jax.Array, tiles: jax.Array, fusion: Fusion) -> jax.Array:
         from pallas_kernels.gemm import hopper, portable
+        from pallas_kernels.gemm.vector import kernel as vector
 
         problem, sms = Problem(len(x), x.shape[1], n, x.dtype, layout), target.multiprocessors()
+        if vector_plan.suits(problem) and not (batch_invariant or target.interpreting()):
+            inside, outside = fusion.divide(
+                problem, can_norm=problem.k <= vector_plan.LONGEST_NORMED_ROW
+            )
+            plan = vector_plan.choose(inside.applied_to(problem), sms)
+            return outside.after(vector.gemm(outside.before(x), tiles, layout, plan, inside)[:, :n])
         if target.compute_capability() != target.HOPPER:
             config = portable_config(problem, sms, batch_invariant)
             return fusion.after(portable.gemm(fusion.before(x), tiles, layout, config)[:, :n])

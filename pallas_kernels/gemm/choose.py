@@ -14,13 +14,14 @@ from pallas_kernels.integers import cdiv
 
 _HOPPER_SHARED_BYTES = 226 * 1024  # A kilobyte is left for barriers and alignment.
 _PORTABLE_SHARED_BYTES = 98 * 1024
+_HEIGHTS = (16, 32, 64, 96, 128, 192, 256)
 # Warpgroups along N, tiles for each, warpgroups along K; and the most rows that registers hold.
 # Of two that tie, the earlier is taken.
 _TEAMS = (
-    (1, 1, 1, 192),
+    (1, 1, 1, 256),
     (4, 1, 1, 64),
     (3, 1, 1, 96),
-    (2, 1, 1, 192),
+    (2, 1, 1, 256),
     (2, 2, 1, 128),
     (1, 1, 2, 64),
 )
@@ -30,6 +31,7 @@ _TENSOR_NS_PER_ROW = 2.02  # A tile's wgmmas, for each row of x.
 _DEQUANTIZE_NS = 225  # One warpgroup's loads and arithmetic for a tile, when it waits for each.
 _RIVAL_NS = 40  # What each other warpgroup adds to that.
 _TILE_NS, _TILE_NS_PER_ROW = 130, 1.45  # All work on a tile, when warpgroups overlap fully.
+_TALL_TILE_NS, _TALL_TILE_NS_PER_ROW = 47, 2.3  # The same, once the tensor cores set the pace.
 _BYTES_PER_NS = 75  # From L2 into shared memory.
 _STORE_NS_PER_ROW = 4  # A tile's way out, or that of one partial sum of it.
 _SOURCE_NS = 300  # Waiting for one more partial sum.
@@ -47,10 +49,9 @@ def hopper_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 def _decode_config(p: Problem, sms: int) -> Config:
     """Memory sets the pace: keep every multiprocessor's copies in flight from the start."""
     rows = _round_rows(p.m)
-    if p.gated:  # Half as many blocks as tiles, so each keeps twice as many steps in flight.
-        return Config(rows, n_tiles=2, stages=4)
-    is_deep = sms // 4 < p.n_tiles <= sms // 2 and p.k_tiles > 48
-    if is_deep and not p.normed:  # One large block each.
+    if p.gated or (rows > 8 and p.n_tiles > 3 * sms):  # Two tiles share the copies of x.
+        return Config(rows, n_tiles=2, k_tiles=2)
+    if sms // 4 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block each.
         config = Config(rows, k_workers=2, k_tiles=2, stages=3, split=2, producer=True)
         return _fit_stages(p, config, _HOPPER_SHARED_BYTES)
     # Else about four small blocks on each.
@@ -69,13 +70,13 @@ def _exact_config(p: Problem, sms: int) -> Config:
 
 def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
     """The candidates for more than a few rows."""
-    heights = {_round_rows(cdiv(p.m, cdiv(p.m, most))) for most in (16, 32, 64, 96, 128, 192)}
+    heights = {_round_rows(cdiv(p.m, cdiv(p.m, most))) for most in _HEIGHTS}
     for rows, (n_workers, n_tiles, k_workers, most) in itertools.product(sorted(heights), _TEAMS):
         if rows > most:
             continue
-        config = Config(
-            rows, "wgmma_scaled", n_workers, n_tiles, k_workers, producer=True, stages=6
-        )
+        stages = 4 if rows <= 64 else 6  # In a short step, it pays to divide by a power of two.
+        team = n_workers, n_tiles, k_workers
+        config = Config(rows, "wgmma_scaled", *team, producer=True, stages=stages)
         s = Schedule(p, config)
         options = [config] if s.jobs <= sms else []
         # Clusters of 2 reach every multiprocessor; larger ones reach about 120 of 132.
@@ -98,6 +99,7 @@ def estimate(p: Problem, c: Config, sms: int) -> float:
     step = max(
         _DEQUANTIZE_NS + _RIVAL_NS * (c.workers - 1) + tiles * _TENSOR_NS_PER_ROW * c.rows,
         tiles * (_TILE_NS + _TILE_NS_PER_ROW * c.rows),
+        tiles * (_TALL_TILE_NS + _TALL_TILE_NS_PER_ROW * c.rows),
         c.stage_bytes(p.layout) / _BYTES_PER_NS,
     )
     job = s.steps * step + c.sources * (_SOURCE_NS + _STORE_NS_PER_ROW * c.rows * c.width)

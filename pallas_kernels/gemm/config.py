@@ -17,7 +17,7 @@ FEW_ROWS = 16  # Up to here, memory sets the pace.
 class Problem:
     """``[m, k]`` activations of `dtype` times a packed weight with `n` outputs.
 
-    `normed` and `gated` say whether the kernel does those steps of `fusion.py`.
+    `gated` says whether the kernel does that step of `fusion.py`.
     """
 
     m: int
@@ -25,7 +25,6 @@ class Problem:
     n: int
     dtype: np.dtype
     layout: Layout
-    normed: bool = False
     gated: bool = False
 
     @property
@@ -117,8 +116,6 @@ class Schedule:
             self.config.sources > 1 or not 0 <= self.wide_blocks <= self.n_blocks
         ):
             raise ValueError(f"The columns do not cover {self.problem}: {self.config}.")
-        if self.problem.normed and (self.problem.m > 1 or self.config.workers > 1):
-            raise ValueError(f"The norm needs one row and one worker: {self.config}.")
         if self.problem.gated and (self.config.n_tiles != 2 or self.config.sources > 1):
             raise ValueError(f"The gate needs pairs of tiles and a whole K: {self.config}.")
         if self.config.stages < 2 and self.reuses_stages:

@@ -18,9 +18,7 @@ from jax import lax
 
 from pallas_kernels.bits import pad_to_multiple
 from pallas_kernels.gemm.config import FEW_ROWS, Problem
-from pallas_kernels.gemm.layout import TILE_K, TILE_N
-
-_LONGEST_NORMED_ROW = 8192  # A warpgroup holds the row in registers.
+from pallas_kernels.gemm.layout import TILE_N
 
 
 def _mean(x: jax.Array) -> jax.Array:
@@ -81,17 +79,17 @@ class Fusion:
 
     def applied_to(self, p: Problem) -> Problem:
         """The problem of a kernel that does all these steps."""
-        return dataclasses.replace(p, normed=self.gain is not None, gated=self.gated)
+        return dataclasses.replace(p, gated=self.gated)
 
-    def divide(self, p: Problem) -> tuple[Self, Self]:
-        """The steps that the Hopper kernel does itself, and those that are left around it.
+    def divide(self, p: Problem, can_norm: bool = False) -> tuple[Self, Self]:
+        """The steps that a kernel does itself, and those that are left around it.
 
         What fusing saves is a launch, which counts only for a few rows. Each block repeats the
-        norm, which pays only for one.
+        norm, which pays only in the kernel for one row.
         """
         adds = p.m <= FEW_ROWS and p.n % TILE_N == 0
         takes = {
-            "gain": p.m == 1 and p.k % TILE_K == 0 and p.k <= _LONGEST_NORMED_ROW,
+            "gain": can_norm and p.k % 8 == 0,
             "bias": adds,
             # A block needs whole sums to gate them, so N alone must fill the card.
             "gated": adds and p.n % (2 * TILE_N) == 0 and p.n >= p.k,

@@ -20,8 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.bits import pad_to_multiple
+from pallas_kernels.gemm.addends import initial_sums
 from pallas_kernels.gemm.config import Config, Problem, Schedule
-from pallas_kernels.gemm.fused_steps import NormedRow, initial_sums
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, gated_unit
 from pallas_kernels.gemm.indexing import Index, Place, loop
 from pallas_kernels.gemm.layout import TILE_N, Layout
@@ -37,15 +37,13 @@ def gemm(
 ) -> jax.Array:
     """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
 
-    `fusion` holds only steps that `Fusion.divide` gives to the kernel.
+    `fusion` holds only steps that `Fusion.divide` gives to the kernel, and no norm.
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
     problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout)
     schedule = Schedule(fusion.applied_to(problem), config)
     store = _choose_store(schedule.of_result)
     scratch = TmaPipeline.scratch(schedule) | {"y_smem": store.scratch()}
-    if schedule.problem.normed:
-        scratch["row_smem"] = NormedRow.scratch(schedule)
     out = plgpu.kernel(
         functools.partial(_kernel, schedule, store),
         out_type=store.out_type(),
@@ -77,13 +75,11 @@ def _kernel(
     y_gmem: Any,
     *,
     y_smem: Any,
-    row_smem: Any = None,
     **buffers: Any,
 ) -> None:
     c, place = schedule.config, Place.here(schedule)
     pipeline = TmaPipeline(place, x_gmem, w_gmem, **buffers)
     products = Products(place, pipeline.x_slab, pipeline.w_smem)
-    row = None if row_smem is None else NormedRow(place, row_smem)
 
     def run_tiles(job: Index, count: int) -> None:
         first = job * schedule.steps
@@ -91,9 +87,7 @@ def _kernel(
             sums = _sum_scaled(pipeline, products, first, count)
         else:
             sums = initial_sums(place, fusion, products.zeros(), count)
-            if row is not None:
-                row.fill(x_gmem, fusion.gain, fusion.epsilon)
-            sums = _sum_exact(pipeline, products, first, sums, row)
+            sums = _sum_exact(pipeline, products, first, sums)
         sums = [gated_unit(*sums)] if fusion.gated else sums
         store.write(dataclasses.replace(place, schedule=store.schedule), job, sums, y_gmem, y_smem)
 
@@ -134,20 +128,14 @@ def _kernel(
 
 
 def _sum_exact(
-    pipeline: TmaPipeline,
-    products: Products,
-    first: Index,
-    initial: Sequence[jax.Array],
-    row: NormedRow | None,
+    pipeline: TmaPipeline, products: Products, first: Index, initial: Sequence[jax.Array]
 ) -> Sequence[jax.Array]:
     """A job's sums, added to `initial`, by the two kinds of math that scale each run's sum."""
     add = products.add_by_mma if products.config.math == "mma" else products.add_by_wgmma
 
     def step(i: Index, sums: list[jax.Array]) -> list[jax.Array]:
         stage = pipeline.acquire(i)
-        if row is not None:
-            sums = products.add_by_mma(stage, sums, functools.partial(row.operand, i))
-        elif sums:
+        if sums:
             sums = add(stage, sums)
         pipeline.release(i)
         pipeline.top_up(i)

@@ -4,7 +4,6 @@ They compute ``y.T = w @ x.T``: dequantized weights are the left operand, in reg
 rows of x are the narrow right operand. A sum is float32 ``[64 outputs, rows]``, one for each tile.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,21 +48,12 @@ class Products:
 
         return pl.run_scoped(twin, *[plgpu.MemorySpace.REGS(shape, jnp.float32)] * count)
 
-    def add_by_mma(
-        self,
-        stage: Index,
-        sums: Sequence[jax.Array],
-        x_operand: Callable[[Index], jax.Array] | None = None,
-    ) -> list[jax.Array]:
-        """Synchronous and lean: the fastest for up to 16 rows.
-
-        `x_operand(slab)` gives the step's activations, if they are not in its stage.
-        """
-        x_operand = x_operand or functools.partial(self._load_x, stage)
+    def add_by_mma(self, stage: Index, sums: Sequence[jax.Array]) -> list[jax.Array]:
+        """Synchronous and lean: the fastest for up to 16 rows."""
         c, dtype, run = self.config, self.problem.dtype, self.problem.layout.run
         sums, width = list(sums), min(run, SLAB)
         for k_tile in range(c.k_tiles):
-            slabs = [x_operand(self._slab(k_tile, start)) for start in range(0, TILE_K, SLAB)]
+            slabs = [self._load_x(stage, self._slab(k_tile, at)) for at in range(0, TILE_K, SLAB)]
             x = [slab[i : i + width] for slab in slabs for i in range(0, SLAB, width)]
             for n_tile in range(len(sums)):
                 tile = self._tile(stage, n_tile, k_tile)

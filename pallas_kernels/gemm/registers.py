@@ -3,9 +3,13 @@
 A warpgroup holds a 64-row operand so that thread ``32 warp + 4 quad + lane`` has, in register
 ``(j, hi)``, columns ``8 j + 2 lane`` and the next of row ``16 warp + 8 hi + quad``.
 
-Codes become floats with no conversion instruction. Put into the mantissa of a power of two whose
-last place is worth 1, a code reads as that power plus the code. The zero point gets the same bias,
-and their difference is exact.
+Codes become floats with no conversion instruction, and ``code - zero`` is exact:
+
+- float16. Put into the mantissa of a power of two whose last place is worth 1, a code reads as that
+  power plus the code. The zero point gets the same bias.
+- bfloat16, whose mantissa is a bit too short for two 4-bit codes. The patterns 0 to 256 read as
+  that many times 2**-133, so a code needs only a mask, and one fma scales it and takes the zero
+  point off. The largest factor, 2**127, leaves the result 64 times too small: the scale makes up.
 """
 
 from collections.abc import Callable
@@ -47,7 +51,7 @@ class Tile:
         self.words = load(tile_ref)
 
     def operand(self, start: int, width: int, scaled: bool, layout: Any) -> jax.Array:
-        """`width` columns from `start` on of ``code - zero``, times the scale if `scaled`."""
+        """`width` columns from `start` on of the weights if `scaled`, else of `Row.steps`."""
 
         def register(row: Row, j: int) -> ir.Value:
             pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(self.dtype))
@@ -125,20 +129,25 @@ class Row:
         return words
 
     def steps(self, j: int) -> ir.Value:
-        """Register `j` of ``code - zero``, exactly."""
-        bits, zero = self.layout.bits, self.zeros[8 * j // self.layout.run]
+        """Register `j` of ``code - zero``, exactly, in units of 1 / `PairMath.unit`."""
+        zero, math = ptx.integer(self.zeros[8 * j // self.layout.run]), self.math
         word, place = self._field(j)
-        if bits > self.math.mantissa:
-            return self._wide_steps(word, zero)
-        bias = self.math.power_of_two(self.math.mantissa - place)
-        code = mask_or(word, (2**bits - 1) * BOTH << place, bias)
-        return self.math.sub(code, ptx.raw(ptx.integer(zero) * (BOTH << place) + bias))
+        mask = (2**self.layout.bits - 1) * BOTH << place
+        if self.dtype == jnp.bfloat16:
+            offset = math.mul(ptx.raw(zero * BOTH), math.constant(-(2.0**127)))
+            code = arith.andi(word, ptx.constant(mask))
+            return math.fma(code, math.constant(2.0 ** (127 - place)), offset)
+        bias = math.pattern(2.0 ** (math.window - place))
+        return math.sub(mask_or(word, mask, bias), ptx.raw(zero * (BOTH << place) + bias))
 
     def weights(self, j: int) -> ir.Value:
         """Register `j` of ``(code - zero) * scale``, rounded once."""
         steps, run = self.steps(j), 8 * j // self.layout.run
         if self.layout.scale_dtype == self.dtype.name:
-            return self.math.mul(steps, ptx.raw(ptx.integer(self.scales[run]) * BOTH))
+            scale = ptx.raw(ptx.integer(self.scales[run]) * BOTH)
+            if self.math.unit != 1:
+                scale = self.math.mul(scale, self.math.constant(self.math.unit))
+            return self.math.mul(steps, scale)
         # bfloat16 cannot hold this scale, but it can hold its leading part and the rest.
         scale = self.scale(run)
         leading = self.math.splat(scale)
@@ -146,11 +155,12 @@ class Row:
         return self.math.fma(steps, leading, self.math.mul(steps, rest))
 
     def scale(self, run: int) -> ir.Value:
-        """A scale in float32."""
-        return widen(self.scales[run], self.layout.scale_dtype)
+        """What turns a run's `steps` into weights, in float32."""
+        scale = widen(self.scales[run], self.layout.scale_dtype)
+        return arith.mulf(scale, mgpu.c(self.math.unit, scale.type))
 
     def _field(self, j: int) -> tuple[ir.Value, int]:
-        """A word with both codes of register `j` inside the mantissas, and their lowest bit."""
+        """A word with both codes of register `j` inside the window, and their lowest bit."""
         bits = self.layout.bits
         index, offset = divmod(j * bits, 16)
         if offset + bits > 16:  # At 3 bits, two codes in sixteen straddle words.
@@ -159,51 +169,47 @@ class Row:
             high = arith.shli(self.codes[index + 1], ptx.constant(held))
             select = f"lop3.b32 $0, $1, $2, {(2**held - 1) * BOTH}, 0xE4;"  # mask ? low : high
             return ptx.pure(select, low, high), 0
-        # One shift serves as many codes as the mantissa holds.
-        first, window = -16 * index % bits, max(self.math.mantissa // bits, 1) * bits
-        shift = offset - (offset - first) % window
+        shift = 0  # One shift serves as many codes as the window holds.
+        for start in range(offset % bits, offset + 1, bits):
+            shift = shift if start + bits <= shift + self.math.window else start
         word = self.codes[index]
         return arith.shrui(word, ptx.constant(shift)) if shift else word, offset - shift
 
-    def _wide_steps(self, word: ir.Value, zero: ir.Value) -> ir.Value:
-        """8 bits in bfloat16, whose mantissa has 7: the top bit goes into an exponent."""
-        bias = self.math.power_of_two(7)
-        low = mask_or(word, 0x7F * BOTH, bias)  # 128 + code % 128
-        top = ptx.pure(f"lop3.b32 $0, $1, {0x80 * BOTH}, {bias}, 0xAE;", word)  # 128 if set, or 256
-        centred = arith.sitofp(ir.F32Type.get(), arith.subi(zero, ptx.constant(128)))
-        return self.math.sub(self.math.sub(low, top), self.math.splat(centred))
-
 
 class PairMath:
-    """Arithmetic on two 16-bit floats in a word."""
+    """Arithmetic on two 16-bit floats in a word. A code must lie in their low `window` bits."""
 
     def __init__(self, dtype: np.dtype) -> None:
-        self.dtype, self.mantissa = dtype, int(jnp.finfo(dtype).nmant)
-        self.suffix = "f16x2" if dtype == jnp.float16 else "bf16x2"
+        self.dtype = dtype
+        self.name, self.window, self.unit = (
+            ("f16", 10, 1) if dtype == jnp.float16 else ("bf16", 8, 64)
+        )
         self.fma_only = dtype == jnp.bfloat16 and mgpu.utils.get_arch().major < 9
 
-    def power_of_two(self, exponent: int) -> int:
-        return self._pattern(2.0**exponent)
+    def pattern(self, value: float) -> int:
+        return int(np.array(value, self.dtype).view(np.uint16)) * BOTH
+
+    def constant(self, value: float) -> ir.Value:
+        return ptx.constant(self.pattern(value))
+
+    def pair(self, low: ir.Value, high: ir.Value) -> ir.Value:
+        """Two float32 values, rounded."""
+        return ptx.pure(f"cvt.rn.{self.name}x2.f32 $0, $2, $1;", low, high)
 
     def splat(self, value: ir.Value) -> ir.Value:
         """A float32, rounded, in both halves."""
-        return ptx.pure(f"cvt.rn.{self.suffix}.f32 $0, $1, $1;", value)
+        return self.pair(value, value)
 
     def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-        return ptx.pure(f"fma.rn.{self.suffix} $0, $1, $2, $3;", a, b, c)
+        return ptx.pure(f"fma.rn.{self.name}x2 $0, $1, $2, $3;", a, b, c)
 
     def sub(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        if self.fma_only:
-            return self.fma(b, ptx.constant(self._pattern(-1.0)), a)
-        return ptx.pure(f"sub.rn.{self.suffix} $0, $1, $2;", a, b)
+        return ptx.pure(f"sub.rn.{self.name}x2 $0, $1, $2;", a, b)
 
     def mul(self, a: ir.Value, b: ir.Value) -> ir.Value:
         if self.fma_only:
-            return self.fma(a, b, ptx.constant(self._pattern(-0.0)))
-        return ptx.pure(f"mul.rn.{self.suffix} $0, $1, $2;", a, b)
-
-    def _pattern(self, value: float) -> int:
-        return int(np.array(value, self.dtype).view(np.uint16)) * BOTH
+            return self.fma(a, b, self.constant(-0.0))
+        return ptx.pure(f"mul.rn.{self.name}x2 $0, $1, $2;", a, b)
 
 
 def mask_or(word: ir.Value, mask: int, bits: int) -> ir.Value:

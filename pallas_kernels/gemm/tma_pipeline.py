@@ -45,9 +45,7 @@ class TmaPipeline:
         copies = c.width * (c.depth if schedule.overhangs_k else 1)
         x_shape, w_shape = stage_shapes(schedule, stages)
         x_buffer: Sequence[Any]
-        if schedule.problem.normed:  # Only weights are streamed.
-            x_buffer, x_copies = [None], 0
-        elif _x_in_one_copy(schedule):
+        if _x_in_one_copy(schedule):
             x_shape, x_copies = (stages, c.rows, c.depth * TILE_K), 1
             x_buffer = [plgpu.SMEM(x_shape, schedule.problem.dtype, transforms=SWIZZLED)]
         else:
@@ -55,9 +53,7 @@ class TmaPipeline:
         return {
             "x_buffer": x_buffer,
             "w_smem": plgpu.SMEM(w_shape, jnp.uint32),
-            "x_full": plgpu.Barrier(num_arrivals=x_copies, num_barriers=stages)
-            if x_copies
-            else None,
+            "x_full": plgpu.Barrier(num_arrivals=x_copies, num_barriers=stages),
             "w_full": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
             "empty": plgpu.Barrier(num_arrivals=c.workers, num_barriers=stages),
         }
@@ -99,8 +95,7 @@ class TmaPipeline:
     def acquire(self, step: Index) -> Index:
         """Waits for a step's data, and returns its stage."""
         stage = self._stage(step)
-        if self.x_full is not None:
-            plgpu.barrier_wait(self.x_full.at[stage])
+        plgpu.barrier_wait(self.x_full.at[stage])
         plgpu.barrier_wait(self.w_full.at[stage])
         return stage
 
@@ -133,8 +128,7 @@ class TmaPipeline:
         @plgpu.warp_map
         def _(warp: Index) -> None:
             pl.when(warp == 0)(lambda: run(self._fetch_weights))
-            if self.x_full is not None:
-                pl.when(warp == 1)(lambda: run(self._fetch_activations))
+            pl.when(warp == 1)(lambda: run(self._fetch_activations))
 
     def _refill(self, fetch: Callable[[Index], None], step: Index) -> None:
         plgpu.barrier_wait(self.empty.at[self._stage(step)])

@@ -16,8 +16,8 @@ from tests.support.weights import random_activations, random_weight, relative_er
 
 # (steps, M, K, N, config)
 PIPELINES = {
-    "norm, past the end of K": ("norm bias residual", 1, 384, 64, Config(k_tiles=2, split=2)),
-    "gate": ("norm bias gated", 1, 384, 256, Config(n_tiles=2)),
+    "past the end of K": ("bias residual", 1, 384, 64, Config(k_tiles=2, split=2)),
+    "gate": ("bias gated", 1, 384, 256, Config(n_tiles=2)),
     "two workers along K": (
         *("bias residual", 3, 500, 64),
         Config(k_workers=2, split=2, producer=True),
@@ -41,8 +41,7 @@ def test_pipeline(name, place):
     names, m, k, n, config = PIPELINES[name]
     weight, x = random_weight(n, k), random_activations(m, k, dtype="float16")
     w, steps = weight.pack(), random_steps(names, (m,), k, n, "float16")
-    fusion = Fusion(**{"gain" if key == "norm" else key: value for key, value in steps.items()})
-    y = hopper.gemm(x, w._tiles_v1, w._packing.layout, config, fusion)
+    y = hopper.gemm(x, w._tiles_v1, w._packing.layout, config, Fusion(**steps))
     assert relative_error(y, exact(x, weight.exact(), **steps)) < TOLERANCE["float16"]
 
 

@@ -35,14 +35,16 @@ def check_products(weight, dtype, row_counts, target, **options):
 def test_every_width_and_group_size(group_size, bits, dtype, target):
     scale_dtypes = ["float16", "bfloat16", "float32"]
     scale_dtype = scale_dtypes[(bits + (group_size or 0) // 16) % 3]
-    check_products(random_weight(320, 576, bits, group_size, scale_dtype), dtype, (5, 130), target)
+    check_products(
+        random_weight(320, 576, bits, group_size, scale_dtype), dtype, (1, 5, 130), target
+    )
 
 
 @both_kernels
 @pytest.mark.parametrize(
     ("k", "n"), [(100, 250), (896, 4864), (4864, 896), (4096, 4096), (1024, 9000), (384, 36000)]
 )
-@pytest.mark.parametrize("row_counts", [(1, 13), (17, 64), (100, 600)])
+@pytest.mark.parametrize("row_counts", [(1, 13), (17, 64), (100, 600, 2000)])
 def test_every_kind_of_shape(row_counts, k, n, target):
     check_products(random_weight(n, k, scale_dtype="bfloat16"), "bfloat16", row_counts, target)
 
@@ -94,7 +96,12 @@ def test_a_weight_and_an_output_past_2_to_the_31_elements(target):
 @both_kernels
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1, 4096, 4096), (16, 14336, 4096), (1, 8192, 57344), (64, 4096, 4096), (512, 4096, 14336)],
+    [
+        *((m, 4096, 4096) for m in (1, 2, 64)),
+        *((m, 8192, 57344) for m in (1, 2, 16)),
+        (16, 14336, 4096),
+        (512, 4096, 14336),
+    ],
 )
 def test_soak(m, k, n, target):
     """Seconds of back-to-back calls give the same bits. The clock only ends the run."""

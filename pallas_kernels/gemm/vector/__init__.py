@@ -1,0 +1,1 @@
+"""The dequant-GEMM for one row of activations."""

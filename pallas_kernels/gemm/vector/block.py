@@ -1,0 +1,97 @@
+"""One thread's view of its block: its place, its jobs and its shared memory. Below Pallas.
+
+shared memory: | the row of x | a sum of squares for each warp | turn 0: strip 0, strip 1 ... |
+a strip:       | 16 sums from worker 0 | from worker 1 | ... | bias plus residual |
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.experimental.mosaic import gpu as mgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import scf
+
+from pallas_kernels import ptx
+from pallas_kernels.gemm.config import Problem
+from pallas_kernels.gemm.layout import TILE_N
+from pallas_kernels.gemm.vector.plan import STRIP, Plan
+from pallas_kernels.integers import cdiv
+
+
+class Block:
+    """Indices and addresses are scalars from `ptx.integer`."""
+
+    def __init__(self, problem: Problem, plan: Plan, index: Any, smem: ir.Value) -> None:
+        self.problem, self.plan, self.index = problem, plan, index
+        self.thread, self.threads = ptx.thread(), 32 * plan.warps
+        self.warp, self.lane = ptx.integer(mgpu.warp_idx()), self.thread % 32
+        self.row_at = ptx.shared_address(smem)
+        self.squares_at = self.row_at + plan.row_bytes(problem)
+        self._sums_at = self.squares_at + 4 * plan.warps
+
+    @property
+    def turns(self) -> Any:
+        """How many jobs this block takes."""
+        jobs, blocks = self.plan.jobs(self.problem), self.plan.blocks
+        if jobs % blocks == 0:  # A constant lets the compiler drop loops of one turn.
+            return ptx.integer(ptx.constant(jobs // blocks))
+        return (ptx.integer(ptx.constant(jobs + blocks - 1)) - self.index) // blocks
+
+    def job(self, turn: Any) -> Any:
+        return self.index + turn * self.plan.blocks
+
+    def strip(self, turn: Any, i: Any) -> Any:
+        """Where a job's i-th strip lies along N."""
+        if self.problem.gated:
+            return self.job(turn) + i * (self.problem.n_tiles * TILE_N // STRIP // 2)
+        return self.job(turn) * self.plan.strips + i
+
+    def sum_at(self, turn: Any, i: Any, source: Any, output: Any) -> Any:
+        """The address of one partial sum of a job's i-th strip."""
+        strip = (turn * self.plan.strips + i) * self.plan.strip_bytes
+        return self._sums_at + strip + (source * STRIP + output) * 4
+
+    def for_outputs(self, strips: int, body: Callable[[Any, Any, Any], None]) -> None:
+        """Shares out ``body(turn, i, output)`` for the first `strips` strips of all its jobs."""
+
+        def one(round: Any, _: list[ir.Value]) -> list[ir.Value]:
+            place = self.thread + round * self.threads
+            turn = place // (strips * STRIP)
+            with mgpu.when(ptx.raw(turn < self.turns)):
+                body(turn, place // STRIP % strips, place % STRIP)
+            return []
+
+        most = cdiv(self.plan.jobs(self.problem), self.plan.blocks) * strips * STRIP
+        loop(cdiv(most, self.threads), one, [])
+
+
+def loop(
+    count: Any, body: Callable[[Any, list[ir.Value]], list[ir.Value]], carry: list[ir.Value]
+) -> list[ir.Value]:
+    """As `lax.fori_loop`, on a flat list of one thread's values."""
+    stop = ptx.constant(count) if isinstance(count, int) else ptx.raw(count)
+    op = scf.ForOp(ptx.constant(0), stop, ptx.constant(1), carry)
+    with ir.InsertionPoint(op.body):
+        scf.yield_(body(ptx.integer(op.induction_variable), list(op.inner_iter_args)))
+    return list(op.results)
+
+
+def add_up(terms: Sequence[Any]) -> Any:
+    """In a fixed order, by halves, so that the additions need not wait for each other."""
+    if len(terms) <= 2:
+        return functools.reduce(operator.add, terms)
+    return add_up(terms[: len(terms) // 2]) + add_up(terms[len(terms) // 2 :])
+
+
+def load_shared(address: Any) -> Any:
+    return ptx.real(ptx.effect("ld.shared.f32 $0, [$1];", ptx.raw(address), outs=["f32"])[0])
+
+
+def store_shared(address: Any, value: Any) -> None:
+    ptx.effect("st.shared.f32 [$0], $1;", ptx.raw(address), ptx.raw(value))
+
+
+def synchronize() -> None:
+    ptx.effect("bar.sync 0;")

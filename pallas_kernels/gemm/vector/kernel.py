@@ -1,0 +1,150 @@
+"""The dequant-GEMM kernel for one row, on every card since Ampere. Below the Pallas level.
+
+With one row, what counts beside the bytes is how soon the first load starts and how little follows
+the last. So the weights pass through no shared memory and no barrier, and the partial sums meet
+inside a block, with no cluster.
+
+    plan.py, block.py   who does what        row.py      x and its norm
+    strips.py           weights, products    this file   the loop, and the steps after a product
+
+It has no twin for the interpreter, which gives one row to the pipelined kernels instead.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels import ptx
+from pallas_kernels.bits import pad_to_multiple
+from pallas_kernels.gemm.config import Problem
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
+from pallas_kernels.gemm.layout import LANES, TILE_N, Layout
+from pallas_kernels.gemm.registers import PairMath
+from pallas_kernels.gemm.vector.block import (
+    Block,
+    add_up,
+    load_shared,
+    loop,
+    store_shared,
+    synchronize,
+)
+from pallas_kernels.gemm.vector.plan import STRIP, Plan
+from pallas_kernels.gemm.vector.row import Operand, SharedRow
+from pallas_kernels.gemm.vector.strips import Strips
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "plan"))
+def gemm(
+    x: jax.Array, tiles: jax.Array, layout: Layout, plan: Plan, fusion: Fusion = NO_FUSION
+) -> jax.Array:
+    """``x @ w.T`` for x ``[1, K]``; the result keeps the padding of N.
+
+    `fusion` holds only steps that `Fusion.divide` gives to the kernel.
+    """
+    x = pad_to_multiple(x, 8)  # It is read 16 bytes at a time.
+    problem = fusion.applied_to(Problem(1, x.shape[1], len(tiles) * TILE_N, x.dtype, layout))
+    arrays, tree = jax.tree.flatten((x, tiles, fusion))
+
+    def kernel(*refs: Any) -> None:
+        @plgpu.inline_mgpu(arg_types=(ptx.SCALAR, *[ptx.INPUT] * len(arrays), ptx.REF, ptx.REF))
+        def run(_: Any, index: Any, *memory: ir.Value) -> None:
+            *inputs, y, smem = memory
+            operands = map(Operand, map(ptx.pointer, inputs), (array.dtype for array in arrays))
+            block = Block(problem, plan, ptx.integer(index), smem)
+            _run(block, *tree.unflatten(operands), ptx.pointer(y))
+
+        run(lax.axis_index("block"), *refs)
+
+    return plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct((1, problem.n // (1 + fusion.gated)), x.dtype),
+        scratch_types=[plgpu.SMEM((plan.shared_bytes(problem) // 4,), jnp.float32)],
+        grid=(plan.blocks,),
+        grid_names=("block",),
+        num_threads=plan.warps // 4,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+        ),
+        kernel_name="dequant_gemm_vector",
+    )(*arrays)
+
+
+def _run(block: Block, x: Operand, tiles: Operand, fusion: Any, y: ir.Value) -> None:
+    """`fusion` is a `Fusion` of `Operand`s. Every first load starts before any is awaited."""
+    addends = [operand for operand in (fusion.bias, fusion.residual) if operand is not None]
+    row, strips = SharedRow(block, x, fusion.gain), Strips(block, tiles.start)
+    words = strips.load(0, block.warp)
+    if addends:
+        block.for_outputs(block.plan.strips, functools.partial(_stage_addends, block, addends))
+    row.finish(fusion.epsilon)
+    with mgpu.when(ptx.raw(block.warp < block.plan.workers)):
+        _multiply(block, row, strips, words)
+    synchronize()
+    store = functools.partial(_store, block, y, block.plan.workers + bool(addends))
+    block.for_outputs(1 if fusion.gated else block.plan.strips, store)
+
+
+def _multiply(block: Block, row: SharedRow, strips: Strips, words: list[ir.Value]) -> None:
+    """A worker's share of all the block's jobs, from the first step's `words` on."""
+    steps, workers = block.plan.steps(block.problem), block.plan.workers
+    zero, count = mgpu.c(0, ir.F32Type.get()), 2 * block.plan.strips
+
+    def load(i: Any) -> list[ir.Value]:
+        return strips.load(i // steps, block.warp + i % steps * workers)
+
+    def add(i: Any, sums: Sequence[ir.Value], words: Sequence[ir.Value]) -> list[ir.Value]:
+        """Every step writes its job's sums so far, which needs no branch."""
+        sums = [arith.select(ptx.raw(i % steps == 0), zero, total) for total in sums]
+        sums = strips.add(sums, words, row.operand(block.warp + i % steps * workers))
+        _share_sums(block, i // steps, sums)
+        return sums
+
+    def step(i: Any, carry: list[ir.Value]) -> list[ir.Value]:
+        next_words = load(i + 1)
+        return add(i, carry[:count], carry[count:]) + next_words
+
+    last = block.turns * steps - 1
+    carry = loop(last, step, [zero] * count + words)
+    add(last, carry[:count], carry[count:])
+
+
+def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
+    """A quad's lanes hold the same sums, and each writes another.
+
+    None may skip its store: ptxas would move the scales' loads into the branch, and wait there.
+    """
+    for first in range(0, len(sums), LANES):
+        j, total = (block.lane % LANES + first).min(len(sums) - 1), sums[first]
+        for other in range(first + 1, min(first + LANES, len(sums))):
+            total = arith.select(ptx.raw(j == other), sums[other], total)
+        output = block.lane // LANES + j % 2 * 8
+        store_shared(block.sum_at(turn, j // 2, block.warp, output), ptx.real(total))
+
+
+def _stage_addends(block: Block, addends: list[Operand], turn: Any, i: Any, output: Any) -> None:
+    index = block.strip(turn, i) * STRIP + output
+    total = add_up([operand.values(operand.load(index, 1), 1)[0] for operand in addends])
+    store_shared(block.sum_at(turn, i, block.plan.workers, output), total)
+
+
+def _store(block: Block, y: ir.Value, sources: int, turn: Any, i: Any, output: Any) -> None:
+    def total(strip: Any) -> Any:
+        return add_up([load_shared(block.sum_at(turn, strip, s, output)) for s in range(sources)])
+
+    value = total(i)
+    if block.problem.gated:
+        below = ptx.raw((value * -1.0).exp(approx=True) + 1.0)
+        value *= ptx.real(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32")) * total(1)
+    to = ptx.advance(y, block.strip(turn, i) * STRIP + output, 2)
+    ptx.effect("st.global.b16 [$0], $1;", to, PairMath(block.problem.dtype).splat(ptx.raw(value)))
