@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,8 @@ def kernel_microseconds(
         if len(kernels) < calls:
             raise RuntimeError(f"The profiler saw {len(kernels)} kernels in {calls} calls.")
         means.append(1e3 * sum(milliseconds for _, milliseconds in kernels) / calls)
+    # Hard work lowers the clock for a while, and the next case is not to pay for that.
+    time.sleep(min(4 * calls * sum(means) / 1e6, 0.25))
     return statistics.median(means)
 
 

@@ -20,6 +20,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from pallas_kernels import ptx, target
 
 THREADS = ptx.WARPGROUP
+_PAST_L2_BYTES = 2**27  # An output this large cannot stay in L2, and is marked to leave it first.
 _LAYOUT = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
 
 
@@ -92,10 +93,15 @@ def store(
 
     @plgpu.inline_mgpu(arg_types=(ptx.REF, *[_LAYOUT] * (3 + len(values))))
     def write(_: Any, matrix: ir.Value, row: Any, column: Any, when: Any, *values: Any) -> None:
-        elements = _vector(values, matrix_ref.dtype)
+        elements, to = _vector(values, matrix_ref.dtype), _address(matrix, row, column)
+        size = len(values) * matrix_ref.dtype.itemsize
         with mgpu.when(_unwrap(when)):
-            size = len(values) * matrix_ref.dtype.itemsize
-            llvm.store(elements, _address(matrix, row, column), alignment=size)
+            if size == 16 and matrix_ref.size * matrix_ref.dtype.itemsize > _PAST_L2_BYTES:
+                packed = llvm.bitcast(ir.VectorType.get((4,), ptx.i32()), elements)
+                words = (vector.extract(packed, [], [i]) for i in range(4))
+                ptx.effect("st.global.cs.v4.b32 [$4], {$0, $1, $2, $3};", *words, to)
+            else:
+                llvm.store(elements, to, alignment=size)
 
     write(matrix_ref, row, column, when, *values)
 

@@ -60,6 +60,6 @@ def test_a_plan_for_one_row_covers_its_problem_and_fits(p, k, sms, gated):
     assert plan.jobs(p) * plan.strips * 16 == -(-p.n // 64) * 64
     assert 1 <= plan.blocks <= plan.jobs(p)
     assert plan.steps(p) * plan.workers * 128 >= k
-    assert plan.workers <= plan.warps <= 16
+    assert plan.workers <= plan.warps <= 32
     assert plan.strips == 2 or not gated
     assert plan.shared_bytes(p) <= 98 * 1024

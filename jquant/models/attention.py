@@ -77,8 +77,8 @@ def attend(
             return _read_prompt(rotate(q, cos, sin), rotate(k, cos, sin), v, cache, window)
         offset = jnp.broadcast_to(jnp.arange(time, dtype=jnp.int32), (batch, time))
     if time == 1 and real is None and on_one_device:
-        qkv = jnp.concatenate([q, k, v], axis=2)
-        return _step(*(x[:, 0] for x in (qkv, offset, cos, sin)), cache, window, implementation)
+        qkv = jnp.concatenate([q, k, v], axis=2)[:, 0]
+        return _step(qkv, offset[:, 0], cos[:, 0], sin[:, 0], cache, window, implementation)
 
     max_length = cache.keys.shape[2]
     slots = offset if real is None else jnp.where(real, offset, max_length)

@@ -69,11 +69,8 @@ def first_draw(
 def later_draws(
     decoder: Decoder, requests: Sequence[Request], sampler: Sampler, draw: Draw, cache: KVCache
 ) -> Iterator[Draw]:
-    # A GPU needs the step as one program, to launch its kernels back to back. A CPU loses little
-    # by a call for each layer, and then compiles one block instead of all of them.
-    step = decode_step if jax.default_backend() == "cpu" else _decode_step_as_one
     for _ in range(1, max(request.max_new_tokens for request in requests)):
-        draw, cache = step(decoder, cache, draw, sampler)
+        draw, cache = decode_step(decoder, cache, draw, sampler)
         yield draw
 
 
@@ -93,11 +90,18 @@ def decode_step(
     decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler
 ) -> tuple[Draw, KVCache]:
     """Reads the last tokens and draws the next. `cache` is updated in place."""
-    x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
+    # A GPU needs the blocks as one program, to launch their kernels back to back. A CPU loses
+    # little by a call for each, and then compiles one block instead of all of them.
+    read = _read_tokens if jax.default_backend() == "cpu" else _read_tokens_as_one
+    x, cache = read(decoder, cache, last.tokens)
     return _draw(decoder.without_blocks(), x, sampler, last.drawn, last.logprobs is not None), cache
 
 
-_decode_step_as_one = jax.jit(decode_step, donate_argnums=1)
+def _read_tokens(decoder: Decoder, cache: KVCache, ids: jax.Array) -> tuple[jax.Array, KVCache]:
+    return hidden_states(decoder, ids, None, cache, donate=True)
+
+
+_read_tokens_as_one = jax.jit(_read_tokens, donate_argnums=1)
 
 
 @jax.jit

@@ -32,7 +32,7 @@ _DEQUANTIZE_NS = 225  # One warpgroup's loads and arithmetic for a tile, when it
 _RIVAL_NS = 40  # What each other warpgroup adds to that.
 _TILE_NS, _TILE_NS_PER_ROW = 130, 1.45  # All work on a tile, when warpgroups overlap fully.
 _TALL_TILE_NS, _TALL_TILE_NS_PER_ROW = 47, 2.3  # The same, once the tensor cores set the pace.
-_BYTES_PER_NS = 75  # From L2 into shared memory.
+_BYTES_PER_NS = 105  # From L2 into shared memory.
 _STORE_NS_PER_ROW = 4  # A tile's way out, or that of one partial sum of it.
 _SOURCE_NS = 300  # Waiting for one more partial sum.
 
@@ -49,15 +49,18 @@ def hopper_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 def _decode_config(p: Problem, sms: int) -> Config:
     """Memory sets the pace: keep every multiprocessor's copies in flight from the start."""
     rows = _round_rows(p.m)
-    if p.gated or (rows > 8 and p.n_tiles > 3 * sms):  # Two tiles share the copies of x.
+    if p.gated or (
+        rows > 8 and p.n_tiles > 3 * sms and p.layout.runs == 1
+    ):  # Two tiles share the copies of x.
         return Config(rows, n_tiles=2, k_tiles=2)
-    if sms // 4 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block each.
+    if 7 * sms // 16 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block each.
         config = Config(rows, k_workers=2, k_tiles=2, stages=3, split=2, producer=True)
         return _fit_stages(p, config, _HOPPER_SHARED_BYTES)
     # Else about four small blocks on each.
     share = cdiv(p.k_tiles, min(max(4 * sms // p.n_tiles, 1), 8))
     k_tiles = 1 if share in (1, 3, 5) or p.layout.bits == 8 else 2
-    return Config(rows, k_tiles=k_tiles, split=cdiv(p.k_tiles, cdiv(share, k_tiles) * k_tiles))
+    split = cdiv(p.k_tiles, cdiv(share, k_tiles) * k_tiles)
+    return Config(rows, k_tiles=k_tiles, stages=share if share in (3, 5) else 2, split=split)
 
 
 def _exact_config(p: Problem, sms: int) -> Config:
@@ -81,7 +84,8 @@ def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
         options = [config] if s.jobs <= sms else []
         # Clusters of 2 reach every multiprocessor; larger ones reach about 120 of 132.
         splits = (n for n in (2, 4) if s.jobs * n <= sms * (1 if n == 2 else 0.9))
-        options += [dataclasses.replace(config, split=n) for n in splits if n <= s.steps]
+        if n_tiles == 1:  # Else the inbox leaves too few stages.
+            options += [dataclasses.replace(config, split=n) for n in splits if n <= s.steps]
         if s.jobs > sms and k_workers == 1:
             columns = cdiv(s.jobs, sms) * sms // s.m_blocks  # As many as fill the last wave.
             fills = columns > s.n_blocks and 0 < columns * (config.width - 1) < p.n_tiles

@@ -1,4 +1,4 @@
-"""The steps that the Hopper GEMM does itself: interpreted, compiled, and on a GPU."""
+"""The steps that the GEMM kernels do themselves: interpreted, compiled, and on a GPU."""
 
 import functools
 
@@ -9,6 +9,7 @@ import pytest
 import jquant
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.fusion import Fusion
+from pallas_kernels.gemm.vector.plan import Plan
 from tests.kernels.conftest import interpreted_and_real
 from tests.support.fusion import TOLERANCE, exact, random_steps
 from tests.support.machine_code import abstract_weight, check, compile_kernels
@@ -22,6 +23,13 @@ PIPELINES = {
         *("bias residual", 3, 500, 64),
         Config(k_workers=2, split=2, producer=True),
     ),
+}
+# (steps, K, N, bits, group size, dtype of the steps' operands, plan)
+ONE_ROW = {
+    "an idle warp, past K": ("norm bias residual", 840, 128, 4, 128, "float32", Plan(1, 3, 8)),
+    "uneven turns": ("norm bias gated", 512, 640, 3, 32, "bfloat16", Plan(2, 4, 3)),
+    "more outputs than threads": ("residual", 100, 768, 8, 64, "float16", Plan(3, 1, 2)),
+    "a full block": ("norm", 4224, 64, 2, 128, "float16", Plan(1, 32, 4)),
 }
 # A decoder's four products: (steps, K, N).
 LLAMA = [
@@ -42,6 +50,19 @@ def test_pipeline(name, place):
     weight, x = random_weight(n, k), random_activations(m, k, dtype="float16")
     w, steps = weight.pack(), random_steps(names, (m,), k, n, "float16")
     y = hopper.gemm(x, w._tiles_v1, w._packing.layout, config, Fusion(**steps))
+    assert relative_error(y, exact(x, weight.exact(), **steps)) < TOLERANCE["float16"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ONE_ROW)
+def test_pipeline_for_one_row(name):
+    from pallas_kernels.gemm.vector import kernel
+
+    names, k, n, bits, group_size, dtype, plan = ONE_ROW[name]
+    weight, x = random_weight(n, k, bits, group_size), random_activations(1, k, dtype="float16")
+    w, steps = weight.pack(), random_steps(names, (1,), k, n, dtype)
+    fusion = Fusion(**{"gain" if key == "norm" else key: value for key, value in steps.items()})
+    y = kernel.gemm(x, w._tiles_v1, w._packing.layout, plan, fusion)
     assert relative_error(y, exact(x, weight.exact(), **steps)) < TOLERANCE["float16"]
 
 

@@ -45,7 +45,7 @@ def test_hopper_gemm(m, k, n, dtype, bits, group_size, scale_dtype):
         (90, 14336, 4096, "bfloat16", 4, 128, "bfloat16"),
         (90, 4096, 6144, "float16", 8, 32, "float32"),
         (80, 576, 49152, "bfloat16", 3, 64, "float16"),
-        (86, 16384, 262144, "float16", 2, 16, "float16"),
+        (86, 16384, 262144, "float16", 2, 32, "float16"),
         (89, 100, 250, "bfloat16", 4, None, "float32"),
         (100, 4096, 4096, "bfloat16", 8, 128, "bfloat16"),
         (120, 2048, 2048, "float16", 4, 32, "float16"),

@@ -49,6 +49,25 @@ def test_every_kind_of_shape(row_counts, k, n, target):
     check_products(random_weight(n, k, scale_dtype="bfloat16"), "bfloat16", row_counts, target)
 
 
+@pytest.mark.parametrize(("k", "n"), [(18944, 2560), (32768, 192), (33000, 192), (2048, 6144)])
+def test_one_long_row(k, n):
+    check_products(random_weight(n, k, scale_dtype="bfloat16"), "bfloat16", (1,), "sm_90")
+
+
+@both_kernels
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_every_code_meets_every_zero_point_exactly(bits, target):
+    """bfloat16 takes them through subnormal numbers. The identity gives the weights back."""
+    weight = random_weight(2**bits + 1, 256, bits, None, "bfloat16")
+    weight.codes[:], weight.zeros[:, 0] = np.arange(256) % 2**bits, np.arange(2**bits + 1)
+    weight.scales[:] = 1
+    w, identity = weight.pack(), np.eye(256, dtype=jnp.bfloat16)
+    with jquant.gpu_target(target):
+        for m in 1, 16, 256:
+            parts = [jquant.matmul(x, w.T) for x in np.split(identity, 256 // m)]
+            np.testing.assert_array_equal(np.concatenate(parts).astype("f8"), weight.exact().T)
+
+
 @both_kernels
 @pytest.mark.parametrize("order", ["shuffled", "uneven"])
 def test_act_order(order, target):
@@ -76,6 +95,12 @@ def test_take(bits, dtype):
     ids = np.random.default_rng(0).integers(-1000, 1000, 9000)
     rows = jquant.take(weight.pack(), ids, dtype=dtype, implementation="mosaic_gpu")
     np.testing.assert_array_equal(rows, weight.exact().astype("f4").astype(jnp.dtype(dtype))[ids])
+
+
+def test_take_with_an_output_larger_than_l2():
+    weight, ids = random_weight(100, 2048), np.random.default_rng(0).integers(0, 100, 40_000)
+    rows = jquant.take(weight.pack(), ids, implementation="mosaic_gpu")
+    np.testing.assert_array_equal(rows, weight.exact().astype("f2")[ids])
 
 
 @both_kernels

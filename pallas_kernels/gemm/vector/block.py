@@ -72,7 +72,8 @@ def loop(
 ) -> list[ir.Value]:
     """As `lax.fori_loop`, on a flat list of one thread's values."""
     stop = ptx.constant(count) if isinstance(count, int) else ptx.raw(count)
-    op = scf.ForOp(ptx.constant(0), stop, ptx.constant(1), carry)
+    for_op: Any = scf.ForOp  # Its stubs describe another constructor.
+    op = for_op(ptx.constant(0), stop, ptx.constant(1), carry)
     with ir.InsertionPoint(op.body):
         scf.yield_(body(ptx.integer(op.induction_variable), list(op.inner_iter_args)))
     return list(op.results)

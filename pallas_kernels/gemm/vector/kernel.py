@@ -59,7 +59,8 @@ def gemm(
             *inputs, y, smem = memory
             operands = map(Operand, map(ptx.pointer, inputs), (array.dtype for array in arrays))
             block = Block(problem, plan, ptx.integer(index), smem)
-            _run(block, *tree.unflatten(operands), ptx.pointer(y))
+            x, tiles, fusion = jax.tree.unflatten(tree, operands)
+            _run(block, x, tiles, fusion, ptx.pointer(y))
 
         run(lax.axis_index("block"), *refs)
 

@@ -56,14 +56,18 @@ class Plan:
 
 
 def suits(p: Problem) -> bool:
-    return p.m == 1 and p.k <= LONGEST_ROW
+    """Runs of 16 have more constants than registers hold."""
+    return p.m == 1 and p.k <= LONGEST_ROW and p.layout.run > 16
 
 
 def choose(p: Problem, sms: int) -> Plan:
     """One wave of blocks with equally many jobs, as far as shared memory allows."""
-    plan = Plan(2, workers=cdiv(p.k_tiles, cdiv(p.k_tiles, _MOST_WARPS)), blocks=1)
-    room, strips = sms * (_MOST_WARPS // plan.warps), p.n_tiles * (TILE_N // STRIP)
-    is_light = p.layout.bits <= 4 and p.layout.runs <= 2  # Else registers hold only two strips.
+    strips = p.n_tiles * (TILE_N // STRIP)
+    is_light = p.layout.bits <= 4 and p.layout.runs <= 2  # Its words take few registers.
+    # With one strip to a job, twice as many warps keep as many loads in flight.
+    most = _MOST_WARPS * (2 if is_light and not p.gated and strips <= sms else 1)
+    plan = Plan(2, workers=cdiv(p.k_tiles, cdiv(p.k_tiles, most)), blocks=1)
+    room = sms * max(_MOST_WARPS // plan.warps, 1)
     if not p.gated and strips <= room:
         plan = dataclasses.replace(plan, strips=1)
     elif not p.gated and is_light and strips % 3 == 0 and 2 * room < strips <= 3 * room:

@@ -49,7 +49,7 @@ class Strips:
     def add(
         self, sums: Sequence[ir.Value], words: Sequence[ir.Value], x: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        """Adds the products of `load`'s `words` and a tile's `x` to the sums of the thread's rows."""
+        """Adds `load`'s `words` times a tile's `x` to the sums of the thread's rows."""
         rows, sums = self._rows(words), list(sums)
         zero, per_run = mgpu.c(0, ir.F32Type.get()), self.layout.run // 8
         for first, run in np.ndindex(len(rows) // 2, TILE_K // self.layout.run):
