@@ -58,6 +58,7 @@ def workload(name: str, shape: Shape) -> tuple[np.ndarray, int]:
 
 def seconds(model: Model, prompts: np.ndarray, count: int) -> float:
     """For each step after the first; or, if there is only one, until its token."""
+    time.sleep(0.2)  # Hard work lowers the clock for a while.
     times = [time.perf_counter()]
     for token in model.steps(prompts, count):
         times.append(time.perf_counter())
@@ -78,9 +79,10 @@ def speed_cases(who: str, build: Callable[[Shape], Model], shape: Shape) -> Iter
         def compile_and_check() -> None:
             run()
 
-        return runner.Case(
-            labels, compile_and_check, lambda: 1e6 * statistics.median(run() for _ in range(3))
-        )
+        def microseconds() -> float:
+            return 1e6 * statistics.median(run() for _ in range(7 if count == 1 else 3))
+
+        return runner.Case(labels, compile_and_check, microseconds)
 
     return map(case, WORKLOADS)
 

@@ -108,7 +108,10 @@ def _encode(prompt: Any, name: str, assets: Assets, chat: bool | None) -> list[i
         return assets.tokenizer.encode(text, add_special_tokens=False)
     if chat:
         raise ValueError(f"{name} is token ids, but chat=True applies a template to text.")
-    ids = [_to_python(i) for i in _to_python(prompt)]
+    ids = list(_to_python(prompt))
+    if set(map(type, ids)) == {int}:  # The checks below would take milliseconds on a long prompt.
+        return ids
+    ids = [_to_python(i) for i in ids]
     if wrong := [i for i in ids if not _is_integer(i)]:
         raise TypeError(f"{name} must hold integer token ids; got {wrong[0]!r}.")
     return ids

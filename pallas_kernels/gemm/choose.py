@@ -77,7 +77,7 @@ def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
     for rows, (n_workers, n_tiles, k_workers, most) in itertools.product(sorted(heights), _TEAMS):
         if rows > most:
             continue
-        stages = 4 if rows <= 64 else 6  # In a short step, it pays to divide by a power of two.
+        stages = 4 if rows <= 64 else 5  # In a short step, it pays to divide by a power of two.
         team = n_workers, n_tiles, k_workers
         config = Config(rows, "wgmma_scaled", *team, producer=True, stages=stages)
         s = Schedule(p, config)

@@ -131,6 +131,8 @@ def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
             total = arith.select(ptx.raw(j == other), sums[other], total)
         output = block.lane // LANES + j % 2 * 8
         store_shared(block.sum_at(turn, j // 2, block.warp, output), ptx.real(total))
+    if len(sums) % LANES:  # Spare lanes repeated a store, which the next step must not overtake.
+        ptx.effect("bar.warp.sync -1;")
 
 
 def _stage_addends(block: Block, addends: list[Operand], turn: Any, i: Any, output: Any) -> None:
