@@ -95,6 +95,8 @@ def gemlite(w: Weight, _: Sequence[int]) -> Prepared:
     """In float16, with the configurations that it ships; an unlisted shape borrows a wide one's."""
     from gemlite import DType, GemLiteLinear, core
 
+    if core.selected_tag is None:  # It has none for an H200, whose processor is an H100's.
+        GemLiteLinear.load_config(str(Path(core.__file__).with_name("configs") / "h100.json"))
     for table in core.GEMLITE_TRITON_CONFIG_CACHE.values():
         for key, config in list(table.items()):
             table.setdefault(key.replace(", 28672, 4096, ", f", {w.n}, {w.k}, "), config)

@@ -14,6 +14,7 @@ from jquant.models.inputs import DTYPES
 from jquant.models.model import LanguageModel
 from jquant.models.recipe import GroupSize
 from jquant.models.requests import SETTINGS, check_max_new_tokens
+from jquant.models.steps import steps_per_call
 from pallas_kernels import Implementation
 from pallas_kernels.gemm.layout import BITS
 
@@ -105,11 +106,12 @@ def _describe_speed(seconds: list[float]) -> str:
     if count == 0:
         return "0 tokens."
     tokens = "1 token" if count == 1 else f"{count} tokens"
-    if count <= 2:
+    early = 1 + steps_per_call()  # These wait for the prefill and the decode step to compile.
+    if count <= early:
         return f"{tokens}, {count / seconds[-1]:.1f} tokens/s, compiling included."
-    # The first two tokens wait for the prefill and the decode step to compile.
-    rate = (count - 2) / (seconds[-1] - seconds[1])
-    return f"{tokens}, {rate:.1f} tokens/s; {seconds[1]:.1f} s to compile and read the prompt."
+    ready = seconds[early - 1]
+    rate = (count - early) / (seconds[-1] - ready)
+    return f"{tokens}, {rate:.1f} tokens/s; {ready:.1f} s to compile and read the prompt."
 
 
 def parse_group_size(text: str) -> GroupSize:

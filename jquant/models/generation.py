@@ -75,9 +75,8 @@ def _run_ahead(draws: Iterator[Draw]) -> Iterator[Draw]:
 
     Steps past a stop token are wasted. On a CPU they would take the host's own cores.
     """
-    ahead = 0 if jax.default_backend() == "cpu" else 2
-    # The first two draws may each wait for a compilation: let neither wait for the next.
-    yield from itertools.islice(draws, 2)
+    ahead = 0 if jax.default_backend() == "cpu" else steps.steps_per_call()
+    yield from itertools.islice(draws, 1)  # The first token is not to wait for the step to compile.
     queue: collections.deque[Draw] = collections.deque()
     for draw in draws:
         for array in jax.tree.leaves((draw.tokens, draw.logprobs)):

@@ -4,6 +4,7 @@ Shapes come from a few buckets and every setting is a run-time value, so program
 """
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from jquant.sampling import sample
 
 _LEAST_PROMPT, _LEAST_CACHE = 32, 256
 _DOUBLING_ENDS = 512
+_STEPS_ON_GPU = 4
 
 
 class Sampler(NamedTuple):
@@ -51,7 +53,7 @@ def cache_size(requests: Sequence[Request]) -> int:
 
 
 def draws(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) -> Iterator[Draw]:
-    """Starts one more step on the device for each draw that is asked for, and waits for none."""
+    """Starts steps on the device as their draws are asked for, and waits for none."""
     sampler = gather_settings(decoder, requests)
     draw, cache = first_draw(decoder, requests, sampler, with_logprobs)
     yield draw
@@ -69,9 +71,24 @@ def first_draw(
 def later_draws(
     decoder: Decoder, requests: Sequence[Request], sampler: Sampler, draw: Draw, cache: KVCache
 ) -> Iterator[Draw]:
-    for _ in range(1, max(request.max_new_tokens for request in requests)):
-        draw, cache = decode_step(decoder, cache, draw, sampler)
-        yield draw
+    """May run a few steps past the last that is wanted; their tokens mean nothing."""
+    count = steps_per_call()
+    for _ in range(1, max(request.max_new_tokens for request in requests), count):
+        if count == 1:
+            draw, cache = decode_step(decoder, cache, draw, sampler)
+            yield draw
+        else:
+            (*earlier, draw), cache = _decode_steps(decoder, cache, draw, sampler, count)
+            yield from (*earlier, draw)
+
+
+def steps_per_call() -> int:
+    """A CPU loses little by a call for each layer, and then compiles one block instead of all.
+
+    A GPU needs a step as one program, to launch its kernels back to back. Even so, the host can
+    take longer to start that program than the GPU takes to run it, so each call makes a few steps.
+    """
+    return 1 if jax.default_backend() == "cpu" else _STEPS_ON_GPU
 
 
 def prefill(
@@ -90,18 +107,27 @@ def decode_step(
     decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler
 ) -> tuple[Draw, KVCache]:
     """Reads the last tokens and draws the next. `cache` is updated in place."""
-    # A GPU needs the blocks as one program, to launch their kernels back to back. A CPU loses
-    # little by a call for each, and then compiles one block instead of all of them.
-    read = _read_tokens if jax.default_backend() == "cpu" else _read_tokens_as_one
-    x, cache = read(decoder, cache, last.tokens)
+    x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
     return _draw(decoder.without_blocks(), x, sampler, last.drawn, last.logprobs is not None), cache
 
 
-def _read_tokens(decoder: Decoder, cache: KVCache, ids: jax.Array) -> tuple[jax.Array, KVCache]:
-    return hidden_states(decoder, ids, None, cache, donate=True)
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=1)
+def _decode_steps(
+    decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler, count: int
+) -> tuple[list[Draw], KVCache]:
+    def step(i: jax.Array, carry: tuple[Draw, Draw, KVCache]) -> tuple[Draw, Draw, KVCache]:
+        # A scan would write at an offset that changes, and XLA would record its launches anew.
+        def put(stack: jax.Array, new: jax.Array) -> jax.Array:
+            return jnp.where(jax.lax.broadcasted_iota(i.dtype, stack.shape, 0) == i, new, stack)
 
+        stacks, draw, cache = carry
+        draw, cache = decode_step(decoder, cache, draw, sampler)
+        return jax.tree.map(put, stacks, draw), draw, cache
 
-_read_tokens_as_one = jax.jit(_read_tokens, donate_argnums=1)
+    stacks = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), last)
+    stacks, _, cache = jax.lax.fori_loop(0, count, step, (stacks, last, cache))
+    draws = [jax.tree.map(operator.itemgetter(i), stacks) for i in range(count)]
+    return parallel.replicate(draws, decoder.norm), cache
 
 
 @jax.jit

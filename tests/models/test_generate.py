@@ -84,7 +84,18 @@ def test_an_accelerator_has_steps_queued_while_a_token_is_read(monkeypatch):
             yield steps.Draw(jax.numpy.zeros(1), None, i)
 
     seen = [(draw.drawn, started[-1]) for draw in generation._run_ahead(draws())]
-    assert seen == [(0, 0), (1, 1), (2, 4), (3, 5), (4, 6), (5, 6), (6, 6)]
+    assert seen == [(0, 0), (1, 5), (2, 6), (3, 6), (4, 6), (5, 6), (6, 6)]
+
+
+def test_steps_past_the_end_of_the_cache_do_no_harm(monkeypatch):
+    model = tiny.model(CONFIG | {"max_position_embeddings": 256})
+    options = {"max_new_tokens": 6, "stop": [], "temperature": 2.0, "return_logprobs": True}
+    prompts = [tiny.token_ids(250).tolist(), PROMPT]
+    ids, logprobs = model.generate(prompts, **options)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    four_at_a_time = model.generate(prompts, **options)
+    assert four_at_a_time[0] == ids
+    np.testing.assert_allclose(four_at_a_time[1], logprobs, atol=1e-4)
 
 
 def test_a_step_donates_its_cache(model):
@@ -120,7 +131,7 @@ def test_an_accelerator_decodes_invariant_requests_in_groups(monkeypatch):
     config = CONFIG | {"max_position_embeddings": 512}
     model, widths = tiny.model(config), []
     prompts = [*PROMPTS, tiny.token_ids(260).tolist(), PROMPT, PROMPT[:4]]
-    counts, step = [5, 3, 6, 2, 0, 4], steps._read_tokens_as_one
+    counts, step = [5, 3, 6, 2, 0, 4], steps._decode_steps
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(invariant, "_MOST_SLOTS", 800)  # Three rows of 256, or one of 512.
 
@@ -135,9 +146,9 @@ def test_an_accelerator_decodes_invariant_requests_in_groups(monkeypatch):
         results = model.generate(batch, **columns, **options, stop=[], batch_invariant=True)
         return dict(zip(rows, zip(*results, strict=True), strict=True))
 
-    monkeypatch.setattr(steps, "_read_tokens_as_one", spy)
+    monkeypatch.setattr(steps, "_decode_steps", spy)
     together = run(range(6))
-    assert widths == [3] * (5 + 3) + [1]
+    assert widths == [3] * (2 + 1) + [1]  # 5, 3 and 1 steps, four to a call.
     assert together == run([5, 2, 4, 1, 3, 0]) == {i: run([i])[i] for i in range(6)}
     assert [len(together[i][0]) for i in range(6)] == counts
     assert together[2][0] == greedy(prompts[2], 6)

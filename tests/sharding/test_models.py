@@ -68,6 +68,17 @@ def test_logits_agree_and_no_weight_moves(whole, kind):
 
 
 @both_meshes
+def test_an_accelerators_loop_of_steps_runs_on_a_mesh(whole, kind, monkeypatch):
+    prompts, options = IDS[:, :5].tolist(), {"max_new_tokens": 6, "stop": []}
+    model, want = (
+        tiny.model(CONFIG, mesh=make_mesh(kind), **ROUNDED),
+        whole.generate(prompts, **options),
+    )
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert model.generate(prompts, **options) == want
+
+
+@both_meshes
 def test_a_dense_model_whose_sizes_do_not_all_divide(kind):
     config = tiny.config("qwen3", num_attention_heads=6, head_dim=16, num_hidden_layers=1)
     with jax.set_mesh(mesh := make_mesh(kind)):
