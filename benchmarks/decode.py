@@ -153,6 +153,7 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--shrink", type=int, default=1, help="divides widths and lengths")
+    parser.add_argument("--at-once", action="store_true", help="sooner done; needs 110 GB")
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     args = parser.parse_args()
 
@@ -163,8 +164,7 @@ def main() -> None:
     if "speed" in args.suites:
         jobs = [functools.partial(speed_cases, *item, shape) for item in models.items()]
         # All four models, each with a prefill's temporaries, do not fit in 80 GB.
-        roomy = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0) > 100e9
-        turns = [jobs] if roomy else [jobs[::2], jobs[1::2]]
+        turns = [jobs] if args.at_once else [jobs[::2], jobs[1::2]]
         results["rows"] = [row for some in turns for row in runner.run(some, time_seconds=120)]
         print(speed_table(results["rows"], results["card"]), end="\n\n", flush=True)
     if "start" in args.suites:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,7 +16,7 @@ from pallas_kernels.dispatch import Implementation, KernelUnavailableError
 from pallas_kernels.gather import reference
 from pallas_kernels.gather.api import packed_gather
 from pallas_kernels.gather.ids import resolve
-from pallas_kernels.gemm.api import packed_gemm
+from pallas_kernels.gemm.api import packed_gemm, reorder_inputs
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.layout import TILE_K
 from pallas_kernels.gemm.xla import weight_dtype
@@ -39,7 +40,7 @@ def product(
         batch_invariant=batch_invariant,
         implementation=implementation,
     )
-    rows = _arrange_inputs(x.reshape(count, x.shape[-1]), w)
+    rows = _kernel_inputs(x.reshape(count, x.shape[-1]), w, implementation)
     y = w._packing.outputs.collect(call_unvarying(gemm, rows, w._tiles_v1))
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
@@ -59,7 +60,7 @@ def fused_product(
     x: jax.Array, w: "QuantizedArray", fusion: Fusion, implementation: Implementation | None
 ) -> jax.Array:
     """`product` with steps around it, of which the kernel does what it can."""
-    if w._order is not None:  # The norm joins the gather that act-order needs anyway.
+    if w._order is not None:  # The gain is in the inputs' order, so the norm comes first.
         x, fusion = fusion.before(x), dataclasses.replace(fusion, gain=None)
 
     def as_rows(array: jax.Array) -> jax.Array:
@@ -67,7 +68,7 @@ def fused_product(
 
     if fusion.residual is not None:
         fusion = dataclasses.replace(fusion, residual=as_rows(fusion.residual))
-    rows, layout = _arrange_inputs(as_rows(x), w), w._packing.layout
+    rows, layout = _kernel_inputs(as_rows(x), w, implementation), w._packing.layout
     y = packed_gemm(rows, w._tiles_v1, layout, _span(w)[0], fusion, implementation=implementation)
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
@@ -128,12 +129,22 @@ def _order(w: "QuantizedArray") -> jax.Array:
     return w._order if w._order.ndim == 1 else w._order[0].ravel()
 
 
-def _arrange_inputs(x: jax.Array, w: "QuantizedArray") -> jax.Array:
+def _kernel_inputs(
+    rows: jax.Array, w: "QuantizedArray", implementation: Implementation | None
+) -> jax.Array:
+    """As `_arrange_inputs`, but perhaps by a kernel, which has no derivative."""
+    reorder = functools.partial(reorder_inputs, implementation=implementation)
+    return _arrange_inputs(rows, w, functools.partial(call_unvarying, reorder))
+
+
+def _arrange_inputs(
+    x: jax.Array, w: "QuantizedArray", sort: Callable[..., jax.Array] = packing.sort_inputs
+) -> jax.Array:
     if w._order is None:
         return w._packing.inputs.spread(x)
     if sharding.holds_some_inputs(w):
         x = lax.all_gather(x, _input_axes(w), axis=x.ndim - 1, tiled=True)
-    return packing.sort_inputs(x, _order(w))
+    return sort(x, _order(w))
 
 
 def _restore_inputs(rows: jax.Array, w: "QuantizedArray") -> jax.Array:

@@ -17,6 +17,12 @@ SCALAR, REF = plgpu.Layout.WG_SPLAT, plgpu.RefType()
 # From jax 0.12 on, a block that takes a kernel's input must declare that it does not write to it.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(REF, "write") else {}
 INPUT = plgpu.RefType(**_READ_ONLY)
+# For a kernel that is one inline block, with its own barriers.
+BY_HAND = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+)
 
 
 def i32() -> ir.Type:

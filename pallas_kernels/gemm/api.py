@@ -14,6 +14,8 @@ from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.layout import Layout
 from pallas_kernels.gemm.vector import plan as vector_plan
 
+_LONGEST_REORDERED_ROW = 32768  # It must fit any card's shared memory.
+
 
 def dtype_obstacle(x: jax.Array) -> str | None:
     """Why tensor cores cannot take these activations, if they cannot."""
@@ -88,4 +90,31 @@ def packed_gemm(
         kernel=on_kernel,
         capabilities=target.SINCE_AMPERE,
         obstacle=dtype_obstacle(x),
+    )
+
+
+def reorder_inputs(
+    x: jax.Array, order: jax.Array, implementation: Implementation | None
+) -> jax.Array:
+    """``x[:, order]`` for a product, with 0 for an index past the end.
+
+    The kernel is only a matter of speed: ``"mosaic_gpu"`` allows it, and does not demand it.
+    """
+
+    def on_kernel(x: jax.Array, order: jax.Array) -> jax.Array:
+        from pallas_kernels.gemm import reorder
+
+        return reorder.reorder(x, order)
+
+    m, k = x.shape
+    fits = k % 8 == len(order) % 8 == 0 and k <= _LONGEST_REORDERED_ROW
+    return dispatch(
+        "matmul",
+        "xla" if implementation == "xla" else None,
+        x,
+        order,
+        xla=functools.partial(jnp.take, axis=1, mode="fill", fill_value=0),
+        kernel=on_kernel,
+        capabilities=target.SINCE_AMPERE,
+        worthwhile=m > 1 and fits and dtype_obstacle(x) is None and not target.interpreting(),
     )

@@ -137,7 +137,7 @@ class Row:
             offset = math.mul(ptx.raw(zero * BOTH), math.constant(-(2.0**127)))
             code = arith.andi(word, ptx.constant(mask))
             return math.fma(code, math.constant(2.0 ** (127 - place)), offset)
-        bias = math.pattern(2.0 ** (math.window - place))
+        bias = math.pattern(2.0 ** (10 - place))
         return math.sub(mask_or(word, mask, bias), ptx.raw(zero * (BOTH << place) + bias))
 
     def weights(self, j: int) -> ir.Value:
@@ -160,30 +160,29 @@ class Row:
         return arith.mulf(scale, mgpu.c(self.math.unit, scale.type))
 
     def _field(self, j: int) -> tuple[ir.Value, int]:
-        """A word with both codes of register `j` inside the window, and their lowest bit."""
+        """A word with both codes of register `j` in its halves' low bytes, and their lowest bit.
+
+        One shift serves as many codes as a byte holds.
+        """
         bits = self.layout.bits
-        index, offset = divmod(j * bits, 16)
-        if offset + bits > 16:  # At 3 bits, two codes in sixteen straddle words.
-            held = 16 - offset
-            low = arith.shrui(self.codes[index], ptx.constant(offset))
-            high = arith.shli(self.codes[index + 1], ptx.constant(held))
-            select = f"lop3.b32 $0, $1, $2, {(2**held - 1) * BOTH}, 0xE4;"  # mask ? low : high
-            return ptx.pure(select, low, high), 0
-        shift = 0  # One shift serves as many codes as the window holds.
-        for start in range(offset % bits, offset + 1, bits):
-            shift = shift if start + bits <= shift + self.math.window else start
+        span = 8 // bits * bits
+        first = j * bits // span * span
+        index, start = divmod(first, 16)
         word = self.codes[index]
-        return arith.shrui(word, ptx.constant(shift)) if shift else word, offset - shift
+        if start + span > 16:  # At 3 bits, they may go on in the next word's low bytes.
+            word = ptx.pure("prmt.b32 $0, $1, $2, 0x6341;", word, self.codes[index + 1])
+            start -= 8
+        shift = 0 if start + span <= 8 else start
+        word = arith.shrui(word, ptx.constant(shift)) if shift else word
+        return word, start - shift + j * bits - first
 
 
 class PairMath:
-    """Arithmetic on two 16-bit floats in a word. A code must lie in their low `window` bits."""
+    """Arithmetic on two 16-bit floats in a word."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
-        self.name, self.window, self.unit = (
-            ("f16", 10, 1) if dtype == jnp.float16 else ("bf16", 8, 64)
-        )
+        self.name, self.unit = ("f16", 1) if dtype == jnp.float16 else ("bf16", 64)
         self.fma_only = dtype == jnp.bfloat16 and mgpu.utils.get_arch().major < 9
 
     def pattern(self, value: float) -> int:

@@ -8,6 +8,7 @@ import pytest
 
 import jquant
 import pallas_kernels
+from pallas_kernels.gemm.api import reorder_inputs
 from tests.support.machine_code import abstract_weight, check, compile_kernels, count_kernels
 
 pytestmark = pytest.mark.kernel
@@ -91,6 +92,13 @@ def test_gathers_and_gptq_gemm(capability, bits):
         (functools.partial(pallas_kernels.gptq_gemm, bits=bits), *gptq),
     ):
         check(compile_kernels(f, *arguments, capability=capability))
+
+
+@pytest.mark.parametrize(("capability", "k"), [(90, 14336), (80, 1000), (120, 32768)])
+def test_reordering_for_act_order(capability, k):
+    reorder = functools.partial(reorder_inputs, implementation=None)
+    arguments = Shape((16, k), "bfloat16"), Shape((-(-k // 128) * 128,), "int32")
+    check(compile_kernels(reorder, *arguments, capability=capability), shared_kib=99)
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_80"])

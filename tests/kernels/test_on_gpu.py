@@ -74,6 +74,18 @@ def test_act_order(order, target):
     check_products(random_weight(512, 1000, order=order), "float16", (1, 70), target)
 
 
+@pytest.mark.parametrize(("m", "k", "width"), [(2, 8, 128), (16, 14336, 14336), (300, 5000, 5120)])
+def test_pipeline_that_reorders_inputs(m, k, width):
+    from pallas_kernels.gemm.reorder import reorder
+
+    x, order = (
+        random_activations(m, k, dtype="bfloat16"),
+        np.random.default_rng(0).permutation(width),
+    )
+    want = np.pad(x, ((0, 0), (0, width - k)))[:, order]
+    np.testing.assert_array_equal(reorder(x, order.astype(np.int32)), want)
+
+
 @both_kernels
 @pytest.mark.parametrize(("k", "n", "group_size"), [(4096, 1024, 32), (1408, 9000, 128)])
 def test_batch_invariance(k, n, group_size, target):

@@ -226,8 +226,8 @@ def test_the_cuda_lowering_runs_kernels_on_each_share(where):
         f = jax.shard_map(f, mesh=mesh, in_specs=(INPUTS, BOTH), out_specs=BOTH)
     text = lower_for_cuda(f, random_activations(ROWS, 384, dtype="float16"), w)
     kernels = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
-    assert len(kernels) == 3
-    for line in kernels:
+    assert len(kernels) == 4  # The reordering of x, the product, and two gathers.
+    for line in (line for line in kernels if "reorder_inputs" not in line):
         shape = re.search(r"tensor<([\dx]+)xui32>", line)[1].split("x")
         assert 8 * math.prod(map(int, shape)) == w._tiles_v1.size
 

@@ -72,11 +72,7 @@ def gemm(
         grid_names=("block",),
         num_threads=plan.warps // 4,
         thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            unsafe_no_auto_barriers=True,
-            reduction_scratch_bytes=0,
-        ),
+        compiler_params=ptx.BY_HAND,
         kernel_name="dequant_gemm_vector",
     )(*arrays)
 
