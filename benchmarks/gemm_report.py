@@ -109,7 +109,7 @@ def plot(table: Table, card: str, path: Path) -> None:
     axes.set_xticks(range(len(ROWS)), map(str, ROWS))
     axes.set(xlabel="M, rows of activations", ylabel="fastest 4-bit peer's time / jquant's")
     axes.set_title(f"4-bit GEMM, bfloat16, groups of 128, on an {card}")
-    axes.legend(title="K×N", frameon=False, ncols=2, fontsize="small")
+    figure.legend(title="K×N", frameon=False, loc="outside right center", fontsize="small")
     figure.savefig(path, dpi=110)
 
 
