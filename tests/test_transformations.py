@@ -183,12 +183,12 @@ def test_eval_shape_needs_no_data():
 @pytest.mark.kernel
 def test_the_cuda_lowering_keeps_the_kernels(w, stack):
     f = product("mosaic_gpu")
-    assert count_kernels(jax.vmap(f, (0, None)), X, w) == 1
+    assert count_kernels(jax.vmap(f, (0, None)), X, w) == 2  # It reorders x, then multiplies.
     assert count_kernels(jax.vmap(lookup("mosaic_gpu")), IDS, stack) == 1
     assert count_kernels(pull_back(jax.vmap(f)), X, stack, DY) == 1  # It dequantizes.
     assert count_kernels(pull_back(product("xla")), X, w, DY) == 0
     with jax.enable_x64():
-        assert count_kernels(lambda x, w: (f(x, w), lookup("mosaic_gpu")(IDS, w)), X, w) == 2
+        assert count_kernels(lambda x, w: (f(x, w), lookup("mosaic_gpu")(IDS, w)), X, w) == 3
 
 
 def test_casting_floating_leaves_leaves_a_weight_alone(w):

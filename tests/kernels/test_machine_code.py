@@ -27,6 +27,7 @@ def product(x, w):
         (3, 576, 1536, "bfloat16", 4, 64, "bfloat16"),
         (8, 14336, 4096, "float16", 3, 32, "float16"),
         (16, 4096, 28672, "bfloat16", 2, 128, "float16"),
+        (1, 4096, 6144, "float16", 8, 32, "float32"),  # Too heavy for the one-row kernel.
         (16, 8192, 57344, "bfloat16", 8, None, "float32"),
         (17, 4864, 896, "float16", 4, 128, "float16"),
         (64, 4096, 28672, "bfloat16", 4, 128, "bfloat16"),
@@ -44,7 +45,9 @@ def test_hopper_gemm(m, k, n, dtype, bits, group_size, scale_dtype):
     ("capability", "k", "n", "dtype", "bits", "group_size", "scale_dtype"),
     [
         (90, 14336, 4096, "bfloat16", 4, 128, "bfloat16"),
-        (90, 4096, 6144, "float16", 8, 32, "float32"),
+        (90, 4096, 6144, "float16", 8, 32, "float16"),
+        (90, 4096, 6144, "float16", 4, 64, "float16"),
+        (90, 32768, 2048, "float16", 4, 64, "float32"),
         (80, 576, 49152, "bfloat16", 3, 64, "float16"),
         (86, 16384, 262144, "float16", 2, 32, "float16"),
         (89, 100, 250, "bfloat16", 4, None, "float32"),

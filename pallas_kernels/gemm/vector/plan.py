@@ -56,21 +56,25 @@ class Plan:
 
 
 def suits(p: Problem) -> bool:
-    """Runs of 16 have more constants than registers hold."""
-    return p.m == 1 and p.k <= LONGEST_ROW and p.layout.run > 16
+    """Two steps' words must fit in registers. Runs of 16 have too many constants for that."""
+    layout = p.layout
+    is_heavy = layout.run == 16 or (layout.bits, layout.run, layout.scale_bits) == (8, 32, 32)
+    return p.m == 1 and p.k <= LONGEST_ROW and not is_heavy
 
 
 def choose(p: Problem, sms: int) -> Plan:
     """One wave of blocks with equally many jobs, as far as shared memory allows."""
     strips = p.n_tiles * (TILE_N // STRIP)
-    is_light = p.layout.bits <= 4 and p.layout.runs <= 2  # Its words take few registers.
+    # A light row's words take few registers, and the lightest leave room for a third strip.
+    is_light = p.layout.bits <= 4 and p.layout.runs * p.layout.scale_bits <= 32
+    is_lightest = is_light and p.layout.runs == 1
     # With one strip to a job, twice as many warps keep as many loads in flight.
     most = _MOST_WARPS * (2 if is_light and not p.gated and strips <= sms else 1)
     plan = Plan(2, workers=cdiv(p.k_tiles, cdiv(p.k_tiles, most)), blocks=1)
     room = sms * max(_MOST_WARPS // plan.warps, 1)
     if not p.gated and strips <= room:
         plan = dataclasses.replace(plan, strips=1)
-    elif not p.gated and is_light and strips % 3 == 0 and 2 * room < strips <= 3 * room:
+    elif not p.gated and is_lightest and strips % 3 == 0 and 2 * room < strips <= 3 * room:
         plan = dataclasses.replace(plan, strips=3)
     spare = _SHARED_BYTES - plan.row_bytes(p) - 4 * plan.warps
     turns = min(cdiv(plan.jobs(p), room), spare // (plan.strips * plan.strip_bytes))
