@@ -100,7 +100,8 @@ def _embed_tokens(
     is_padded, real = real is not None, jnp.ones(ids.shape, bool) if real is None else real
     x = embed(decoder.embedding, jnp.where(real, ids, 0), decoder.dtype, decoder.implementation)
     positions = locate(lengths, real, decoder.config.frequencies)
-    overflows = real & (lengths[:, None] + jnp.cumsum(real, axis=1) > max_length)
+    assert positions.offset is not None
+    overflows = real & (positions.offset >= max_length)
     x = jnp.where(overflows[..., None], jnp.nan, x)
     positions = positions if is_padded else positions._replace(real=None)
     return x, positions, lengths + real.sum(axis=1, dtype=jnp.int32)

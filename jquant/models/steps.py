@@ -97,10 +97,8 @@ def prefill(
     """Reads right-padded prompts into a cache of just their size, and draws the first tokens."""
     cache = decoder.empty_cache(*ids.shape)
     x, cache = hidden_states(decoder, ids, real, cache, donate=True, is_prompt=True)
-    first = jnp.asarray(np.int32(0))
-    return _draw(
-        decoder.without_blocks(), _last(x, cache.lengths), sampler, first, with_logprobs
-    ), cache
+    x, first = _last(x, cache.lengths), jnp.asarray(np.int32(0))
+    return _draw(decoder.without_blocks(), x, sampler, first, with_logprobs), cache
 
 
 def decode_step(

@@ -49,9 +49,8 @@ def hopper_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 def _decode_config(p: Problem, sms: int) -> Config:
     """Memory sets the pace: keep every multiprocessor's copies in flight from the start."""
     rows = _round_rows(p.m)
-    if p.gated or (
-        rows > 8 and p.n_tiles > 3 * sms and p.layout.runs == 1
-    ):  # Two tiles share the copies of x.
+    is_wide = rows > 8 and p.n_tiles > 3 * sms and p.layout.runs == 1
+    if p.gated or is_wide:  # Two tiles share the copies of x.
         return Config(rows, n_tiles=2, k_tiles=2)
     if 7 * sms // 16 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block each.
         config = Config(rows, k_workers=2, k_tiles=2, stages=3, split=2, producer=True)

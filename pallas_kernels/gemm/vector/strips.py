@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import math
 
 from pallas_kernels import ptx
-from pallas_kernels.gemm.layout import LANES, TILE_K, TILE_N
+from pallas_kernels.gemm.layout import LANES, TILE_N
 from pallas_kernels.gemm.registers import Row
 from pallas_kernels.gemm.vector.block import Block
 from pallas_kernels.gemm.vector.plan import STRIP
@@ -52,7 +52,7 @@ class Strips:
         """Adds `load`'s `words` times a tile's `x` to the sums of the thread's rows."""
         rows, sums = self._rows(words), list(sums)
         zero, per_run = mgpu.c(0, ir.F32Type.get()), self.layout.run // 8
-        for first, run in np.ndindex(len(rows) // 2, TILE_K // self.layout.run):
+        for first, run in np.ndindex(len(rows) // 2, self.layout.runs):
             pair, part = rows[2 * first : 2 * first + 2], [zero] * 4
             for j in range(run * per_run, (run + 1) * per_run, 2):
                 steps = [row.steps(j + far) for far in range(2) for row in pair]
