@@ -88,6 +88,11 @@ def _setup_obstacle(capabilities: Container[int]) -> str | None:
     return None
 
 
+def has_warned() -> bool:
+    """Whether this process has given a `SlowPathWarning`."""
+    return _warn_once.cache_info().currsize > 0
+
+
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, SlowPathWarning, stacklevel=2)

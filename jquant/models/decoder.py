@@ -43,6 +43,12 @@ class Decoder:
         sharding = parallel.cache_sharding(self.norm, self.config, batch)
         return empty_cache(self.norm, self.config, batch, max_length, sharding)
 
+    def blank_cache(self, batch: int, max_length: int) -> KVCache:
+        """As `empty_cache`, but all layers share one's buffers: it must not be donated."""
+        config = dataclasses.replace(self.config, windows=self.config.windows[:1])
+        one = dataclasses.replace(self, config=config).empty_cache(batch, max_length)
+        return KVCache(one.layers * self.config.layers, one.lengths)
+
     def without_blocks(self) -> "Decoder":
         """What the first and last stages need: fewer arguments make a cheaper call."""
         return dataclasses.replace(self, blocks=())

@@ -40,10 +40,7 @@ def draws(
     if width == 1:
         yield from steps.draws(decoder, requests, with_logprobs)
         return
-    started = [
-        steps.first_draw(decoder, [r], steps.gather_settings(decoder, [r]), with_logprobs)
-        for r in requests
-    ]
+    started = [steps.first_draw(decoder, [request], with_logprobs) for request in requests]
     rows = [min(row, len(requests) - 1) for row in range(width)]
     draw = _stack_draws([started[row][0] for row in rows])
     yield draw

@@ -3,7 +3,6 @@
 Shapes come from a few buckets and every setting is a run-time value, so programs are reused.
 """
 
-import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 from jquant.models import parallel
 from jquant.models.cache import KVCache, grow_cache
 from jquant.models.decoder import Decoder, hidden_states, logits
+from jquant.models.programs import kept_jit
 from jquant.models.requests import Request
 from jquant.sampling import sample
 
@@ -54,18 +54,19 @@ def cache_size(requests: Sequence[Request]) -> int:
 
 def draws(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) -> Iterator[Draw]:
     """Starts steps on the device as their draws are asked for, and waits for none."""
-    sampler = gather_settings(decoder, requests)
-    draw, cache = first_draw(decoder, requests, sampler, with_logprobs)
+    draw, cache = first_draw(decoder, requests, with_logprobs)
     yield draw
     cache = grow_cache(cache, cache_size(requests))
-    yield from later_draws(decoder, requests, sampler, draw, cache)
+    yield from later_draws(decoder, requests, gather_settings(decoder, requests), draw, cache)
 
 
 def first_draw(
-    decoder: Decoder, requests: Sequence[Request], sampler: Sampler, with_logprobs: bool
+    decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
 ) -> tuple[Draw, KVCache]:
-    ids, real = _pad_prompts([request.ids for request in requests])
-    return prefill(decoder, ids, real, sampler, with_logprobs)
+    """The device waits until the first block is started, so all that can comes after it."""
+    x, cache = prefill(decoder, *_pad_prompts([request.ids for request in requests]))
+    sampler, first = gather_settings(decoder, requests), jnp.asarray(np.int32(0))
+    return _draw(decoder.without_blocks(), x, sampler, first, with_logprobs), cache
 
 
 def later_draws(
@@ -91,14 +92,10 @@ def steps_per_call() -> int:
     return 1 if jax.default_backend() == "cpu" else _STEPS_ON_GPU
 
 
-def prefill(
-    decoder: Decoder, ids: jax.Array, real: jax.Array, sampler: Sampler, with_logprobs: bool
-) -> tuple[Draw, KVCache]:
-    """Reads right-padded prompts into a cache of just their size, and draws the first tokens."""
-    cache = decoder.empty_cache(*ids.shape)
-    x, cache = hidden_states(decoder, ids, real, cache, donate=True, is_prompt=True)
-    x, first = _last(x, cache.lengths), jnp.asarray(np.int32(0))
-    return _draw(decoder.without_blocks(), x, sampler, first, with_logprobs), cache
+def prefill(decoder: Decoder, ids: jax.Array, real: jax.Array) -> tuple[jax.Array, KVCache]:
+    """Reads right-padded prompts into a cache of just their size; gives each one's last state."""
+    x, cache = hidden_states(decoder, ids, real, decoder.blank_cache(*ids.shape), is_prompt=True)
+    return _last(x, cache.lengths), cache
 
 
 def decode_step(
@@ -109,7 +106,7 @@ def decode_step(
     return _draw(decoder.without_blocks(), x, sampler, last.drawn, last.logprobs is not None), cache
 
 
-@functools.partial(jax.jit, static_argnums=4, donate_argnums=1)
+@kept_jit(static_from=4, donate=(1,), result_like=lambda _, cache, last, __, n: ([last] * n, cache))
 def _decode_steps(
     decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler, count: int
 ) -> tuple[list[Draw], KVCache]:
@@ -135,7 +132,7 @@ def _last(x: jax.Array, lengths: jax.Array) -> jax.Array:
     return jnp.where(is_last[..., None], x, 0).sum(axis=1, keepdims=True)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@kept_jit(static_from=4, result_like=lambda _, x, __, ___, both: Draw(x, x if both else None, x))
 def _draw(
     decoder: Decoder, x: jax.Array, sampler: Sampler, count: jax.Array, with_logprobs: bool
 ) -> Draw:

@@ -59,9 +59,9 @@ def test_a_fused_block_is_four_products_and_attention():
 
 
 @pytest.mark.kernel
-def test_a_long_prefill_holds_the_gather(model, sampler):
+def test_a_long_prefill_holds_the_gather(model):
     def prefill(decoder, ids):
-        return steps.prefill(decoder, ids, ids >= 0, sampler, False)
+        return steps.prefill(decoder, ids, ids >= 0)
 
     names = kernel_names(prefill, model.decoder, np.zeros((1, 4096), np.int32))
     assert "gather" in names

@@ -1,0 +1,153 @@
+"""Keeps traced programs beside JAX's compilation cache, if that is on.
+
+JAX finds a compiled program by its lowered text, so each process must first trace and lower it.
+For the kernels that takes seconds. Here `jax.export` saves that text, under a digest of all that
+went into it. A file that is missing, damaged or cannot be written only costs the time.
+"""
+
+import contextlib
+import functools
+import hashlib
+import io
+import pathlib
+import pickle
+import uuid
+import zlib
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jaxlib
+
+import pallas_kernels
+from jquant import checks, meshes
+from pallas_kernels import dispatch, target
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+FOLDER = "jquant-traced"
+# JAX does not promise this call to its later versions, and none of them reads the file.
+_CUDNN = [jax.export.DisabledSafetyCheck.custom_call("__cudnn$fmhaSoftmax")]
+
+
+def kept_jit(
+    *, static_from: int, donate: tuple[int, ...] = (), result_like: Callable[..., Any]
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """As `jax.jit`. A call on one device, outside any transformation, keeps its program.
+
+    Args:
+        static_from: The first static argument; all later ones are static too.
+        donate: As `donate_argnums`.
+        result_like: From the arguments, a pytree with the structure of the result.
+    """
+
+    def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
+        static = tuple(range(static_from, f.__code__.co_argcount))
+        jit = functools.partial(jax.jit, static_argnums=static, donate_argnums=donate)
+
+        @functools.cache
+        def kept_for(platform: str) -> Callable[..., Any]:
+            @functools.wraps(f)
+            def from_disk(*args: Any) -> Any:
+                results = _run(f, args[:static_from], args[static_from:], platform)
+                return jax.tree.unflatten(jax.tree.structure(result_like(*args)), results)
+
+            return jit(from_disk)
+
+        plain = jit(f)
+
+        @functools.wraps(plain)
+        def call(*args: Any) -> Any:
+            # The first argument, the weights, takes the longest to flatten.
+            platform = _folder() and _platform_of(jax.tree.leaves(args[1])[0])
+            return (kept_for(platform) if platform else plain)(*args)
+
+        return call
+
+    return decorate
+
+
+def _folder() -> str | None:
+    """JAX's cache, unless it is off or is not a local folder."""
+    root = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+    is_on = root and jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
+    return root if is_on and "://" not in root else None
+
+
+def _platform_of(array: Any) -> str | None:
+    """None where an exported program would not do."""
+    if not isinstance(array, jax.Array) or checks.is_traced(array) or target.interpreting():
+        return None
+    if meshes.find_mesh(array) is not None or len(array.devices()) > 1:
+        return None
+    [device] = array.devices()
+    return "cpu" if device.platform == "cpu" else "cuda" if target.local_gpu() else None
+
+
+def _run(
+    f: Callable[..., Any], arrays: tuple[Any, ...], static: tuple[Any, ...], platform: str
+) -> list[jax.Array]:
+    """The leaves of ``f(*arrays, *static)``, while `jit` traces."""
+    leaves, tree = jax.tree.flatten(arrays)
+    types = [jax.typeof(leaf) for leaf in leaves]
+
+    @jax.jit
+    def flat(*leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(f(*jax.tree.unflatten(tree, leaves), *static))
+
+    digest = _digest(f.__module__, tree, repr(types), static, platform, repr(_surroundings()))
+    path = pathlib.Path(str(_folder()), FOLDER, f"{f.__name__.strip('_')}-{digest}")
+    if (program := _read(path)) is None:
+        try:
+            program = jax.export.export(flat, platforms=[platform], disabled_checks=_CUDNN)(*types)
+        except (ValueError, NotImplementedError):  # A true fault is raised again below.
+            return flat(*leaves)
+        # A warning comes from tracing, so a later process must trace to give it.
+        if _SOURCE_AT_IMPORT and not dispatch.has_warned():
+            _write(path, program)
+    return program.call(*leaves)
+
+
+def _surroundings() -> tuple[Any, ...]:
+    """What tracing and lowering read, beside the arguments."""
+    card = jax.local_devices()[0].device_kind, target.compute_capability(), target.multiprocessors()
+    # The kernels are imported when first used, and the source may have been edited by then.
+    code = _SOURCE_AT_IMPORT, _source_digest(), jax.__version__, jaxlib.__version__
+    return *card, *code, sorted(jax.config.values.items())
+
+
+def _digest(*facts: Any) -> str:
+    """Of every field: a `repr` may leave some out."""
+    pickler = pickle.Pickler(stream := io.BytesIO())
+    pickler.fast = True  # Else the bytes depend on which equal objects are the same object.
+    pickler.dump(facts)
+    return hashlib.sha256(stream.getvalue()).hexdigest()
+
+
+def _source_digest() -> str | None:
+    """None for an install without source files."""
+    packages = pathlib.Path(__file__).parents[1], pathlib.Path(pallas_kernels.__file__).parent
+    paths = sorted(path for package in packages for path in package.rglob("*.py"))
+    return _digest(*(path.read_bytes() for path in paths)) if paths else None
+
+
+def _read(path: pathlib.Path) -> jax.export.Exported | None:
+    try:
+        return jax.export.deserialize(bytearray(zlib.decompress(path.read_bytes())))
+    except (OSError, zlib.error):  # zlib has a checksum.
+        return None
+
+
+def _write(path: pathlib.Path, program: jax.export.Exported) -> None:
+    partial = path.with_name(f".{uuid.uuid4().hex}")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(zlib.compress(program.serialize(), level=1))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+_SOURCE_AT_IMPORT = _source_digest()
