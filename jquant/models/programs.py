@@ -18,6 +18,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jaxlib
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import pallas_kernels
 from jquant import checks, meshes
@@ -106,7 +108,16 @@ def _run(
         # A warning comes from tracing, so a later process must trace to give it.
         if _SOURCE_AT_IMPORT and not dispatch.has_warned():
             _write(path, program)
-    return program.call(*leaves)
+    return _call_p.bind(*leaves, call=program.call, types=program.out_avals)
+
+
+# `program.call`, out of jit's sight. Else jit commits the results to their device, and compiles
+# again when they come back as arguments.
+_call_p = Primitive("call_kept")
+_call_p.multiple_results = True
+_call_p.def_impl(lambda *leaves, call, types: call(*leaves))
+_call_p.def_abstract_eval(lambda *_, call, types: types)
+mlir.register_lowering(_call_p, mlir.lower_fun(_call_p.impl))
 
 
 def _surroundings() -> tuple[Any, ...]:

@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 
 import jax
@@ -13,6 +12,7 @@ import jquant
 from jquant.models import generation, invariant, steps
 from jquant.models.assets import Assets
 from tests.models import reference, tiny
+from tests.support.compiling import compilations
 
 CONFIG = tiny.config("mistral", sliding_window=6)
 WEIGHTS = tiny.weights(CONFIG)
@@ -31,21 +31,6 @@ def as_text(ids):
 def with_defaults(model, **generation_config):
     files = tiny.as_files({"generation_config.json": generation_config})
     return dataclasses.replace(model, assets=Assets(CONFIG, model.assets.files | files))
-
-
-@contextlib.contextmanager
-def compilations():
-    events = []
-
-    def listen(event, *_, **__):
-        if event.endswith("backend_compile_duration"):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.fixture(scope="module")

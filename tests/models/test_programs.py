@@ -9,6 +9,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jquant.models import block, programs
 from pallas_kernels import dispatch
 from tests.models import reference, tiny
+from tests.support.compiling import compilations
 
 CONFIG = tiny.config("llama")
 PROMPT = tiny.token_ids(9).tolist()
@@ -38,7 +39,9 @@ def folder(tmp_path):
 
 def test_a_later_process_traces_no_block_and_gives_the_same(folder, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # For its loop of steps.
-    assert is_right()
+    with compilations() as compiled:
+        assert is_right()
+    assert compiled.count("jit(_block)") == compiled.count("jit(_decode_steps)") == 1
     names = sorted(path.name.partition("-")[0] for path in folder.iterdir())
     assert names == ["block", "decode_steps", "draw"]
     restart()
@@ -118,6 +121,7 @@ def test_transformations_still_reach_the_model(folder):
     model, ids = tiny.model(CONFIG), tiny.token_ids(5)[None]
     logits = model(ids)
     assert any(folder.iterdir())
+    assert not logits.committed
     assert jax.numpy.allclose(jax.vmap(model)(ids[None])[0], logits, atol=1e-4)
     gradient = jax.grad(lambda model: model(ids).sum())(model)
     assert gradient.decoder.blocks[0].o_proj.weight.any()
