@@ -97,10 +97,11 @@ def _kernel(
 ) -> None:
     group, head_dim = means_gmem.shape[-2:]
     share = Share.here(lengths_gmem, keys_gmem.shape, plan.splits, window)
-    token = NewToken.load(share, group, qkv_gmem, cos_gmem, sin_gmem)
     keys, values = Stream(share, keys_gmem, *keys_ring), Stream(share, values_gmem, *values_ring)
+    _fetch(keys, values, 0)
+    token = NewToken.load(share, group, qkv_gmem, cos_gmem, sin_gmem)
     # Rope comes after the first copies have started, and runs while they are on their way.
-    loop(0, jnp.minimum(share.steps, plan.stages), functools.partial(_fetch, keys, values))
+    loop(1, jnp.minimum(share.steps, plan.stages), functools.partial(_fetch, keys, values))
     for slab, queries in enumerate(slabs(token.rotated_queries())):
         queries_smem[slab] = queries
     plgpu.commit_smem()
@@ -109,6 +110,13 @@ def _kernel(
         share, keys, values, token.rotated_key(), token.value, queries_smem, weights_smem
     )
     sums = lax.fori_loop(jnp.int32(0), share.steps, block.step, Sums.empty(padded(group), head_dim))
+
+    if plan.splits > 1:  # A block with no tokens must still outlast its first copies.
+
+        @pl.when(share.steps == 0)
+        def _() -> None:
+            keys.wait(0)
+            values.wait(0)
 
     means, log_masses = sums.finish()
     at = share.split, share.row, share.kv_head

@@ -11,7 +11,7 @@ LARGEST_GROUP = 16
 
 _MOST_SPLITS = 32  # Each one lengthens the fusion that joins them.
 _UNSPLIT_TILES = 4  # This many steps should take no longer than the launch of that fusion.
-_RING_BYTES = 96 * 1024  # For tiles of keys and values. Two blocks then fit a multiprocessor.
+_STAGES = 2  # More copies in flight only delay the first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +27,10 @@ class Plan:
 
 def choose(cache_shape: tuple[int, ...], window: int | None) -> Plan:
     """Splits rows as far as one wave of blocks allows. The rows' lengths play no part."""
-    batch, kv_heads, max_length, head_dim = cache_shape
+    batch, kv_heads, max_length, _ = cache_shape
     tiles = cdiv(max_length, TILE)
     if window is not None:
         tiles = min(tiles, cdiv(window - 1, TILE) + 1)
     room = target.multiprocessors() // (batch * kv_heads)
     splits = max(1, min(room, tiles, _MOST_SPLITS)) if tiles > _UNSPLIT_TILES else 1
-    stage_bytes = 2 * TILE * head_dim * 2
-    return Plan(splits, stages=min(max(2, _RING_BYTES // stage_bytes), cdiv(tiles, splits)))
+    return Plan(splits, stages=min(_STAGES, cdiv(tiles, splits)))

@@ -6,6 +6,9 @@ The tiles that hold a row's visible tokens are dealt to its blocks in turn. With
     tiles   |      |      |  0   |  1   |  2   |  0   |  1   |      |   <- the split that takes it
 
 So one block alone reads the tile of the new token's slot, and that block writes the token.
+
+A block starts with its oldest tile, which it can ask for before it knows the row's length. It then
+goes back from its newest, so that it writes the token while later copies are on their way.
 """
 
 import dataclasses
@@ -50,4 +53,6 @@ class Share:
 
     def first_slot(self, step: Index) -> Index:
         """Where the tile of one of the block's steps starts."""
+        if not isinstance(step, int) or step > 0:
+            step = jnp.where(step == 0, 0, self.steps - step)
         return (self._first_tile + step * self.splits) * TILE

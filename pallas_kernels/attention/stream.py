@@ -15,7 +15,7 @@ from pallas_kernels.gemm.indexing import SLAB, Index, divide, tma_buffer, views
 
 
 class Stream:
-    """Step ``i`` uses stage ``i % stages``. Every step that is fetched must be acquired."""
+    """Step ``i`` uses stage ``i % stages``. Every step that is fetched must be awaited."""
 
     @staticmethod
     def scratch(cache: jax.Array, stages: int) -> tuple[Any, Any]:
@@ -36,10 +36,15 @@ class Stream:
             source = self.cache_gmem.at[slots, pl.ds(slab * SLAB, SLAB)]
             plgpu.copy_gmem_to_smem(source, self._target.at[stage, slab], self.full.at[stage])
 
-    def acquire(self, step: Index, new: jax.Array) -> list[Any]:
-        """Waits for a step's tile, with `new` in its slot; returns its slabs ``[TILE, SLAB]``."""
+    def wait(self, step: Index) -> Index:
+        """Waits for a step's copies, and returns its stage."""
         stage = divide(step, self.stages)[1]
         plgpu.barrier_wait(self.full.at[stage])
+        return stage
+
+    def acquire(self, step: Index, new: jax.Array) -> list[Any]:
+        """Waits for a step's tile, with `new` in its slot; returns its slabs ``[TILE, SLAB]``."""
+        stage = self.wait(step)
         tile_smem = [self.smem.at[stage, slab] for slab in range(self.slab_count)]
         offset = self.share.newest - self.share.first_slot(step)
         pl.when(offset < TILE)(lambda: self._append(tile_smem, offset, new))

@@ -106,7 +106,7 @@ def reorder_inputs(
 
         return reorder.reorder(x, order)
 
-    m, k = x.shape
+    k = x.shape[1]
     fits = k % 8 == len(order) % 8 == 0 and k <= _LONGEST_REORDERED_ROW
     return dispatch(
         "matmul",
@@ -116,5 +116,5 @@ def reorder_inputs(
         xla=functools.partial(jnp.take, axis=1, mode="fill", fill_value=0),
         kernel=on_kernel,
         capabilities=target.SINCE_AMPERE,
-        worthwhile=m > 1 and fits and dtype_obstacle(x) is None and not target.interpreting(),
+        worthwhile=fits and dtype_obstacle(x) is None and not target.interpreting(),
     )

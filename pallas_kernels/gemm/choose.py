@@ -6,6 +6,7 @@ The constants were fitted on an H200. An H100 has the same multiprocessors and s
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem, Schedule
@@ -27,14 +28,14 @@ _TEAMS = (
 )
 
 # Nanoseconds on one multiprocessor.
-_TENSOR_NS_PER_ROW = 2.02  # A tile's wgmmas, for each row of x.
-_DEQUANTIZE_NS = 225  # One warpgroup's loads and arithmetic for a tile, when it waits for each.
+_TENSOR_NS_PER_ROW = 1.85  # A tile's wgmmas, for each row of x.
+_DEQUANTIZE_NS = 200  # One warpgroup's loads and arithmetic for a tile, when it waits for each.
 _RIVAL_NS = 40  # What each other warpgroup adds to that.
-_TILE_NS, _TILE_NS_PER_ROW = 130, 1.45  # All work on a tile, when warpgroups overlap fully.
+_TILE_NS, _TILE_NS_PER_ROW = 145, 1.35  # All work on a tile, when warpgroups overlap fully.
 _TALL_TILE_NS, _TALL_TILE_NS_PER_ROW = 47, 2.3  # The same, once the tensor cores set the pace.
 _BYTES_PER_NS = 105  # From L2 into shared memory.
-_STORE_NS_PER_ROW = 4  # A tile's way out, or that of one partial sum of it.
-_SOURCE_NS = 300  # Waiting for one more partial sum.
+_STORE_NS_PER_ROW = 6.5  # A tile's way out, or a warpgroup's partial sum's way to its owner.
+_DOUBLING_NS = 400  # Waiting for twice as many partial sums.
 
 
 @functools.cache
@@ -105,7 +106,8 @@ def estimate(p: Problem, c: Config, sms: int) -> float:
         tiles * (_TALL_TILE_NS + _TALL_TILE_NS_PER_ROW * c.rows),
         c.stage_bytes(p.layout) / _BYTES_PER_NS,
     )
-    job = s.steps * step + c.sources * (_SOURCE_NS + _STORE_NS_PER_ROW * c.rows * c.width)
+    moves = c.width * (1 + c.k_workers if c.sources > 1 else 1)
+    job = s.steps * step + moves * _STORE_NS_PER_ROW * c.rows + _DOUBLING_NS * math.log2(c.sources)
     waves = cdiv(s.jobs * c.split, sms)
     narrow_waves = waves - cdiv(s.wide_blocks * s.m_blocks * c.split, sms)
     return job * (waves - narrow_waves / c.width)

@@ -13,31 +13,35 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_kernels import ptx
+from pallas_kernels import ptx, target
 from pallas_kernels.integers import cdiv
 
-_PIECE, _THREADS = 8, 512  # A thread writes one piece, of 16 bytes.
+_PIECE, _THREADS = 4, 256  # A thread writes a few pieces, of this many values.
+_MOST_PIECES = 4  # For a thread. Their indices wait in registers while the row arrives.
+_MOST_PARTS = 32  # Of a row. Each part's block copies the whole row.
+_COPIED = 8  # Values in one copy, of 16 bytes.
 
 
 @jax.jit
 def reorder(x: jax.Array, order: jax.Array) -> jax.Array:
     """``x[:, order]``, with 0 for an index past the end. Both widths are multiples of 8."""
     (m, k), pieces = x.shape, len(order) // _PIECE
-    parts = cdiv(pieces, _THREADS)
+    share = _share(m, pieces)
+    parts = cdiv(pieces, share)
 
     def body(_: Any, block: Any, *memory: ir.Value) -> None:
         x_gmem, order_gmem, y_gmem = map(ptx.pointer, memory[:3])
-        row_at, thread = ptx.shared_address(memory[3]), ptx.thread()
-        row, piece = ptx.integer(block) // parts, ptx.integer(block) % parts * _THREADS + thread
-        indices = ptx.load_global(ptx.advance(order_gmem, piece.min(pieces - 1), 32), 32)
+        row, part = ptx.integer(block) // parts, ptx.integer(block) % parts
+        row_at, stop = ptx.shared_address(memory[3]), (part * share + share).min(pieces)
+        own = [part * share + ptx.thread() + i for i in range(0, share, _THREADS)]
+        starts = (ptx.advance(order_gmem, piece.min(stop - 1), 4 * _PIECE) for piece in own)
+        indices = [ptx.load_global(start, 4 * _PIECE) for start in starts]
         _copy_row(ptx.advance(x_gmem, row, 2 * k), row_at, k)
-        places = (ptx.raw(row_at + ptx.integer(index).min(k) * 2) for index in indices)
-        values = [ptx.effect("ld.shared.u16 $0, [$1];", at, outs=["i32"])[0] for at in places]
-        pair = "prmt.b32 $0, $1, $2, 0x5410;"
-        words = [ptx.pure(pair, *values[i : i + 2]) for i in range(0, _PIECE, 2)]
-        with mgpu.when(ptx.raw(piece < pieces)):
-            to = ptx.advance(ptx.advance(y_gmem, row, 16 * pieces), piece, 16)
-            ptx.effect("st.global.v4.b32 [$4], {$0, $1, $2, $3};", *words, to)
+        y_row = ptx.advance(y_gmem, row, 2 * len(order))
+        for piece, its_indices in zip(own, indices, strict=True):
+            with mgpu.when(ptx.raw(piece < stop)):
+                places = [row_at + ptx.integer(index).min(k) * 2 for index in its_indices]
+                _move(places, ptx.advance(y_row, piece, 2 * _PIECE))
 
     def kernel(*refs: Any) -> None:
         kinds = ptx.SCALAR, ptx.INPUT, ptx.INPUT, ptx.REF, ptx.REF
@@ -46,7 +50,7 @@ def reorder(x: jax.Array, order: jax.Array) -> jax.Array:
     return plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((m, len(order)), x.dtype),
-        scratch_types=[plgpu.SMEM((k + _PIECE,), x.dtype)],
+        scratch_types=[plgpu.SMEM((k + _COPIED,), x.dtype)],
         grid=(m * parts,),
         grid_names=("block",),
         num_threads=_THREADS // ptx.WARPGROUP,
@@ -56,13 +60,26 @@ def reorder(x: jax.Array, order: jax.Array) -> jax.Array:
     )(x, order.astype(jnp.int32))
 
 
+def _share(m: int, pieces: int) -> int:
+    """A block's pieces, in whole warps. A few rows are spread over the whole card."""
+    parts = min(max(target.multiprocessors() // m, 1), _MOST_PARTS)
+    return min(cdiv(pieces, 32 * parts) * 32, _MOST_PIECES * _THREADS)
+
+
 def _copy_row(source: ir.Value, row_at: Any, k: int) -> None:
     """The whole block copies `k` values, and puts a zero after them."""
-    for first in range(0, k // _PIECE, _THREADS):
-        piece = ptx.thread() + first
-        with mgpu.when(ptx.raw(piece < k // _PIECE)):
-            to, start = ptx.raw(row_at + piece * 16), ptx.advance(source, piece, 16)
+    for first in range(0, k // _COPIED, _THREADS):
+        i = ptx.thread() + first
+        with mgpu.when(ptx.raw(i < k // _COPIED)):
+            to, start = ptx.raw(row_at + i * 16), ptx.advance(source, i, 16)
             ptx.effect("cp.async.cg.shared.global [$0], [$1], 16;", to, start)
     with mgpu.when(ptx.raw(ptx.thread() == 0)):
         ptx.effect("st.shared.b32 [$0], 0;", ptx.raw(row_at + 2 * k))
     ptx.effect("cp.async.wait_all; bar.sync 0;")
+
+
+def _move(places: list[Any], to: ir.Value) -> None:
+    """Writes a piece, from the values at these addresses in shared memory."""
+    values = [ptx.effect("ld.shared.u16 $0, [$1];", ptx.raw(at), outs=["i32"])[0] for at in places]
+    words = [ptx.pure("prmt.b32 $0, $1, $2, 0x5410;", *values[i : i + 2]) for i in (0, 2)]
+    ptx.effect("st.global.v2.b32 [$2], {$0, $1};", *words, to)

@@ -74,7 +74,9 @@ def test_act_order(order, target):
     check_products(random_weight(512, 1000, order=order), "float16", (1, 70), target)
 
 
-@pytest.mark.parametrize(("m", "k", "width"), [(2, 8, 128), (16, 14336, 14336), (300, 5000, 5120)])
+@pytest.mark.parametrize(
+    ("m", "k", "width"), [(1, 8, 128), (1, 32768, 32768), (16, 14336, 14336), (300, 5000, 5120)]
+)
 def test_pipeline_that_reorders_inputs(m, k, width):
     from pallas_kernels.gemm.reorder import reorder
 
