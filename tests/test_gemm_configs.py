@@ -53,13 +53,14 @@ def test_the_kernel_has_a_configuration_for_the_steps_it_takes(data, m, k_tiles,
 
 
 @settings(max_examples=300)
-@given(problems, st.integers(1, vector_plan.LONGEST_ROW), st.sampled_from([28, 132]), st.booleans())
-def test_a_plan_for_one_row_covers_its_problem_and_fits(p, k, sms, gated):
-    p = dataclasses.replace(p, m=1, k=k, n=128 * p.n if gated else p.n, gated=gated)
+@given(problems, st.integers(4, vector_plan.MOST_VALUES), st.sampled_from([28, 132]), st.booleans())
+def test_a_plan_for_a_few_rows_covers_its_problem_and_fits(p, k, sms, gated):
+    m = 1 + p.m % vector_plan.MOST_ROWS
+    p = dataclasses.replace(p, m=m, k=k // m, n=128 * p.n if gated else p.n, gated=gated)
     plan = vector_plan.choose(p, sms)
     assert plan.jobs(p) * plan.strips * 16 == -(-p.n // 64) * 64
     assert 1 <= plan.blocks <= plan.jobs(p)
-    assert plan.steps(p) * plan.workers * 128 >= k
+    assert plan.steps(p) * plan.workers * 128 >= p.k
     assert plan.workers <= plan.warps <= 32
     assert plan.strips == 2 or not gated
     assert plan.shared_bytes(p) <= 98 * 1024

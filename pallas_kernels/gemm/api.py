@@ -68,9 +68,7 @@ def packed_gemm(
 
         problem, sms = Problem(len(x), x.shape[1], n, x.dtype, layout), target.multiprocessors()
         if vector_plan.suits(problem) and not (batch_invariant or target.interpreting()):
-            inside, outside = fusion.divide(
-                problem, can_norm=problem.k <= vector_plan.LONGEST_NORMED_ROW
-            )
+            inside, outside = fusion.divide(problem, vector_plan.can_norm(problem))
             plan = vector_plan.choose(inside.applied_to(problem), sms)
             return outside.after(vector.gemm(outside.before(x), tiles, layout, plan, inside)[:, :n])
         if target.compute_capability() != target.HOPPER:

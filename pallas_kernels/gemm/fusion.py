@@ -85,7 +85,7 @@ class Fusion:
         """The steps that a kernel does itself, and those that are left around it.
 
         What fusing saves is a launch, which counts only for a few rows. Each block repeats the
-        norm, which pays only in the kernel for one row.
+        norm, which pays only in the kernel for up to four.
         """
         adds = p.m <= FEW_ROWS and p.n % TILE_N == 0
         takes = {

@@ -25,7 +25,7 @@ PIPELINES = {
     ),
 }
 # (steps, K, N, bits, group size, dtype of the steps' operands, plan)
-ONE_ROW = {
+FEW_ROWS = {
     "an idle warp, past K": ("norm bias residual", 840, 128, 4, 128, "float32", Plan(1, 3, 8)),
     "uneven turns": ("norm bias gated", 512, 640, 3, 32, "bfloat16", Plan(2, 4, 3)),
     "more outputs than threads": ("residual", 100, 768, 8, 64, "float16", Plan(3, 1, 2)),
@@ -54,13 +54,15 @@ def test_pipeline(name, place):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ONE_ROW)
-def test_pipeline_for_one_row(name):
+@pytest.mark.parametrize("m", [1, 2, 3, 4])
+@pytest.mark.parametrize("name", FEW_ROWS)
+def test_pipeline_for_a_few_rows(name, m):
     from pallas_kernels.gemm.vector import kernel
 
-    names, k, n, bits, group_size, dtype, plan = ONE_ROW[name]
-    weight, x = random_weight(n, k, bits, group_size), random_activations(1, k, dtype="float16")
-    w, steps = weight.pack(), random_steps(names, (1,), k, n, dtype)
+    names, k, n, bits, group_size, dtype, plan = FEW_ROWS[name]
+    weight, x = random_weight(n, k, bits, group_size), random_activations(m, k, dtype="float16")
+    x *= np.arange(1, m + 1, dtype=x.dtype)[:, None]  # Each row has a norm of its own.
+    w, steps = weight.pack(), random_steps(names, (m,), k, n, dtype)
     fusion = Fusion(**{"gain" if key == "norm" else key: value for key, value in steps.items()})
     y = kernel.gemm(x, w._tiles_v1, w._packing.layout, plan, fusion)
     assert relative_error(y, exact(x, weight.exact(), **steps)) < TOLERANCE["float16"]
@@ -75,7 +77,7 @@ def test_the_steps_that_the_kernel_leaves_are_done_around_it(interpreted):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("m", "case"), [(1, 0), (1, 2), (16, 2), (16, 3)])
+@pytest.mark.parametrize(("m", "case"), [(1, 0), (2, 2), (16, 2), (16, 3)])
 def test_machine_code(m, case):
     names, k, n = LLAMA[case]
     steps = random_steps(names, (m,), k, n, "bfloat16")
@@ -83,7 +85,7 @@ def test_machine_code(m, case):
     product = functools.partial(jquant.matmul, **steps, implementation="mosaic_gpu")
     arguments = jax.ShapeDtypeStruct((m, k), "bfloat16"), abstract_weight(n, k), arrays
     ptx = check(compile_kernels(lambda x, w, arrays: product(x, w.T, **arrays), *arguments))
-    assert ("rsqrt" in ptx) == (m == 1)
+    assert ("rsqrt" in ptx) == (m <= 2)
     assert ("ex2" in ptx) == ("gated" in names)
 
 
@@ -93,7 +95,7 @@ def test_machine_code(m, case):
 def test_a_decoders_products(names, k, n, target):
     weight = random_weight(n, k, scale_dtype="bfloat16")
     w, dense = weight.pack(), weight.exact()
-    for m, dtype in (1, "bfloat16"), (13, "bfloat16"), (40, "bfloat16"), (1, "float16"):
+    for m, dtype in (1, "bfloat16"), (13, "bfloat16"), (40, "bfloat16"), (2, "float16"):
         x, steps = random_activations(m, k, dtype=dtype), random_steps(names, (m,), k, n, dtype)
         with jquant.gpu_target(target):
             y = np.asarray(jquant.matmul(x, w.T, **steps, implementation="mosaic_gpu"))

@@ -23,11 +23,11 @@ def product(x, w):
 @pytest.mark.parametrize(
     ("m", "k", "n", "dtype", "bits", "group_size", "scale_dtype"),
     [
-        (2, 4096, 4096, "bfloat16", 4, 128, "bfloat16"),
-        (3, 576, 1536, "bfloat16", 4, 64, "bfloat16"),
+        (5, 4096, 4096, "bfloat16", 4, 128, "bfloat16"),
+        (7, 576, 1536, "bfloat16", 4, 64, "bfloat16"),
         (8, 14336, 4096, "float16", 3, 32, "float16"),
         (16, 4096, 28672, "bfloat16", 2, 128, "float16"),
-        (1, 4096, 6144, "float16", 8, 32, "float32"),  # Too heavy for the one-row kernel.
+        (1, 4096, 6144, "float16", 8, 32, "float32"),  # Too heavy for the vector kernel.
         (16, 8192, 57344, "bfloat16", 8, None, "float32"),
         (17, 4864, 896, "float16", 4, 128, "float16"),
         (64, 4096, 28672, "bfloat16", 4, 128, "bfloat16"),
@@ -42,28 +42,28 @@ def test_hopper_gemm(m, k, n, dtype, bits, group_size, scale_dtype):
 
 
 @pytest.mark.parametrize(
-    ("capability", "k", "n", "dtype", "bits", "group_size", "scale_dtype"),
+    ("capability", "m", "k", "n", "dtype", "bits", "group_size", "scale_dtype"),
     [
-        (90, 14336, 4096, "bfloat16", 4, 128, "bfloat16"),
-        (90, 4096, 6144, "float16", 8, 32, "float16"),
-        (90, 4096, 6144, "float16", 4, 64, "float16"),
-        (90, 32768, 2048, "float16", 4, 64, "float32"),
-        (80, 576, 49152, "bfloat16", 3, 64, "float16"),
-        (86, 16384, 262144, "float16", 2, 32, "float16"),
-        (89, 100, 250, "bfloat16", 4, None, "float32"),
-        (100, 4096, 4096, "bfloat16", 8, 128, "bfloat16"),
-        (120, 2048, 2048, "float16", 4, 32, "float16"),
+        (90, 1, 14336, 4096, "bfloat16", 4, 128, "bfloat16"),
+        (90, 1, 4096, 6144, "float16", 8, 32, "float16"),
+        (90, 4, 4096, 6144, "float16", 4, 64, "float16"),
+        (90, 1, 32768, 2048, "float16", 4, 64, "float32"),
+        (80, 2, 576, 49152, "bfloat16", 3, 64, "float16"),
+        (86, 1, 16384, 262144, "float16", 2, 32, "float16"),
+        (89, 3, 100, 250, "bfloat16", 4, None, "float32"),
+        (100, 1, 4096, 4096, "bfloat16", 8, 128, "bfloat16"),
+        (120, 4, 2048, 2048, "float16", 4, 32, "float16"),
     ],
 )
-def test_gemm_for_one_row(capability, k, n, dtype, bits, group_size, scale_dtype):
-    arguments = Shape((1, k), dtype), abstract_weight(n, k, bits, group_size, scale_dtype)
+def test_gemm_for_a_few_rows(capability, m, k, n, dtype, bits, group_size, scale_dtype):
+    arguments = Shape((m, k), dtype), abstract_weight(n, k, bits, group_size, scale_dtype)
     ptx = check(compile_kernels(product, *arguments, capability=capability), shared_kib=99)
     assert "dequant_gemm_vector" in ptx
     assert "ld.global.nc" not in ptx
 
 
 @pytest.mark.parametrize(
-    ("capability", "m", "bits"), [(80, 2, 4), (86, 16, 8), (89, 512, 4), (100, 8, 3), (120, 64, 2)]
+    ("capability", "m", "bits"), [(80, 5, 4), (86, 16, 8), (89, 512, 4), (100, 8, 3), (120, 64, 2)]
 )
 def test_portable_gemm(capability, m, bits):
     arguments = Shape((m, 4096), "bfloat16"), abstract_weight(4096, 4096, bits)

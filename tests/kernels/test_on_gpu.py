@@ -36,7 +36,7 @@ def test_every_width_and_group_size(group_size, bits, dtype, target):
     scale_dtypes = ["float16", "bfloat16", "float32"]
     scale_dtype = scale_dtypes[(bits + (group_size or 0) // 16) % 3]
     check_products(
-        random_weight(320, 576, bits, group_size, scale_dtype), dtype, (1, 5, 130), target
+        random_weight(320, 576, bits, group_size, scale_dtype), dtype, (1, 3, 5, 130), target
     )
 
 
@@ -44,7 +44,7 @@ def test_every_width_and_group_size(group_size, bits, dtype, target):
 @pytest.mark.parametrize(
     ("k", "n"), [(100, 250), (896, 4864), (4864, 896), (4096, 4096), (1024, 9000), (384, 36000)]
 )
-@pytest.mark.parametrize("row_counts", [(1, 13), (17, 64), (100, 600, 2000)])
+@pytest.mark.parametrize("row_counts", [(1, 4, 13), (17, 64), (100, 600, 2000)])
 def test_every_kind_of_shape(row_counts, k, n, target):
     check_products(random_weight(n, k, scale_dtype="bfloat16"), "bfloat16", row_counts, target)
 

@@ -58,6 +58,16 @@ def test_models_that_differ_only_in_their_rope_share_no_program(folder, monkeypa
     assert is_right(other)
 
 
+@pytest.mark.gpu
+def test_kernels_and_cudnn_are_kept(folder, monkeypatch):
+    config = tiny.config(hidden_size=128, head_dim=64, max_position_embeddings=2048)
+    model, prompt = tiny.model(config, bits=4, dtype="float16"), tiny.token_ids(1100).tolist()
+    first = model.generate(prompt, max_new_tokens=6, stop=[])
+    restart()
+    monkeypatch.setattr(block, "attention_heads", None)
+    assert model.generate(prompt, max_new_tokens=6, stop=[]) == first
+
+
 @dataclasses.dataclass
 class Counted:
     """A small kept function, and how often it was traced."""

@@ -1,1 +1,1 @@
-"""The dequant-GEMM for one row of activations."""
+"""The dequant-GEMM for up to four rows of activations."""

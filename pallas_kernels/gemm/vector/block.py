@@ -1,7 +1,7 @@
 """One thread's view of its block: its place, its jobs and its shared memory. Below Pallas.
 
-shared memory: | the row of x | a sum of squares for each warp | turn 0: strip 0, strip 1 ... |
-a strip:       | 16 sums from worker 0 | from worker 1 | ... | bias plus residual |
+shared memory: | the rows of x | sums of squares, by row and warp | turn 0: strip 0, strip 1 ... |
+a strip:       | 16 sums for each row, from worker 0 | from worker 1 | ... | bias plus residual |
 """
 
 import functools
@@ -27,9 +27,7 @@ class Block:
         self.problem, self.plan, self.index = problem, plan, index
         self.thread, self.threads = ptx.thread(), 32 * plan.warps
         self.warp, self.lane = ptx.integer(mgpu.warp_idx()), self.thread % 32
-        self.row_at = ptx.shared_address(smem)
-        self.squares_at = self.row_at + plan.row_bytes(problem)
-        self._sums_at = self.squares_at + 4 * plan.warps
+        self._smem = ptx.shared_address(smem)
 
     @property
     def turns(self) -> Any:
@@ -48,22 +46,37 @@ class Block:
             return self.job(turn) + i * (self.problem.n_tiles * TILE_N // STRIP // 2)
         return self.job(turn) * self.plan.strips + i
 
+    def place_in_y(self, turn: Any, i: Any, output: Any) -> tuple[Any, Any]:
+        """The column, and the flat index, of one of the outputs of a job's i-th strip."""
+        column = self.strip(turn, i) * STRIP + output % STRIP
+        return column, output // STRIP * (self.problem.n // (1 + self.problem.gated)) + column
+
+    def row_at(self, row: Any) -> Any:
+        """The address of a row of x."""
+        return self._smem + row * self.plan.row_stride(self.problem)
+
+    def squares_at(self, row: int, warp: Any) -> Any:
+        """The address of a warp's sum of a row's squares."""
+        return self.row_at(self.problem.m) + (row * self.plan.warps + warp) * 4
+
     def sum_at(self, turn: Any, i: Any, source: Any, output: Any) -> Any:
-        """The address of one partial sum of a job's i-th strip."""
-        strip = (turn * self.plan.strips + i) * self.plan.strip_bytes
-        return self._sums_at + strip + (source * STRIP + output) * 4
+        """The address of one partial sum of a job's i-th strip; `output` runs through all rows."""
+        p, plan = self.problem, self.plan
+        strip = self._smem + plan.input_bytes(p) + (turn * plan.strips + i) * plan.strip_bytes(p)
+        return strip + (source * (STRIP * p.m) + output) * 4
 
     def for_outputs(self, strips: int, body: Callable[[Any, Any, Any], None]) -> None:
         """Shares out ``body(turn, i, output)`` for the first `strips` strips of all its jobs."""
+        outputs = STRIP * self.problem.m
 
         def one(round: Any, _: list[ir.Value]) -> list[ir.Value]:
             place = self.thread + round * self.threads
-            turn = place // (strips * STRIP)
+            turn = place // (strips * outputs)
             with mgpu.when(ptx.raw(turn < self.turns)):
-                body(turn, place // STRIP % strips, place % STRIP)
+                body(turn, place // outputs % strips, place % outputs)
             return []
 
-        most = cdiv(self.plan.jobs(self.problem), self.plan.blocks) * strips * STRIP
+        most = cdiv(self.plan.jobs(self.problem), self.plan.blocks) * strips * outputs
         loop(cdiv(most, self.threads), one, [])
 
 

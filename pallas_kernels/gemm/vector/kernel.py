@@ -1,13 +1,13 @@
-"""The dequant-GEMM kernel for one row, on every card since Ampere. Below the Pallas level.
+"""The dequant-GEMM kernel for up to four rows, on every card since Ampere. Below the Pallas level.
 
-With one row, what counts beside the bytes is how soon the first load starts and how little follows
+With so few, what counts beside the bytes is how soon the first load starts and how little follows
 the last. So the weights pass through no shared memory and no barrier, and the partial sums meet
 inside a block, with no cluster.
 
     plan.py, block.py   who does what        row.py      x and its norm
     strips.py           weights, products    this file   the loop, and the steps after a product
 
-It has no twin for the interpreter, which gives one row to the pipelined kernels instead.
+It has no twin for the interpreter, which gives these rows to the pipelined kernels instead.
 """
 
 import functools
@@ -37,7 +37,7 @@ from pallas_kernels.gemm.vector.block import (
     synchronize,
 )
 from pallas_kernels.gemm.vector.plan import STRIP, Plan
-from pallas_kernels.gemm.vector.row import Operand, SharedRow
+from pallas_kernels.gemm.vector.row import Operand, SharedRows
 from pallas_kernels.gemm.vector.strips import Strips
 
 
@@ -45,12 +45,12 @@ from pallas_kernels.gemm.vector.strips import Strips
 def gemm(
     x: jax.Array, tiles: jax.Array, layout: Layout, plan: Plan, fusion: Fusion = NO_FUSION
 ) -> jax.Array:
-    """``x @ w.T`` for x ``[1, K]``; the result keeps the padding of N.
+    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
 
     `fusion` holds only steps that `Fusion.divide` gives to the kernel.
     """
     x = pad_to_multiple(x, 8)  # It is read 16 bytes at a time.
-    problem = fusion.applied_to(Problem(1, x.shape[1], len(tiles) * TILE_N, x.dtype, layout))
+    problem = fusion.applied_to(Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout))
     arrays, tree = jax.tree.flatten((x, tiles, fusion))
 
     def kernel(*refs: Any) -> None:
@@ -66,7 +66,7 @@ def gemm(
 
     return plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct((1, problem.n // (1 + fusion.gated)), x.dtype),
+        out_type=jax.ShapeDtypeStruct((len(x), problem.n // (1 + fusion.gated)), x.dtype),
         scratch_types=[plgpu.SMEM((plan.shared_bytes(problem) // 4,), jnp.float32)],
         grid=(plan.blocks,),
         grid_names=("block",),
@@ -79,20 +79,20 @@ def gemm(
 
 def _run(block: Block, x: Operand, tiles: Operand, fusion: Any, y: ir.Value) -> None:
     """`fusion` is a `Fusion` of `Operand`s. Every first load starts before any is awaited."""
-    addends = [operand for operand in (fusion.bias, fusion.residual) if operand is not None]
-    row, strips = SharedRow(block, x, fusion.gain), Strips(block, tiles.start)
+    has_addends = fusion.bias is not None or fusion.residual is not None
+    rows, strips = SharedRows(block, x, fusion.gain), Strips(block, tiles.start)
     words = strips.load(0, block.warp)
-    if addends:
-        block.for_outputs(block.plan.strips, functools.partial(_stage_addends, block, addends))
-    row.finish(fusion.epsilon)
+    if has_addends:
+        block.for_outputs(block.plan.strips, functools.partial(_stage_addends, block, fusion))
+    rows.finish(fusion.epsilon)
     with mgpu.when(ptx.raw(block.warp < block.plan.workers)):
-        _multiply(block, row, strips, words)
+        _multiply(block, rows, strips, words)
     synchronize()
-    store = functools.partial(_store, block, y, block.plan.workers + bool(addends))
+    store = functools.partial(_store, block, y, block.plan.workers + has_addends)
     block.for_outputs(1 if fusion.gated else block.plan.strips, store)
 
 
-def _multiply(block: Block, row: SharedRow, strips: Strips, words: list[ir.Value]) -> None:
+def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Value]) -> None:
     """A worker's share of all the block's jobs, from the first step's `words` on."""
     steps, workers = block.plan.steps(block.problem), block.plan.workers
     zero, count = mgpu.c(0, ir.F32Type.get()), 2 * block.plan.strips
@@ -103,7 +103,7 @@ def _multiply(block: Block, row: SharedRow, strips: Strips, words: list[ir.Value
     def add(i: Any, sums: Sequence[ir.Value], words: Sequence[ir.Value]) -> list[ir.Value]:
         """Every step writes its job's sums so far, which needs no branch."""
         sums = [arith.select(ptx.raw(i % steps == 0), zero, total) for total in sums]
-        sums = strips.add(sums, words, row.operand(block.warp + i % steps * workers))
+        sums = strips.add(sums, words, rows.operand(block.warp + i % steps * workers))
         _share_sums(block, i // steps, sums)
         return sums
 
@@ -117,23 +117,27 @@ def _multiply(block: Block, row: SharedRow, strips: Strips, words: list[ir.Value
 
 
 def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
-    """A quad's lanes hold the same sums, and each writes another.
+    """A quad's lanes each write their own row's sums. Of a single row, each writes another sum.
 
     None may skip its store: ptxas would move the scales' loads into the branch, and wait there.
     """
-    for first in range(0, len(sums), LANES):
-        j, total = (block.lane % LANES + first).min(len(sums) - 1), sums[first]
-        for other in range(first + 1, min(first + LANES, len(sums))):
+    m, lane = block.problem.m, block.lane % LANES
+    at_once = LANES if m == 1 else 1
+    for first in range(0, len(sums), at_once):
+        j, total = (lane % at_once + first).min(len(sums) - 1), sums[first]
+        for other in range(first + 1, min(first + at_once, len(sums))):
             total = arith.select(ptx.raw(j == other), sums[other], total)
-        output = block.lane // LANES + j % 2 * 8
+        output = lane.min(m - 1) * STRIP + block.lane // LANES + j % 2 * 8
         store_shared(block.sum_at(turn, j // 2, block.warp, output), ptx.real(total))
-    if len(sums) % LANES:  # Spare lanes repeated a store, which the next step must not overtake.
+    # Where spare lanes repeated a store, the next step must not overtake it.
+    if (len(sums) if m == 1 else m) % LANES:
         ptx.effect("bar.warp.sync -1;")
 
 
-def _stage_addends(block: Block, addends: list[Operand], turn: Any, i: Any, output: Any) -> None:
-    index = block.strip(turn, i) * STRIP + output
-    total = add_up([operand.values(operand.load(index, 1), 1)[0] for operand in addends])
+def _stage_addends(block: Block, fusion: Any, turn: Any, i: Any, output: Any) -> None:
+    column, index = block.place_in_y(turn, i, output)
+    addends = [(a, at) for a, at in ((fusion.bias, column), (fusion.residual, index)) if a]
+    total = add_up([addend.values(addend.load(at, 1), 1)[0] for addend, at in addends])
     store_shared(block.sum_at(turn, i, block.plan.workers, output), total)
 
 
@@ -145,5 +149,5 @@ def _store(block: Block, y: ir.Value, sources: int, turn: Any, i: Any, output: A
     if block.problem.gated:
         below = ptx.raw((value * -1.0).exp(approx=True) + 1.0)
         value *= ptx.real(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32")) * total(1)
-    to = ptx.advance(y, block.strip(turn, i) * STRIP + output, 2)
+    to = ptx.advance(y, block.place_in_y(turn, i, output)[1], 2)
     ptx.effect("st.global.b16 [$0], $1;", to, PairMath(block.problem.dtype).splat(ptx.raw(value)))

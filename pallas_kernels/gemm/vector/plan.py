@@ -1,4 +1,4 @@
-"""How a product with one row is cut up over a GPU. No kernel code: this imports under any JAX.
+"""How a product with up to four rows is cut up. No kernel code: this imports under any JAX.
 
 A strip is 16 outputs, the height of one `mma`, and a job is a few strips through all of K. Blocks
 take jobs in turn, and a block's warps take the tiles along K in turn.
@@ -7,12 +7,14 @@ take jobs in turn, and a block's warps take the tiles along K in turn.
 import dataclasses
 
 from pallas_kernels.gemm.config import Problem
-from pallas_kernels.gemm.layout import TILE_K, TILE_N
+from pallas_kernels.gemm.layout import LANES, TILE_K, TILE_N
 from pallas_kernels.integers import cdiv
 
 STRIP = 16
-# A block holds the row in registers on its way in, and for the norm its gain too.
-LONGEST_ROW, LONGEST_NORMED_ROW = 32768, 8192
+MOST_ROWS = LANES  # Each lane of a quad keeps the sums of one.
+# A block holds all of x in registers on its way in, and for the norm its gain too.
+MOST_VALUES, _MOST_NORMED_VALUES = 32768, 8192
+_VALUES_A_LOAD = 4096  # Of a full block, whose threads then all spend the registers.
 _MOST_WARPS = 16  # On a multiprocessor. More loads in flight make an H200 slower.
 _SHARED_BYTES = 96 * 1024  # What a block can have on every supported card.
 
@@ -33,33 +35,45 @@ class Plan:
     def warps(self) -> int:
         return cdiv(self.workers, 4) * 4
 
-    @property
-    def strip_bytes(self) -> int:
+    def strip_bytes(self, p: Problem) -> int:
         """A strip's partial sums: one from each worker, and one for the bias and the residual."""
-        return 4 * STRIP * (self.workers + 1)
+        return 4 * STRIP * p.m * (self.workers + 1)
 
     def steps(self, p: Problem) -> int:
         """The tiles of a job for each worker."""
         return cdiv(p.k_tiles, self.workers)
 
     def row_bytes(self, p: Problem) -> int:
-        """The row of x, with zeros to the end of the last step."""
+        """A row of x, with zeros to the end of the last step."""
         return 2 * TILE_K * self.workers * self.steps(p)
+
+    def row_stride(self, p: Problem) -> int:
+        """Several rows are read at once, so each starts in other banks."""
+        return self.row_bytes(p) + 16 * (p.m > 1)
+
+    def input_bytes(self, p: Problem) -> int:
+        """The rows, and for each a sum of squares from each warp."""
+        return p.m * (self.row_stride(p) + 4 * self.warps)
 
     def jobs(self, p: Problem) -> int:
         return p.n_tiles * (TILE_N // STRIP) // self.strips
 
     def shared_bytes(self, p: Problem) -> int:
-        """The row, a sum of squares from each warp, and the partial sums of all a block's jobs."""
-        sums = cdiv(self.jobs(p), self.blocks) * self.strips * self.strip_bytes
-        return self.row_bytes(p) + 4 * self.warps + sums
+        """The input, and the partial sums of all a block's jobs."""
+        sums = cdiv(self.jobs(p), self.blocks) * self.strips * self.strip_bytes(p)
+        return self.input_bytes(p) + sums
 
 
 def suits(p: Problem) -> bool:
     """Two steps' words must fit in registers. Runs of 16 have too many constants for that."""
     layout = p.layout
     is_heavy = layout.run == 16 or (layout.bits, layout.run, layout.scale_bits) == (8, 32, 32)
-    return p.m == 1 and p.k <= LONGEST_ROW and not is_heavy
+    fits = p.m * cdiv(p.k, _VALUES_A_LOAD) * _VALUES_A_LOAD <= MOST_VALUES
+    return p.m <= MOST_ROWS and fits and not is_heavy
+
+
+def can_norm(p: Problem) -> bool:
+    return p.m * p.k <= _MOST_NORMED_VALUES
 
 
 def choose(p: Problem, sms: int) -> Plan:
@@ -76,6 +90,6 @@ def choose(p: Problem, sms: int) -> Plan:
         plan = dataclasses.replace(plan, strips=1)
     elif not p.gated and is_lightest and strips % 3 == 0 and 2 * room < strips <= 3 * room:
         plan = dataclasses.replace(plan, strips=3)
-    spare = _SHARED_BYTES - plan.row_bytes(p) - 4 * plan.warps
-    turns = min(cdiv(plan.jobs(p), room), spare // (plan.strips * plan.strip_bytes))
+    spare = _SHARED_BYTES - plan.input_bytes(p)
+    turns = min(cdiv(plan.jobs(p), room), spare // (plan.strips * plan.strip_bytes(p)))
     return dataclasses.replace(plan, blocks=cdiv(plan.jobs(p), turns))

@@ -1,4 +1,4 @@
-"""The row of activations: into shared memory, normed on the way, and out again as an operand."""
+"""The rows of activations: into shared memory, normed on the way, and out as an operand."""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from pallas_kernels.gemm.registers import PairMath, widen
 from pallas_kernels.gemm.vector.block import Block, add_up, load_shared, store_shared, synchronize
 
 _PIECE = 8  # Adjacent values, which make one load of x.
+Pieces = list[list[ir.Value]]  # The words of a thread's pieces of one row.
 
 
 class Operand(NamedTuple):
@@ -32,7 +33,7 @@ class Operand(NamedTuple):
         return [ptx.real(widen(pattern, self.dtype.name)) for pattern in patterns]
 
 
-class SharedRow:
+class SharedRows:
     """The constructor starts the loads. `finish` waits for them, so other loads go in between."""
 
     def __init__(self, block: Block, x: Operand, gain: Operand | None) -> None:
@@ -40,55 +41,67 @@ class SharedRow:
         self.count = block.plan.row_bytes(block.problem) // (2 * _PIECE)
         self.pieces = [block.thread + first for first in range(0, self.count, block.threads)]
         inside = [piece.min(block.problem.k // _PIECE - 1) for piece in self.pieces]
-        self.x_words = [x.load(piece, _PIECE) for piece in inside]
+        starts = (row * block.problem.k // _PIECE for row in range(block.problem.m))
+        self.x_words = [[x.load(piece + start, _PIECE) for piece in inside] for start in starts]
         self.gain_words = [gain.load(piece, _PIECE) for piece in inside] if gain else []
 
     def finish(self, epsilon: float) -> None:
-        """All threads call this, and afterwards any may read the row. Past K, it holds zeros."""
-        pieces = self._cut_off(self.x_words)
+        """All threads call this, and afterwards any may read the rows. Past K, they hold zeros."""
+        rows = list(map(self._cut_off, self.x_words))
         if self.gain is not None:
-            pieces = self._cut_off(self._normed(pieces, self.gain, epsilon))
-        for piece, words in zip(self.pieces, pieces, strict=True):
+            rows = list(map(self._cut_off, self._normed(rows, self.gain, epsilon)))
+        for i, piece in enumerate(self.pieces):
             with mgpu.when(ptx.raw(piece < self.count)):
-                address = ptx.raw(self.block.row_at + piece * 16)
-                ptx.effect("st.shared.v4.b32 [$4], {$0, $1, $2, $3};", *words, address)
+                for row, pieces in enumerate(rows):
+                    address = ptx.raw(self.block.row_at(row) + piece * 16)
+                    ptx.effect("st.shared.v4.b32 [$4], {$0, $1, $2, $3};", *pieces[i], address)
         synchronize()
 
     def operand(self, k_tile: Any) -> list[ir.Value]:
-        """A tile's sixteen registers of the right operand of `mma`, the row in each column."""
-        at = ptx.raw(self.block.row_at + k_tile * (2 * TILE_K) + self.block.lane // 8 * 16)
+        """A tile's sixteen registers of the right operand of `mma`.
+
+        A quad's lane gets the results of two columns, so each row fills two, and the last the rest.
+        """
+        block = self.block
+        row = (block.lane % 8 // 2).min(block.problem.m - 1)
+        at = ptx.raw(block.row_at(row) + k_tile * (2 * TILE_K) + block.lane // 8 * 16)
         text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{$0, $1, $2, $3}}, [$4 + {}];"
         offsets = range(0, 2 * TILE_K, 64)
         return [r for i in offsets for r in ptx.effect(text.format(i), at, outs=["i32"] * 4)]
 
-    def _cut_off(self, pieces: list[list[ir.Value]]) -> list[list[ir.Value]]:
+    def _cut_off(self, pieces: Pieces) -> Pieces:
         inside = (ptx.raw(piece < self.block.problem.k // _PIECE) for piece in self.pieces)
         return [
             [arith.select(keep, word, ptx.constant(0)) for word in words]
             for keep, words in zip(inside, pieces, strict=True)
         ]
 
-    def _normed(
-        self, pieces: list[list[ir.Value]], gain: Operand, epsilon: float
-    ) -> list[list[ir.Value]]:
+    def _normed(self, rows: list[Pieces], gain: Operand, epsilon: float) -> list[Pieces]:
         """As `fusion.rms_norm`."""
-        xs = [self.x.values(words, _PIECE) for words in pieces]
-        total = self._block_sum(add_up([x * x for piece in xs for x in piece]))
-        mean = total * (1 / self.block.problem.k) + epsilon
-        scale = ptx.real(ptx.pure("rsqrt.approx.f32 $0, $1;", ptx.raw(mean), out="f32"))
-        normed, math = [], PairMath(self.x.dtype)
-        for piece, words in zip(xs, self.gain_words, strict=True):
-            gains = gain.values(words, _PIECE)
-            values = [ptx.raw(x * scale * g) for x, g in zip(piece, gains, strict=True)]
-            normed.append(list(map(math.pair, values[::2], values[1::2])))
-        return normed
+        wide = [[self.x.values(words, _PIECE) for words in pieces] for pieces in rows]
+        totals = self._block_sums([add_up([x * x for piece in xs for x in piece]) for xs in wide])
+        math = PairMath(self.x.dtype)
 
-    def _block_sum(self, value: Any) -> Any:
-        block = self.block
+        def scaled(xs: list[list[Any]], total: Any) -> Pieces:
+            mean, normed = total * (1 / self.block.problem.k) + epsilon, []
+            scale = ptx.real(ptx.pure("rsqrt.approx.f32 $0, $1;", ptx.raw(mean), out="f32"))
+            for piece, words in zip(xs, self.gain_words, strict=True):
+                gains = gain.values(words, _PIECE)
+                values = [ptx.raw(x * scale * g) for x, g in zip(piece, gains, strict=True)]
+                normed.append(list(map(math.pair, values[::2], values[1::2])))
+            return normed
+
+        return list(map(scaled, wide, totals))
+
+    def _block_sums(self, values: list[Any]) -> list[Any]:
+        """Each row's value, summed over the block's threads."""
+        block, rows = self.block, range(len(values))
         for distance in 16, 8, 4, 2, 1:
             text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-            value += ptx.real(ptx.effect(text, ptx.raw(value), outs=["f32"])[0])
+            values = [v + ptx.real(ptx.effect(text, ptx.raw(v), outs=["f32"])[0]) for v in values]
         with mgpu.when(ptx.raw(block.lane == 0)):
-            store_shared(block.squares_at + block.warp * 4, value)
+            for row in rows:
+                store_shared(block.squares_at(row, block.warp), values[row])
         synchronize()
-        return add_up([load_shared(block.squares_at + 4 * i) for i in range(block.plan.warps)])
+        warps = range(block.plan.warps)
+        return [add_up([load_shared(block.squares_at(row, i)) for i in warps]) for row in rows]
