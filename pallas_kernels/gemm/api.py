@@ -67,7 +67,7 @@ def packed_gemm(
         from pallas_kernels.gemm.vector import kernel as vector
 
         problem, sms = Problem(len(x), x.shape[1], n, x.dtype, layout), target.multiprocessors()
-        if vector_plan.suits(problem) and not (batch_invariant or target.interpreting()):
+        if not (batch_invariant or target.interpreting()) and vector_plan.suits(problem, sms):
             inside, outside = fusion.divide(problem, vector_plan.can_norm(problem))
             plan = vector_plan.choose(inside.applied_to(problem), sms)
             return outside.after(vector.gemm(outside.before(x), tiles, layout, plan, inside)[:, :n])

@@ -35,6 +35,10 @@ class Plan:
     def warps(self) -> int:
         return cdiv(self.workers, 4) * 4
 
+    def wave(self, sms: int) -> int:
+        """The blocks that are meant to run at once."""
+        return sms * max(_MOST_WARPS // self.warps, 1)
+
     def strip_bytes(self, p: Problem) -> int:
         """A strip's partial sums: one from each worker, and one for the bias and the residual."""
         return 4 * STRIP * p.m * (self.workers + 1)
@@ -64,12 +68,17 @@ class Plan:
         return self.input_bytes(p) + sums
 
 
-def suits(p: Problem) -> bool:
-    """Two steps' words must fit in registers. Runs of 16 have too many constants for that."""
+def suits(p: Problem, sms: int) -> bool:
+    """Whether this kernel takes the product, rather than a pipelined one."""
     layout = p.layout
+    # Two steps' words must fit in registers, and these have too many constants for that.
     is_heavy = layout.run == 16 or (layout.bits, layout.run, layout.scale_bits) == (8, 32, 32)
     fits = p.m * cdiv(p.k, _VALUES_A_LOAD) * _VALUES_A_LOAD <= MOST_VALUES
-    return p.m <= MOST_ROWS and fits and not is_heavy
+    if p.m > MOST_ROWS or is_heavy or not fits:
+        return False
+    # More rows leave room for fewer jobs' sums. That makes more blocks, and each reads all of x.
+    plan = choose(p, sms)
+    return p.m == 1 or plan.blocks <= 2 * plan.wave(sms)
 
 
 def can_norm(p: Problem) -> bool:
@@ -85,7 +94,7 @@ def choose(p: Problem, sms: int) -> Plan:
     # With one strip to a job, twice as many warps keep as many loads in flight.
     most = _MOST_WARPS * (2 if is_light and not p.gated and strips <= sms else 1)
     plan = Plan(2, workers=cdiv(p.k_tiles, cdiv(p.k_tiles, most)), blocks=1)
-    room = sms * max(_MOST_WARPS // plan.warps, 1)
+    room = plan.wave(sms)
     if not p.gated and strips <= room:
         plan = dataclasses.replace(plan, strips=1)
     elif not p.gated and is_lightest and strips % 3 == 0 and 2 * room < strips <= 3 * room:
