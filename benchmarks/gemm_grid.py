@@ -7,7 +7,7 @@ ROWS = (*FEW_ROWS, *SOME_ROWS, *MANY_ROWS)
 
 # A cliff would stand just past a round number, where one more row needs another block or kernel.
 SWEPT_SHAPES = ((4096, 4096), (4096, 28672))
-SWEPT_ROWS = (3, 9, 13, 17, 25, 33, 49, 65, 81, 97, 129, 161, 193, 257, 321, 385, 449, 513, 600)
+SWEPT_ROWS = (5, 9, 13, 17, 25, 33, 49, 65, 81, 97, 129, 161, 193, 257, 321, 385, 449, 513, 600)
 
 
 def _layers(hidden: int, attention: int, key_value: int, mlp: int) -> tuple[tuple[int, int], ...]:

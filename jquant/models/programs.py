@@ -139,7 +139,7 @@ def _digest(*facts: Any) -> str:
 def _source_digest() -> str | None:
     """None for an install without source files."""
     packages = pathlib.Path(__file__).parents[1], pathlib.Path(pallas_kernels.__file__).parent
-    paths = sorted(path for package in packages for path in package.rglob("*.py"))
+    paths = sorted(path for package in packages for path in package.rglob("[!.]*.py"))
     return _digest(*(path.read_bytes() for path in paths)) if paths else None
 
 

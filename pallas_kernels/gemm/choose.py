@@ -51,10 +51,10 @@ def _decode_config(p: Problem, sms: int) -> Config:
     """Memory sets the pace: keep every multiprocessor's copies in flight from the start."""
     rows = _round_rows(p.m)
     is_wide = rows > 8 and p.n_tiles > 3 * sms and p.layout.runs == 1
-    if is_wide and p.layout.bits < 4 and not p.gated:  # Unpacking sets the pace: share it evenly.
-        return Config(rows, n_tiles=2 if p.n_tiles > 6 * sms else 1, k_tiles=2, split=2)
     if p.gated or is_wide:  # Two tiles share the copies of x.
-        return Config(rows, n_tiles=2, k_tiles=2)
+        # Under 4 bits, unpacking sets the pace, and halves are shared out more evenly.
+        halves = p.layout.bits < 4 and p.n_tiles > 6 * sms and p.k_tiles >= 4 and not p.gated
+        return Config(rows, n_tiles=2, k_tiles=2, split=2 if halves else 1)
     if 7 * sms // 16 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block each.
         config = Config(rows, k_workers=2, k_tiles=2, stages=3, split=2, producer=True)
         return _fit_stages(p, config, _HOPPER_SHARED_BYTES)
