@@ -22,7 +22,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import pallas_kernels
-from jquant import checks, meshes
+from jquant import meshes
 from pallas_kernels import dispatch, target
 
 Arguments = ParamSpec("Arguments")
@@ -61,8 +61,7 @@ def kept_jit(
 
         @functools.wraps(plain)
         def call(*args: Any) -> Any:
-            # The first argument, the weights, takes the longest to flatten.
-            platform = _folder() and _platform_of(jax.tree.leaves(args[1])[0])
+            platform = _folder() and _platform_of(jax.tree.leaves(args[:static_from]))
             return (kept_for(platform) if platform else plain)(*args)
 
         return call
@@ -77,13 +76,16 @@ def _folder() -> str | None:
     return root if is_on and "://" not in root else None
 
 
-def _platform_of(array: Any) -> str | None:
-    """None where an exported program would not do."""
-    if not isinstance(array, jax.Array) or checks.is_traced(array) or target.interpreting():
+def _platform_of(leaves: list[Any]) -> str | None:
+    """None where an exported program would not do: it has no derivative, and one platform."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or target.interpreting():
         return None
-    if meshes.find_mesh(array) is not None or len(array.devices()) > 1:
+    ends = leaves[0], leaves[-1]  # A weight and an input. To ask each leaf would slow a step.
+    if not all(isinstance(leaf, jax.Array) for leaf in ends):
         return None
-    [device] = array.devices()
+    device, *others = ends[0].devices() | ends[1].devices()
+    if others:
+        return None
     return "cpu" if device.platform == "cpu" else "cuda" if target.local_gpu() else None
 
 
@@ -98,6 +100,8 @@ def _run(
     def flat(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(f(*jax.tree.unflatten(tree, leaves), *static))
 
+    if meshes.find_mesh(*leaves) is not None:
+        return flat(*leaves)
     digest = _digest(f.__module__, tree, repr(types), static, platform, repr(_surroundings()))
     path = pathlib.Path(str(_folder()), FOLDER, f"{f.__name__.strip('_')}-{digest}")
     if (program := _read(path)) is None:

@@ -135,3 +135,17 @@ def test_transformations_still_reach_the_model(folder):
     assert jax.numpy.allclose(jax.vmap(model)(ids[None])[0], logits, atol=1e-4)
     gradient = jax.grad(lambda model: model(ids).sum())(model)
     assert gradient.decoder.blocks[0].o_proj.weight.any()
+
+
+def test_one_weight_may_be_traced_while_the_activations_are_not(folder):
+    model, ids = tiny.model(CONFIG), tiny.token_ids(5)[None]
+    first, *others = model.decoder.blocks
+
+    def total(gain):
+        blocks = first._replace(post_attention_layernorm=gain), *others
+        decoder = dataclasses.replace(model.decoder, blocks=blocks)
+        return dataclasses.replace(model, decoder=decoder)(ids).sum()
+
+    gain = first.post_attention_layernorm
+    assert jax.grad(total)(gain).any()
+    assert jax.numpy.allclose(jax.vmap(total)(gain[None])[0], total(gain), rtol=1e-4)
