@@ -44,7 +44,7 @@ def draws(
     rows = [min(row, len(requests) - 1) for row in range(width)]
     draw = _stack_draws([started[row][0] for row in rows])
     yield draw
-    caches = [grow_cache(cache, size) for _, cache in started]
+    caches = [grow_cache(cache, size) for _, cache, _ in started]
     cache = stack_caches([caches[row] for row in rows])
     sampler = steps.gather_settings(decoder, [requests[row] for row in rows])
     yield from steps.later_draws(decoder, requests, sampler, draw, cache)

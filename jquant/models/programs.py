@@ -11,7 +11,6 @@ import hashlib
 import io
 import pathlib
 import pickle
-import uuid
 import zlib
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -22,7 +21,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import pallas_kernels
-from jquant import meshes
+from jquant import checks, meshes
+from jquant.checkpoint import atomic
 from pallas_kernels import dispatch, target
 
 Arguments = ParamSpec("Arguments")
@@ -78,7 +78,7 @@ def _folder() -> str | None:
 
 def _platform_of(leaves: list[Any]) -> str | None:
     """None where an exported program would not do: it has no derivative, and one platform."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or target.interpreting():
+    if any(map(checks.is_traced, leaves)) or target.interpreting():
         return None
     ends = leaves[0], leaves[-1]  # A weight and an input. To ask each leaf would slow a step.
     if not all(isinstance(leaf, jax.Array) for leaf in ends):
@@ -155,14 +155,11 @@ def _read(path: pathlib.Path) -> jax.export.Exported | None:
 
 
 def _write(path: pathlib.Path, program: jax.export.Exported) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(zlib.compress(program.serialize(), level=1))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic.scratch(path.parent) as folder:
+            (folder / path.name).write_bytes(zlib.compress(program.serialize(), level=1))
+            (folder / path.name).replace(path)
 
 
 _SOURCE_AT_IMPORT = _source_digest()

@@ -54,19 +54,19 @@ def cache_size(requests: Sequence[Request]) -> int:
 
 def draws(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) -> Iterator[Draw]:
     """Starts steps on the device as their draws are asked for, and waits for none."""
-    draw, cache = first_draw(decoder, requests, with_logprobs)
+    draw, cache, sampler = first_draw(decoder, requests, with_logprobs)
     yield draw
     cache = grow_cache(cache, cache_size(requests))
-    yield from later_draws(decoder, requests, gather_settings(decoder, requests), draw, cache)
+    yield from later_draws(decoder, requests, sampler, draw, cache)
 
 
 def first_draw(
     decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
-) -> tuple[Draw, KVCache]:
+) -> tuple[Draw, KVCache, Sampler]:
     """The device waits until the first block is started, so all that can comes after it."""
     x, cache = prefill(decoder, *_pad_prompts([request.ids for request in requests]))
     sampler, first = gather_settings(decoder, requests), jnp.asarray(np.int32(0))
-    return _draw(decoder.without_blocks(), x, sampler, first, with_logprobs), cache
+    return _draw(decoder.without_blocks(), x, sampler, first, with_logprobs), cache, sampler
 
 
 def later_draws(
