@@ -53,10 +53,10 @@ def test_the_kernel_has_a_configuration_for_the_steps_it_takes(data, m, k_tiles,
 
 
 @settings(max_examples=300)
-@given(problems, st.integers(4, vector_plan.MOST_VALUES), st.sampled_from([28, 132]), st.booleans())
+@given(problems, st.integers(1, vector_plan.MOST_VALUES), st.sampled_from([28, 132]), st.booleans())
 def test_a_plan_for_a_few_rows_covers_its_problem_and_fits(p, k, sms, gated):
     m = 1 + p.m % vector_plan.MOST_ROWS
-    p = dataclasses.replace(p, m=m, k=k // m, n=128 * p.n if gated else p.n, gated=gated)
+    p = dataclasses.replace(p, m=m, k=max(k // m, 1), n=128 * p.n if gated else p.n, gated=gated)
     plan = vector_plan.choose(p, sms)
     assert plan.jobs(p) * plan.strips * 16 == -(-p.n // 64) * 64
     assert 1 <= plan.blocks <= plan.jobs(p)

@@ -77,7 +77,7 @@ def test_the_steps_that_the_kernel_leaves_are_done_around_it(interpreted):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("m", "case"), [(1, 0), (2, 2), (16, 2), (16, 3)])
+@pytest.mark.parametrize(("m", "case"), [(1, 0), (1, 2), (2, 2), (16, 2), (16, 3)])
 def test_machine_code(m, case):
     names, k, n = LLAMA[case]
     steps = random_steps(names, (m,), k, n, "bfloat16")
@@ -95,7 +95,7 @@ def test_machine_code(m, case):
 def test_a_decoders_products(names, k, n, target):
     weight = random_weight(n, k, scale_dtype="bfloat16")
     w, dense = weight.pack(), weight.exact()
-    for m, dtype in (1, "bfloat16"), (13, "bfloat16"), (40, "bfloat16"), (2, "float16"):
+    for m, dtype in *((m, "bfloat16") for m in (1, 13, 40)), (1, "float16"), (2, "float16"):
         x, steps = random_activations(m, k, dtype=dtype), random_steps(names, (m,), k, n, dtype)
         with jquant.gpu_target(target):
             y = np.asarray(jquant.matmul(x, w.T, **steps, implementation="mosaic_gpu"))

@@ -75,7 +75,8 @@ def test_act_order(order, target):
 
 
 @pytest.mark.parametrize(
-    ("m", "k", "width"), [(1, 8, 128), (1, 32768, 32768), (16, 14336, 14336), (300, 5000, 5120)]
+    ("m", "k", "width"),
+    [(1, 8, 128), (2, 8, 128), (1, 32768, 32768), (16, 14336, 14336), (300, 5000, 5120)],
 )
 def test_pipeline_that_reorders_inputs(m, k, width):
     from pallas_kernels.gemm.reorder import reorder
@@ -136,8 +137,9 @@ def test_a_weight_and_an_output_past_2_to_the_31_elements(target):
 @pytest.mark.parametrize(
     ("m", "k", "n"),
     [
-        *((m, 4096, 4096) for m in (1, 2, 64)),
-        *((m, 8192, 57344) for m in (1, 2, 16)),
+        # Up to four rows go to the vector kernel. Five are the fewest that soak the pipelines.
+        *((m, 4096, 4096) for m in (1, 2, 5, 64)),
+        *((m, 8192, 57344) for m in (1, 2, 5, 16)),
         (16, 14336, 4096),
         (512, 4096, 14336),
     ],
