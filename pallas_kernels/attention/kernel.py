@@ -22,12 +22,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.new_token import NewToken, padded, slabs, store
+from pallas_kernels.attention.join import join
+from pallas_kernels.attention.new_token import NewToken, padded, slabs
 from pallas_kernels.attention.plan import TILE, Plan
 from pallas_kernels.attention.share import Share
-from pallas_kernels.attention.softmax import MATRIX, Sums, join
+from pallas_kernels.attention.softmax import MATRIX, Sums
 from pallas_kernels.attention.stream import Stream
-from pallas_kernels.gemm.indexing import SLAB, SWIZZLED, Index, loop
+from pallas_kernels.gemm.indexing import SLAB, SWIZZLED, Index, loop, store
 
 
 @functools.partial(jax.jit, static_argnames=("window", "plan"))
@@ -74,7 +75,7 @@ def decode_attention(
     unset = [jnp.zeros(t.shape, t.dtype) for t in out_type]
     keys, values, means, *log_masses = pl.run_state(launch)([keys, values, *unset])
     if log_masses:
-        means = join(means, log_masses[0][..., :group]).astype(qkv.dtype)
+        means = join(means, log_masses[0], qkv.dtype)
     return means.reshape(batch, -1, head_dim), keys, values
 
 

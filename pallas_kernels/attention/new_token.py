@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import target
 from pallas_kernels.attention.reference import turn_pairs
 from pallas_kernels.attention.share import Share
 from pallas_kernels.gemm.indexing import SLAB, Index
@@ -66,14 +65,6 @@ def slabs(x: jax.Array) -> list[jax.Array]:
 def repeat(vector: jax.Array, count: int) -> jax.Array:
     """``[count, features]``."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (count, len(vector)), (1,)), VECTORS)
-
-
-def store(gmem: Any, vector: jax.Array) -> None:
-    """From jax 0.12 on, a store to global memory in small pieces must say that it means to be."""
-    if hasattr(plgpu, "store") and not target.interpreting():
-        plgpu.store(gmem, vector, optimized=False)
-    else:
-        gmem[...] = vector
 
 
 def _load(gmem: Any, *at: Index) -> jax.Array:

@@ -9,8 +9,8 @@ TILE = 64  # Tokens in a step: the rows of one wgmma.
 HEAD_DIMS = (64, 128, 256)
 LARGEST_GROUP = 16
 
-_MOST_SPLITS = 32  # Each one lengthens the fusion that joins them.
-_UNSPLIT_TILES = 4  # This many steps should take no longer than the launch of that fusion.
+_MOST_SPLITS = 32  # Each one lengthens the kernel that joins them.
+_UNSPLIT_TILES = 4  # This many steps should take no longer than the launch of that kernel.
 _STAGES = 2  # More copies in flight only delay the first.
 
 

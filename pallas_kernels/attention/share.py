@@ -55,4 +55,5 @@ class Share:
         """Where the tile of one of the block's steps starts."""
         if not isinstance(step, int) or step > 0:
             step = jnp.where(step == 0, 0, self.steps - step)
-        return (self._first_tile + step * self.splits) * TILE
+        # Always traced: Pallas refuses a static slice that passes the end of a short cache.
+        return (self._first_tile + step * self.splits + 0 * self.row) * TILE

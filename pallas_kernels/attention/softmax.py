@@ -1,9 +1,8 @@
-"""A softmax-weighted sum, taken a tile at a time in a block and then joined across blocks.
+"""A softmax-weighted sum, taken a tile at a time in one block.
 
 Scores are in units of log 2, as the hardware's exponential is.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -56,20 +55,6 @@ class Sums(NamedTuple):
         mass = jnp.maximum(self.weights.sum(axis=0), 1.0)  # The peak's own weight is 1.
         values = jnp.concatenate(self.values)
         return values * _down(1 / mass, len(values)), self.peak + jnp.log2(mass)
-
-
-def join(means: jax.Array, log_masses: jax.Array) -> jax.Array:
-    """Joins the results of `Sums.finish`, ``[splits, ..., head_dim]`` and ``[splits, ...]``.
-
-    Outside the kernel. It has no reductions, and its arrays are flat and of one size, so that XLA
-    makes it one fusion, in a fixed order.
-    """
-    spread = lax.collapse(jnp.broadcast_to(log_masses[..., None], means.shape), 1)
-    peak = functools.reduce(jnp.maximum, spread)
-    masses = [lax.exp2(log_mass - peak) for log_mass in spread]
-    terms = [mass * mean for mass, mean in zip(masses, lax.collapse(means, 1), strict=True)]
-    mean = functools.reduce(jnp.add, terms) / functools.reduce(jnp.add, masses)
-    return mean.reshape(means.shape[1:])
 
 
 def _down(per_head: jax.Array, rows: int) -> jax.Array:

@@ -8,10 +8,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.new_token import VECTORS, repeat, slabs, store
+from pallas_kernels.attention.new_token import VECTORS, repeat, slabs
 from pallas_kernels.attention.plan import TILE
 from pallas_kernels.attention.share import Share
-from pallas_kernels.gemm.indexing import SLAB, Index, divide, tma_buffer, views
+from pallas_kernels.gemm.indexing import SLAB, Index, divide, store, tma_buffer, views
 
 
 class Stream:

@@ -38,6 +38,14 @@ def loop(start: Index, stop: Index, body: Callable[[Index], None]) -> None:
     pl.loop(jnp.int32(start), jnp.int32(stop))(body)
 
 
+def store(gmem: Any, value: Any) -> None:
+    """Writes to global memory. jax 0.12 refuses ``gmem[...] = value`` for part of a cache line."""
+    if hasattr(plgpu, "store") and not target.interpreting():
+        plgpu.store(gmem, value, optimized=False)
+    else:
+        gmem[...] = value
+
+
 def stage_shapes(schedule: Schedule, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of the shared memory for activations and for weights."""
     c, words = schedule.config, schedule.problem.layout.words

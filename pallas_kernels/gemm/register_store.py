@@ -130,9 +130,10 @@ class _Warp:
                 ptx.raw(self.inbox),
                 ptx.raw(unit % c.split),
             )
-        ptx.effect(
+        ptx.effect(  # Other blocks wrote the sums, so the wait acquires at the cluster's scope.
             """{ .reg .pred full;
-            AGAIN: mbarrier.try_wait.parity.shared::cta.b64 full, [$0], 0; @!full bra AGAIN; }""",
+            AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [$0], 0;
+            @!full bra AGAIN; }""",
             ptx.raw(self.inbox),
         )
 

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gemm.config import Schedule
-from pallas_kernels.gemm.indexing import Index, Place, tma_buffer, views
+from pallas_kernels.gemm.indexing import Index, Place, store, tma_buffer, views
 from pallas_kernels.gemm.layout import TILE_N
 
 
@@ -90,4 +90,4 @@ class PartialStore(Store):
         c, (row, tile) = self.schedule.config, place.own_corner(job)
         source = place.rank * c.k_workers + place.k_worker
         for i, total in enumerate(sums):
-            y_gmem[source, pl.ds((tile + i) * TILE_N, TILE_N), pl.ds(row, c.rows)] = total
+            store(y_gmem.at[source, pl.ds((tile + i) * TILE_N, TILE_N), pl.ds(row, c.rows)], total)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -24,6 +25,8 @@ from pallas_kernels.gemm.indexing import (
     views,
 )
 from pallas_kernels.gemm.layout import TILE_K
+
+_SHORTEST_COPY = 32  # Words. Mosaic copies multiples of 128 bytes.
 
 
 @dataclasses.dataclass
@@ -158,15 +161,26 @@ class TmaPipeline:
             if s.n_blocks * c.width > p.n_tiles:
                 n_tile = jnp.minimum(n_tile, p.n_tiles - 1)
             k_tile = jnp.minimum(first_k + j, p.k_tiles - 1) if s.overhangs_k else first_k
-            # The interpreter takes no predicate, and copies a tile that goes unused.
-            optional = c.columns and i == c.width - 1 and not target.interpreting()
-            plgpu.copy_gmem_to_smem(
+            copy = functools.partial(
+                self._copy_words,
                 self.w_gmem.at[n_tile, pl.ds(k_tile, length)],
                 self.w_smem.at[stage, i, pl.ds(j, length)],
-                self.w_full.at[stage],
-                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,  # This selects a plain bulk copy.
-                predicate=self.place.is_wide(job) if optional else None,
+                stage,
             )
+            if c.columns and i == c.width - 1:
+                # A narrow job has no use for this tile, but the barrier counts every copy, so a
+                # few words stand in for it. A predicate would not do: a copy that it skips arrives
+                # at its barrier under jax 0.11, and from 0.12 on does not.
+                lax.cond(self.place.is_wide(job), copy, functools.partial(copy, _SHORTEST_COPY))
+            else:
+                copy()
+
+    def _copy_words(self, gmem: Any, smem: Any, stage: Index, count: int | None = None) -> None:
+        """Copies tiles, or only the first `count` words of the first."""
+        if count is not None:
+            gmem, smem = gmem.at[0, :count], smem.at[0, :count]
+        in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS  # This selects a plain bulk copy.
+        plgpu.copy_gmem_to_smem(gmem, smem, self.w_full.at[stage], oob_mode=in_bounds)
 
 
 def _x_in_one_copy(schedule: Schedule) -> bool:
