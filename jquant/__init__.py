@@ -15,7 +15,13 @@ from jquant.ops import matmul, take
 from jquant.quantization.gptq import quantize_gptq
 from jquant.quantization.rounding import quantize
 from jquant.sampling import key, sample
-from pallas_kernels import KernelUnavailableError, SlowPathWarning, decode_attention, gpu_target
+from pallas_kernels import (
+    KernelUnavailableError,
+    SlowPathWarning,
+    UntestedJaxWarning,
+    decode_attention,
+    gpu_target,
+)
 
 __all__ = [
     "Checkpoint",
@@ -25,6 +31,7 @@ __all__ = [
     "LanguageModel",
     "QuantizedArray",
     "SlowPathWarning",
+    "UntestedJaxWarning",
     "cache_path",
     "concatenate",
     "decode_attention",

@@ -125,8 +125,8 @@ class QuantizedArray:
             checks.check_shape("g_idx", g_idx, (k,), "one group for each input")
             checks.check_integers("g_idx", g_idx, per_group[1] - 1)
         plan, order = packing.plan((n, k), bits, group_size, scales.dtype.name, g_idx)
-        parts = map(meshes.replicated, (source, scales, zeros.astype(np.uint16)))
-        tiles = packing.to_tiles(*parts, order, plan, k, from_words)
+        parts = [meshes.replicated(part) for part in (source, scales, zeros.astype(np.uint16))]
+        tiles = packing.to_tiles(parts, order, plan, k, from_words)
         return cls(tiles, None if order is None else jnp.asarray(order), plan)
 
     @property

@@ -8,6 +8,7 @@ names the input at each position; positions left over name the input one past th
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -96,17 +97,30 @@ def plan(
     return Packing.whole(layout, group_size, stride, shape, positions), order
 
 
-@functools.partial(jax.jit, static_argnames=("packing", "in_features", "from_words"))
 def to_tiles(
-    source: jax.Array,
-    scales: jax.Array,
-    zeros: jax.Array,
-    order: jax.Array | None,
+    parts: Sequence[jax.Array | np.ndarray],
+    order: np.ndarray | None,
     packing: Packing,
     in_features: int,
     from_words: bool,
 ) -> jax.Array:
-    """Packs `source`: codes ``[out, in]``, or a bit stream of them for each row."""
+    """Packs codes ``[out, in]`` (or a bit stream of them for each row), scales and zero points."""
+    # A transposed NumPy view goes to the device as it lies in memory, and is transposed there.
+    transposed = tuple(isinstance(part, np.ndarray) and part.flags.fnc for part in parts)
+    parts = [part.T if flip else part for part, flip in zip(parts, transposed, strict=True)]
+    return _to_tiles(parts, order, transposed, packing, in_features, from_words)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _to_tiles(
+    parts: Sequence[jax.Array],
+    order: jax.Array | None,
+    transposed: tuple[bool, ...],
+    packing: Packing,
+    in_features: int,
+    from_words: bool,
+) -> jax.Array:
+    source, scales, zeros = (a.T if flip else a for a, flip in zip(parts, transposed, strict=True))
     layout = packing.layout
     positions = in_features if order is None else len(order)
     run_starts = np.arange(0, positions, layout.run)

@@ -12,6 +12,7 @@ from jquant import checks, packing
 from jquant.packing import Packing
 from jquant.pieces import Pieces
 from jquant.sharding import Split
+from pallas_kernels import target
 from pallas_kernels.gemm.layout import RUNS, TILE_K, VERSION, Layout
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ def _write_static(static: tuple[Packing, bool, Split | None]) -> bytes:
 
 
 def _read_static(data: bytes) -> tuple[Packing, bool, Split | None]:
+    target.load_runtime()  # The program that is being read may hold kernels.
     (layout, group_size, stride, outputs, inputs), transposed, split = json.loads(data)
     plan = Packing(Layout(*layout), group_size, stride, Pieces(*outputs), Pieces(*inputs))
     return plan, transposed, split and Split(tuple(split[0]), tuple(split[1]), *split[2:])

@@ -1,7 +1,5 @@
 """Chooses between an operation's kernel and its jnp path, and says why when it must."""
 
-import functools
-import warnings
 from collections.abc import Callable, Container
 from typing import Any, Literal, NoReturn, TypeVar, get_args
 
@@ -10,7 +8,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from pallas_kernels import target
+from pallas_kernels import notices, target
 
 Implementation = Literal["xla", "mosaic_gpu"]
 Result = TypeVar("Result")
@@ -18,10 +16,6 @@ Result = TypeVar("Result")
 
 class KernelUnavailableError(ValueError):
     """``implementation="mosaic_gpu"`` was asked for, and the kernel cannot run."""
-
-
-class SlowPathWarning(UserWarning):
-    """A GPU is present, but an operation runs on it without its kernel."""
 
 
 def dispatch(
@@ -53,16 +47,19 @@ def dispatch(
     if implementation == "xla" or (implementation is None and not worthwhile):
         return xla(*args)
 
+    def on_kernel(*args: Any) -> Result:
+        with target.instruction_set():
+            return kernel(*args)
+
     setup_obstacle = _setup_obstacle(capabilities)
     if implementation is None:
         if setup_obstacle is None and obstacle is None:
-            return lax.platform_dependent(*args, cuda=kernel, default=xla)
-        if target.local_gpu() is not None:
-            _warn_once(
-                f"jquant is using its slower jnp path on this GPU: {setup_obstacle}."
-                if setup_obstacle
-                else f"{operation} is using its slower jnp path on this GPU: {obstacle}."
-            )
+            if target.local_gpu() is not None:
+                notices.warn_of_untested_jax()
+            return lax.platform_dependent(*args, cuda=on_kernel, default=xla)
+        # A jax that is too old stops every kernel, and one warning says so.
+        subject = operation if target.jax_has_kernels() else "jquant"
+        notices.warn_of_slow_path(subject, str(setup_obstacle or obstacle))
         return xla(*args)
 
     refusal = f"{operation} cannot use implementation='mosaic_gpu'"
@@ -70,12 +67,13 @@ def dispatch(
         raise KernelUnavailableError(f"{refusal}: {reason}.")
     if target.interpreting():
         return kernel(*args)
+    notices.warn_of_untested_jax()
 
     def refuse(*args: Any) -> Result:
         message = f"{refusal}: the kernel needs an NVIDIA GPU, and this call does not run on one."
         return jax.tree.map(lambda result: _refuse_p.bind(result, message=message), xla(*args))
 
-    return lax.platform_dependent(*args, cuda=kernel, default=refuse)
+    return lax.platform_dependent(*args, cuda=on_kernel, default=refuse)
 
 
 def _setup_obstacle(capabilities: Container[int]) -> str | None:
@@ -86,16 +84,6 @@ def _setup_obstacle(capabilities: Container[int]) -> str | None:
     if capability not in capabilities:
         return f"there is no kernel for sm_{capability}"
     return None
-
-
-def has_warned() -> bool:
-    """Whether this process has given a `SlowPathWarning`."""
-    return _warn_once.cache_info().currsize > 0
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, SlowPathWarning, stacklevel=2)
 
 
 # An identity that raises when it is lowered. Only then is the platform known: a machine with no

@@ -1,6 +1,8 @@
 """What the kernels are built for: a GPU generation, or the CPU interpreter."""
 
 import contextlib
+import dataclasses
+import importlib
 import os
 import re
 from collections.abc import Iterator
@@ -9,8 +11,10 @@ from typing import Any
 import jax
 
 HOPPER = 90
-SINCE_AMPERE = (80, 86, 87, 89, HOPPER, 100, 103, 110, 120, 121)
+SINCE_AMPERE = (80, 86, 87, 89, HOPPER, 100, 103, 107, 110, 120, 121)
 OLDEST_JAX = (0, 11, 2)
+# The GPU tests have passed on a card under these. The cuda extra allows no other.
+TESTED_JAX = ("0.11.2", "0.12.1")
 TARGET_VARIABLE = "JQUANT_GPU_TARGET"
 _H100_MULTIPROCESSORS = 132
 
@@ -22,6 +26,12 @@ _interpreting = jax.make_user_context(False)
 def jax_has_kernels() -> bool:
     """Whether the installed JAX is recent enough to build the kernels."""
     return jax.__version_info__ >= OLDEST_JAX
+
+
+def load_runtime() -> None:
+    """Lets kernels run that this process has not traced: Mosaic's import loads their runtime."""
+    if jax_has_kernels() and local_gpu() is not None:
+        importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
 
 def local_gpu() -> Any | None:
@@ -54,6 +64,25 @@ def gpu_target(name: str) -> Iterator[None]:
     _parse(name)
     with _forced_target(name):
         yield
+
+
+def instruction_set() -> contextlib.AbstractContextManager[Any]:
+    """Kernels traced in this context use only instructions that the target has.
+
+    Mosaic builds for the local GPU, and for an H100 if there is none. In that case it is told of
+    the target through the abstract mesh, the one other place where it looks.
+    """
+    capability = compute_capability()
+    if local_gpu() is not None or capability == HOPPER or interpreting():
+        return contextlib.nullcontext()
+    card = _AbstractCard(f"sm_{capability}", None, "gpu", f"{capability / 10:.1f}")
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.sharding.use_abstract_mesh(mesh.update(abstract_device=card))
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbstractCard(jax.sharding.AbstractDevice):
+    compute_capability: str
 
 
 @contextlib.contextmanager

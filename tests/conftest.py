@@ -13,6 +13,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--lower-only", metavar="FOLDER", help="lower the gpu tests' kernels")
+
+
+def pytest_configure(config):
+    if config.getoption("lower_only"):
+        config.pluginmanager.import_plugin("tests.support.lower_only")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:  # A kernel that hangs ends its worker, and the others go on.
+        if item.get_closest_marker("gpu") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(280))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def repack_cache_away_from_the_users(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -26,5 +41,7 @@ def pytest_runtest_setup(item):
     on_gpu = item.get_closest_marker("gpu")
     if (on_gpu or item.get_closest_marker("kernel")) and not target.jax_has_kernels():
         pytest.skip("the kernels need jax 0.11.2 or later")
+    if item.config.getoption("lower_only"):
+        return
     if on_gpu and (target.local_gpu() is None or target.compute_capability() != target.HOPPER):
         pytest.skip("needs a Hopper GPU")

@@ -19,6 +19,7 @@ from jquant.checkpoint import discovery, limits, progress, tensor_file
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.discovery import CONFIG, SETTINGS_FILES, WeightFiles
 from jquant.checkpoint.placement import Placement, Shardings
+from jquant.checkpoint.read_ahead import loads_onto_gpu, read_ahead
 from jquant.checkpoint.source import Source, SourceLike, local_path, open_local
 from jquant.formats import registry
 from jquant.formats.base import CheckpointWarning, Format
@@ -159,7 +160,9 @@ class Reader:
         with contextlib.ExitStack() as stack:
             with self.source.steady():
                 contents, files = stack.enter_context(self.open()), self.files
-            entry = contents.cache_path if cache and repack_cache.is_enabled() else None
+            # A GPU repacks as fast as the cache could be read, and writing it takes seconds.
+            uses_cache = cache and repack_cache.is_enabled() and not loads_onto_gpu()
+            entry = contents.cache_path if uses_cache else None
             doubts = contents.format.doubts if contents.format else {}
             cached = _read_cached(entry, contents, doubts, place) if entry else {}
             rest = {name: e for name, e in contents.entries.items() if name not in cached}
@@ -281,14 +284,13 @@ def _read_cached(
 def _read_entries(
     contents: Contents, entries: Mapping[str, Module | StoredTensor], place: Place
 ) -> Iterator[tuple[str, Weight]]:
-    with progress.bar("Loading weights", sum(map(stored_bytes, entries.values()))) as bar:
-        for name, entry in entries.items():
+    sizes = {name: stored_bytes(entry) for name, entry in entries.items()}
+    values = read_ahead(lambda name: _read_entry(name, entries[name], contents.format), sizes)
+    with progress.bar("Loading weights", sum(sizes.values())) as bar, contextlib.closing(values):
+        for name, size in sizes.items():
             # Waiting keeps reads from running ahead of the device and piling up in memory.
-            yield (
-                name,
-                jax.block_until_ready(place(name, _read_entry(name, entry, contents.format))),
-            )
-            bar.update(stored_bytes(entry))
+            yield name, jax.block_until_ready(place(name, next(values)))
+            bar.update(size)
 
 
 def _read_entry(

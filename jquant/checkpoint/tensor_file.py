@@ -11,6 +11,7 @@ import os
 import pathlib
 import reprlib
 import sys
+import threading
 from collections.abc import Mapping
 from typing import Any, BinaryIO, Protocol
 
@@ -24,6 +25,7 @@ from jquant.checkpoint import limits
 
 _ALIGNMENT = 64  # What XLA asks of a host buffer.
 _MAP_BYTES = 2**18
+_TURN_BYTES = 2**26  # What one thread reads before others get their turn at a file.
 
 DTYPES = {
     code: jnp.dtype(name)
@@ -53,16 +55,18 @@ class Bytes(Protocol):
 
 
 class LocalBytes:
-    """An open file. It stays the same file if its name is given to another."""
+    """An open file. It stays the same file if its name is given to another. Threads share it."""
 
     def __init__(self, path: pathlib.Path, label: str | None = None) -> None:
         self.label = label or str(path)
         self._file: BinaryIO = open(path, "rb", buffering=0)  # noqa: SIM115
         self.size = os.fstat(self._file.fileno()).st_size
+        self._lock = threading.Lock()
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        self._file.seek(offset)
-        return int(self._file.readinto(buffer))  # type: ignore[attr-defined]
+        with self._lock:
+            self._file.seek(offset)
+            return int(self._file.readinto(buffer[:_TURN_BYTES]))  # type: ignore[attr-defined]
 
     def close(self) -> None:
         self._file.close()

@@ -10,6 +10,7 @@ The nibbles of a word, from the lowest, belong to outputs 0, 2, 4, 6, 1, 3, 5, 7
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jquant.array import QuantizedArray
@@ -20,8 +21,10 @@ from jquant.formats.module import SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, Traits, host_codes, is_embedding, survey
 from jquant.packing import count_groups
+from pallas_kernels.bits import pack_fields
 
 _OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
+_NIBBLE_OF_OUTPUT = np.argsort(_OUTPUT_OF_NIBBLE)
 
 
 class Awq(Format):
@@ -56,11 +59,13 @@ class Awq(Format):
         return Geometry(8 * words, k, 4, self._group_size)
 
     def decode(self, module: Module) -> QuantizedArray:
-        self.describe(module)
-        return QuantizedArray.from_codes(
-            _unpack(module.read("qweight")),
+        n, k, *_ = self.describe(module)
+        nibbles = bitstream.unpack(module.read("qzeros"), 4, n).reshape(-1, n // 8, 8)
+        return QuantizedArray.from_words(
+            _to_rows(module.read("qweight")),
             module.read("scales").T,
-            _unpack(module.read("qzeros")),
+            nibbles[..., _NIBBLE_OF_OUTPUT].reshape(-1, n).T,
+            in_features=k,
             bits=4,
             group_size=self._group_size,
         )
@@ -98,13 +103,12 @@ class Awq(Format):
         }
 
 
-def _unpack(words: np.ndarray) -> np.ndarray:
-    """Words ``[columns, N / 8]`` as fields ``[N, columns]``."""
-    by_output = np.ascontiguousarray(words.T).view(np.uint32)
-    fields = np.empty((len(by_output), 8, len(words)), np.uint8)
-    for nibble, output in enumerate(_OUTPUT_OF_NIBBLE):
-        fields[:, output] = (by_output >> 4 * nibble) & 15
-    return fields.reshape(-1, len(words))
+@jax.jit
+def _to_rows(words: jax.Array) -> jax.Array:
+    """From words ``[K, N / 8]`` to a bit stream of codes for each output, on the device."""
+    shifts = np.uint32(4) * _NIBBLE_OF_OUTPUT.astype(np.uint32)
+    codes = words.view(np.uint32).T[:, None] >> shifts[:, None] & 15
+    return pack_fields(codes.reshape(-1, len(words)), 4)
 
 
 def _pack(fields: np.ndarray) -> np.ndarray:

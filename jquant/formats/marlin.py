@@ -14,6 +14,7 @@ the digits' ranges in brackets and the eight nibbles of a word last:
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jquant.array import QuantizedArray
@@ -24,6 +25,7 @@ from jquant.formats.gptq import warn_of_embeddings
 from jquant.formats.module import SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, Traits, host_codes, survey
+from pallas_kernels.bits import pack_fields, unpack_fields
 
 # From the stored digits to (u, j, upper_n, t, r, upper_k, lane, odd), which is [n, k].
 _TO_MATRIX = (1, 4, 6, 2, 0, 7, 3, 5)
@@ -51,13 +53,11 @@ class Marlin(Format):
         return Geometry(n, k, 4, None if whole_row else k // groups)
 
     def decode(self, module: Module) -> QuantizedArray:
-        n, k, _, group_size, _ = self.describe(module)
-        nibbles = bitstream.unpack(module.read("B"), 4, 16 * n)
-        codes = nibbles.reshape(k // 16, n // 64, 8, 4, 4, 2, 2, 2).transpose(_TO_MATRIX)
+        _, k, _, group_size, _ = self.describe(module)
         stored = module.read("s")
         scales = stored[:, np.argsort(_scale_order(*stored.shape))]
-        return QuantizedArray.from_codes(
-            codes.reshape(n, k), scales.T, bits=4, group_size=group_size
+        return QuantizedArray.from_words(
+            _to_rows(module.read("B")), scales.T, in_features=k, bits=4, group_size=group_size
         )
 
     @classmethod
@@ -91,6 +91,14 @@ class Marlin(Format):
             "B": bitstream.pack(nibbles.reshape(k // 16, 16 * n), 4),
             "s": scales.T[:, _scale_order(*scales.T.shape)].astype(np.float16),
         }
+
+
+@jax.jit
+def _to_rows(words: jax.Array) -> jax.Array:
+    """From `B` to a bit stream of codes for each output, on the device."""
+    k, n = 16 * len(words), words.shape[1] // 2
+    nibbles = unpack_fields(words, 4).astype(np.uint8).reshape(k // 16, n // 64, 8, 4, 4, 2, 2, 2)
+    return pack_fields(nibbles.transpose(_TO_MATRIX).reshape(n, k), 4)
 
 
 def _scale_order(groups: int, n: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from jax import lax
 
 from jquant import meshes
 from jquant.models.cache import LayerCache
-from pallas_kernels import Implementation, decode_attention, target
+from pallas_kernels import Implementation, decode_attention, notices, target
 from pallas_kernels.attention.api import has_kernel
 from pallas_kernels.attention.reference import einsum, hide_unseen, rotate, write
 
@@ -71,14 +71,19 @@ def attend(
     """
     batch, time, heads, _ = q.shape
     offset, real, cos, sin = positions
-    on_one_device = meshes.find_mesh(q, cache.keys) is None
+    on_mesh = meshes.find_mesh(q, cache.keys) is not None
     if offset is None:
-        if on_one_device and implementation != "xla" and _suits_cudnn(q):
-            return _read_prompt(rotate(q, cos, sin), rotate(k, cos, sin), v, cache, window)
+        if time >= _LONG_PROMPT and implementation != "xla" and target.local_gpu() is not None:
+            if (reason := _cudnn_obstacle(q, on_mesh)) is None:
+                return _read_prompt(rotate(q, cos, sin), rotate(k, cos, sin), v, cache, window)
+            notices.warn_of_slow_path("Attention over a long prompt", reason)
         offset = jnp.broadcast_to(jnp.arange(time, dtype=jnp.int32), (batch, time))
-    if time == 1 and real is None and on_one_device:
+    if time == 1 and real is None and not on_mesh:
         qkv = jnp.concatenate([q, k, v], axis=2)[:, 0]
         return _step(qkv, offset[:, 0], cos[:, 0], sin[:, 0], cache, window, implementation)
+    if time == 1 and implementation != "xla":
+        reason = "does not run on a mesh" if on_mesh else "takes no attention_mask"
+        notices.warn_of_slow_path("decode_attention", f"the kernel {reason}")
 
     max_length = cache.keys.shape[2]
     slots = offset if real is None else jnp.where(real, offset, max_length)
@@ -96,11 +101,17 @@ def attend(
     return mixed.swapaxes(0, 1).reshape(batch, -1, *q.shape[2:])[:, :time], cache
 
 
-def _suits_cudnn(q: jax.Array) -> bool:
-    _, time, _, head_dim = q.shape
-    has_card = target.local_gpu() is not None and target.compute_capability() in target.SINCE_AMPERE
-    has_shape = time >= _LONG_PROMPT and head_dim % 8 == 0 and head_dim <= 128
-    return has_card and has_shape and q.dtype in (jnp.float16, jnp.bfloat16)
+def _cudnn_obstacle(q: jax.Array, on_mesh: bool) -> str | None:
+    """Why cuDNN cannot read this prompt, if it cannot."""
+    if on_mesh:
+        return "cuDNN is not used on a mesh"
+    if target.compute_capability() not in target.SINCE_AMPERE:
+        return f"cuDNN is not used on sm_{target.compute_capability()}"
+    if q.dtype not in (jnp.float16, jnp.bfloat16):
+        return f"cuDNN takes float16 and bfloat16, not {q.dtype}"
+    if q.shape[-1] % 8 or q.shape[-1] > 128:
+        return f"cuDNN takes a head_dim that is a multiple of 8, up to 128, not {q.shape[-1]}"
+    return None
 
 
 def _read_prompt(
@@ -127,7 +138,8 @@ def _step(
     window: int | None,
     implementation: Implementation | None,
 ) -> tuple[jax.Array, LayerCache]:
-    implementation = implementation if has_kernel(qkv, cache.keys) else "xla"
+    if implementation == "mosaic_gpu" and not has_kernel(qkv, cache.keys):
+        implementation = None  # The products can still use theirs, so this warns and goes on.
     mixed, keys, values = decode_attention(
         qkv, *cache, lengths, cos, sin, window=window, implementation=implementation
     )

@@ -14,7 +14,7 @@ from jquant.models.attention import Positions, attend
 from jquant.models.cache import LayerCache
 from jquant.models.config import Config
 from jquant.models.layers import Linear, linear
-from jquant.models.programs import kept_jit
+from jquant.models.programs import program
 from pallas_kernels import Implementation
 from pallas_kernels.gemm.fusion import rms_norm
 
@@ -54,9 +54,9 @@ def _block(
     return parallel.automatically(stage, block, x, cache, positions, like=(x, cache))
 
 
-_jit_block = functools.partial(kept_jit, static_from=4, result_like=lambda *args: args[1:3])
+_jit_block = functools.partial(program, static_from=4, result_like=lambda *args: args[1:3])
 run_block = _jit_block()(_block)
-run_block_in_place = _jit_block(donate=(2,))(_block)
+run_block_in_place = _jit_block(donate_argnums=2)(_block)
 
 
 def attention_heads(

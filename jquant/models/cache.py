@@ -1,7 +1,6 @@
 """The keys and values of the tokens that a model has read."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from jax.sharding import NamedSharding
 
 from jquant import meshes
 from jquant.models.config import Config
+from jquant.models.programs import program
 
 
 class LayerCache(NamedTuple):
@@ -40,7 +40,7 @@ class KVCache:
         return f"KVCache(batch={self.batch}, max_length={self.max_length})"
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), keep_unused=True)
+@program(static_from=1, keep_unused=True)
 def empty_cache(
     like: jax.Array, config: Config, batch: int, max_length: int, sharding: NamedSharding | None
 ) -> KVCache:
@@ -59,7 +59,7 @@ def grow_cache(cache: KVCache, max_length: int) -> KVCache:
         return cache
     layers = []
     for layer in cache.layers:
-        layers.append(_grow_layer(layer, max_length))
+        layers.append(grow_layer(layer, max_length))
         layer.keys.delete()
         layer.values.delete()
     return KVCache(tuple(layers), cache.lengths)
@@ -80,7 +80,7 @@ def _stack_layers(layers: Sequence[LayerCache]) -> LayerCache:
     return LayerCache(*map(jnp.concatenate, zip(*layers, strict=True)))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _grow_layer(layer: LayerCache, max_length: int) -> LayerCache:
+@program(static_from=1)
+def grow_layer(layer: LayerCache, max_length: int) -> LayerCache:
     padding = ((0, 0), (0, 0), (0, max_length - layer.keys.shape[2]), (0, 0))
     return LayerCache(jnp.pad(layer.keys, padding), jnp.pad(layer.values, padding))

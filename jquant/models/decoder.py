@@ -17,6 +17,7 @@ from jquant.models.block import Block, run_block, run_block_in_place
 from jquant.models.cache import KVCache, empty_cache
 from jquant.models.config import Config
 from jquant.models.layers import Linear, Matrix, embed, linear
+from jquant.models.programs import program
 from pallas_kernels import Implementation
 from pallas_kernels.gemm.fusion import rms_norm
 
@@ -88,7 +89,7 @@ def hidden_states(
     return x, KVCache(tuple(layers), lengths)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@program(static_from=4)
 def embed_tokens(
     decoder: Decoder, ids: jax.Array, real: jax.Array | None, lengths: jax.Array, max_length: int
 ) -> tuple[jax.Array, Positions, jax.Array]:

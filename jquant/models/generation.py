@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
-from jquant.models import invariant, steps
+from jquant.models import invariant, steps, warm_up
 from jquant.models.assets import Assets
 from jquant.models.decoder import Decoder
 from jquant.models.requests import Request
@@ -48,6 +48,8 @@ def stream_tokens(
     wanted = {i: request for i, request in enumerate(requests) if request.max_new_tokens > 0}
     if not wanted:
         return
+    if not batch_invariant:
+        warm_up.compile_for(decoder, list(wanted.values()), with_logprobs)
     draws = invariant.draws if batch_invariant else steps.draws
     for group in invariant.groups(decoder, wanted) if batch_invariant else [wanted]:
         answers = [_Answer(index, request, assets) for index, request in group.items()]

@@ -1,5 +1,6 @@
 """From a source to a decoder, refusing what can be refused before any weight is read."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 
 from jax.typing import DTypeLike
@@ -9,6 +10,7 @@ from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.placement import Placement, Tensor
 from jquant.checkpoint.reader import Reader
 from jquant.checkpoint.source import SourceLike
+from jquant.models import warm_up
 from jquant.models.assets import Assets
 from jquant.models.config import parse_config
 from jquant.models.decoder import Decoder
@@ -16,6 +18,7 @@ from jquant.models.inputs import default_dtype
 from jquant.models.layers import Matrix
 from jquant.models.recipe import Recipe
 from jquant.models.weights import build_decoder, expected_shapes
+from pallas_kernels import Implementation
 
 
 def load_model(
@@ -25,6 +28,7 @@ def load_model(
     revision: str | None,
     cache: bool,
     placement: Placement,
+    implementation: Implementation | None,
 ) -> tuple[Decoder, Assets]:
     """See `LanguageModel.from_pretrained`."""
     stored: Checkpoint | Reader
@@ -49,7 +53,9 @@ def load_model(
     def convert(name: str, tensor: Matrix) -> Matrix:
         return placement(name, recipe.apply(config, name, tensor))
 
-    return build_decoder(config, tensors, dtype, convert), assets
+    meanwhile = warm_up.compiling_the_sampler(config.vocab_size, dtype, implementation)
+    with meanwhile if isinstance(stored, Reader) else contextlib.nullcontext():
+        return build_decoder(config, tensors, dtype, convert), assets
 
 
 def _read(

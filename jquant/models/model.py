@@ -73,7 +73,9 @@ class LanguageModel:
         dtype = None if dtype is None else inputs.check_dtype(dtype)
         inputs.check_implementation(implementation)
         placement = Placement(mesh, shardings, parallel.preferred_sides)
-        decoder, assets = load_model(source, recipe, dtype, revision, cache, placement)
+        decoder, assets = load_model(
+            source, recipe, dtype, revision, cache, placement, implementation
+        )
         return cls(decoder, assets).with_implementation(implementation)
 
     @property

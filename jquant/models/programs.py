@@ -1,165 +1,102 @@
-"""Keeps traced programs beside JAX's compilation cache, if that is on.
-
-JAX finds a compiled program by its lowered text, so each process must first trace and lower it.
-For the kernels that takes seconds. Here `jax.export` saves that text, under a digest of all that
-went into it. A file that is missing, damaged or cannot be written only costs the time.
-"""
+"""`jax.jit` for a model's stages, which can compile ahead of time and several at once."""
 
 import contextlib
+import contextvars
 import functools
-import hashlib
-import io
-import pathlib
-import pickle
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jaxlib
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
-import pallas_kernels
-from jquant import checks, meshes
-from jquant.checkpoint import atomic
-from pallas_kernels import dispatch, target
+from jquant.models import trace_cache
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-FOLDER = "jquant-traced"
-# JAX does not promise this call to its later versions, and none of them reads the file.
-_CUDNN = [jax.export.DisabledSafetyCheck.custom_call("__cudnn$fmhaSoftmax")]
+
+class _Compiler:
+    """Lowers programs in the caller's thread, and compiles them in others.
+
+    Lowering is Python, so threads would not speed it up; and it reads JAX settings that belong to
+    the caller's thread.
+    """
+
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        self._pool = pool
+        self._results: dict[Any, Any] = {}
+
+    def start(self, jitted: Any, arrays: tuple[Any, ...], static: tuple[Any, ...]) -> Any:
+        """Starts to compile a call, unless an equal one has been started. Returns its types."""
+        leaves, tree = jax.tree.flatten(arrays)
+        key = jitted, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), static
+        if key not in self._results:
+            with _compiling_with(None):  # Programs that this one calls become part of it.
+                lowered = jitted.lower(*arrays, *static)
+            self._pool.submit(lowered.compile)  # The real call reports any error.
+            self._results[key] = jax.tree.map(
+                lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), lowered.out_info
+            )
+        return self._results[key]
 
 
-def kept_jit(
-    *, static_from: int, donate: tuple[int, ...] = (), result_like: Callable[..., Any]
+_compiler: contextvars.ContextVar[_Compiler | None] = contextvars.ContextVar("compiler")
+
+
+@contextlib.contextmanager
+def compiling_only() -> Iterator[None]:
+    """Programs called in this context are compiled but not run, and return `ShapeDtypeStruct`s.
+
+    Leaving it waits for them all. Later calls on uncommitted arrays then compile nothing.
+    """
+    with ThreadPoolExecutor() as pool, _compiling_with(_Compiler(pool)):
+        yield
+
+
+@contextlib.contextmanager
+def _compiling_with(compiler: _Compiler | None) -> Iterator[None]:
+    token = _compiler.set(compiler)
+    try:
+        yield
+    finally:
+        _compiler.reset(token)
+
+
+def program(
+    *, static_from: int, result_like: Callable[..., Any] | None = None, **options: Any
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """As `jax.jit`. A call on one device, outside any transformation, keeps its program.
+    """As `jax.jit`, for a function that takes its arguments by position.
 
     Args:
         static_from: The first static argument; all later ones are static too.
-        donate: As `donate_argnums`.
-        result_like: From the arguments, a pytree with the structure of the result.
+        result_like: From the arguments, a pytree with the structure of the result. Give it for a
+            program with kernels, whose trace is then kept in the `trace_cache`.
+        **options: For `jax.jit`.
     """
 
     def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
         static = tuple(range(static_from, f.__code__.co_argcount))
-        jit = functools.partial(jax.jit, static_argnums=static, donate_argnums=donate)
+        jit = functools.partial(jax.jit, static_argnums=static, **options)
+        plain = jit(f)
 
         @functools.cache
-        def kept_for(platform: str) -> Callable[..., Any]:
+        def cached_for(platform: str) -> Callable[..., Any]:
             @functools.wraps(f)
             def from_disk(*args: Any) -> Any:
-                results = _run(f, args[:static_from], args[static_from:], platform)
-                return jax.tree.unflatten(jax.tree.structure(result_like(*args)), results)
+                assert result_like is not None
+                leaves = trace_cache.call(f, args[:static_from], args[static_from:], platform)
+                return jax.tree.unflatten(jax.tree.structure(result_like(*args)), leaves)
 
             return jit(from_disk)
 
-        plain = jit(f)
-
         @functools.wraps(plain)
         def call(*args: Any) -> Any:
-            platform = _folder() and _platform_of(jax.tree.leaves(args[:static_from]))
-            return (kept_for(platform) if platform else plain)(*args)
+            platform = result_like and trace_cache.platform_for(args[:static_from])
+            jitted = cached_for(platform) if platform else plain
+            if (compiler := _compiler.get(None)) is None:
+                return jitted(*args)
+            return compiler.start(jitted, args[:static_from], args[static_from:])
 
         return call
 
     return decorate
-
-
-def _folder() -> str | None:
-    """JAX's cache, unless it is off or is not a local folder."""
-    root = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
-    is_on = root and jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
-    return root if is_on and "://" not in root else None
-
-
-def _platform_of(leaves: list[Any]) -> str | None:
-    """None where an exported program would not do: it has no derivative, and one platform."""
-    if any(map(checks.is_traced, leaves)) or target.interpreting():
-        return None
-    ends = leaves[0], leaves[-1]  # A weight and an input. To ask each leaf would slow a step.
-    if not all(isinstance(leaf, jax.Array) for leaf in ends):
-        return None
-    device, *others = ends[0].devices() | ends[1].devices()
-    if others:
-        return None
-    return "cpu" if device.platform == "cpu" else "cuda" if target.local_gpu() else None
-
-
-def _run(
-    f: Callable[..., Any], arrays: tuple[Any, ...], static: tuple[Any, ...], platform: str
-) -> list[jax.Array]:
-    """The leaves of ``f(*arrays, *static)``, while `jit` traces."""
-    leaves, tree = jax.tree.flatten(arrays)
-    types = [jax.typeof(leaf) for leaf in leaves]
-
-    @jax.jit
-    def flat(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(f(*jax.tree.unflatten(tree, leaves), *static))
-
-    if meshes.find_mesh(*leaves) is not None:
-        return flat(*leaves)
-    digest = _digest(f.__module__, tree, repr(types), static, platform, repr(_surroundings()))
-    path = pathlib.Path(str(_folder()), FOLDER, f"{f.__name__.strip('_')}-{digest}")
-    if (program := _read(path)) is None:
-        try:
-            program = jax.export.export(flat, platforms=[platform], disabled_checks=_CUDNN)(*types)
-        except (ValueError, NotImplementedError):  # A true fault is raised again below.
-            return flat(*leaves)
-        # A warning comes from tracing, so a later process must trace to give it.
-        if _SOURCE_AT_IMPORT and not dispatch.has_warned():
-            _write(path, program)
-    return _call_p.bind(*leaves, call=program.call, types=program.out_avals)
-
-
-# `program.call`, out of jit's sight. Else jit commits the results to their device, and compiles
-# again when they come back as arguments.
-_call_p = Primitive("call_kept")
-_call_p.multiple_results = True
-_call_p.def_impl(lambda *leaves, call, types: call(*leaves))
-_call_p.def_abstract_eval(lambda *_, call, types: types)
-mlir.register_lowering(_call_p, mlir.lower_fun(_call_p.impl))
-
-
-def _surroundings() -> tuple[Any, ...]:
-    """What tracing and lowering read, beside the arguments."""
-    card = jax.local_devices()[0].device_kind, target.compute_capability(), target.multiprocessors()
-    # The kernels are imported when first used, and the source may have been edited by then.
-    code = _SOURCE_AT_IMPORT, _source_digest(), jax.__version__, jaxlib.__version__
-    return *card, *code, sorted(jax.config.values.items())
-
-
-def _digest(*facts: Any) -> str:
-    """Of every field: a `repr` may leave some out."""
-    pickler = pickle.Pickler(stream := io.BytesIO())
-    pickler.fast = True  # Else the bytes depend on which equal objects are the same object.
-    pickler.dump(facts)
-    return hashlib.sha256(stream.getvalue()).hexdigest()
-
-
-def _source_digest() -> str | None:
-    """None for an install without source files."""
-    packages = pathlib.Path(__file__).parents[1], pathlib.Path(pallas_kernels.__file__).parent
-    paths = sorted(path for package in packages for path in package.rglob("[!.]*.py"))
-    return _digest(*(path.read_bytes() for path in paths)) if paths else None
-
-
-def _read(path: pathlib.Path) -> jax.export.Exported | None:
-    try:
-        return jax.export.deserialize(bytearray(zlib.decompress(path.read_bytes())))
-    except (OSError, zlib.error):  # zlib has a checksum.
-        return None
-
-
-def _write(path: pathlib.Path, program: jax.export.Exported) -> None:
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.scratch(path.parent) as folder:
-            (folder / path.name).write_bytes(zlib.compress(program.serialize(), level=1))
-            (folder / path.name).replace(path)
-
-
-_SOURCE_AT_IMPORT = _source_digest()

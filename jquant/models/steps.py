@@ -14,9 +14,10 @@ import numpy as np
 from jquant.models import parallel
 from jquant.models.cache import KVCache, grow_cache
 from jquant.models.decoder import Decoder, hidden_states, logits
-from jquant.models.programs import kept_jit
+from jquant.models.programs import program
 from jquant.models.requests import Request
 from jquant.sampling import sample
+from pallas_kernels import Implementation
 
 _LEAST_PROMPT, _LEAST_CACHE = 32, 256
 _DOUBLING_ENDS = 512
@@ -48,6 +49,10 @@ def bucket(length: int, least: int) -> int:
     return between if power > _DOUBLING_ENDS and length <= between else power
 
 
+def prompt_size(requests: Sequence[Request]) -> int:
+    return bucket(max(len(request.ids) for request in requests), _LEAST_PROMPT)
+
+
 def cache_size(requests: Sequence[Request]) -> int:
     return bucket(max(len(r.ids) + r.max_new_tokens for r in requests), _LEAST_CACHE)
 
@@ -64,9 +69,14 @@ def first_draw(
     decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
 ) -> tuple[Draw, KVCache, Sampler]:
     """The device waits until the first block is started, so all that can comes after it."""
-    x, cache = prefill(decoder, *_pad_prompts([request.ids for request in requests]))
-    sampler, first = gather_settings(decoder, requests), jnp.asarray(np.int32(0))
-    return _draw(decoder.without_blocks(), x, sampler, first, with_logprobs), cache, sampler
+    x, cache = prefill(decoder, *_pad_prompts(requests))
+    sampler, first = gather_settings(decoder, requests), jax.device_put(np.int32(0))
+    scores = _last_logits(decoder.without_blocks(), x, cache.lengths)
+    return (
+        draw_tokens(scores, sampler, first, with_logprobs, decoder.implementation),
+        cache,
+        sampler,
+    )
 
 
 def later_draws(
@@ -79,7 +89,7 @@ def later_draws(
             draw, cache = decode_step(decoder, cache, draw, sampler)
             yield draw
         else:
-            (*earlier, draw), cache = _decode_steps(decoder, cache, draw, sampler, count)
+            (*earlier, draw), cache = decode_steps(decoder, cache, draw, sampler, count)
             yield from (*earlier, draw)
 
 
@@ -93,9 +103,8 @@ def steps_per_call() -> int:
 
 
 def prefill(decoder: Decoder, ids: jax.Array, real: jax.Array) -> tuple[jax.Array, KVCache]:
-    """Reads right-padded prompts into a cache of just their size; gives each one's last state."""
-    x, cache = hidden_states(decoder, ids, real, decoder.blank_cache(*ids.shape), is_prompt=True)
-    return _last(x, cache.lengths), cache
+    """Reads right-padded prompts into a cache of just their size."""
+    return hidden_states(decoder, ids, real, decoder.blank_cache(*ids.shape), is_prompt=True)
 
 
 def decode_step(
@@ -103,11 +112,17 @@ def decode_step(
 ) -> tuple[Draw, KVCache]:
     """Reads the last tokens and draws the next. `cache` is updated in place."""
     x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
-    return _draw(decoder.without_blocks(), x, sampler, last.drawn, last.logprobs is not None), cache
+    scores, with_logprobs = (
+        _last_logits(decoder.without_blocks(), x, None),
+        last.logprobs is not None,
+    )
+    return draw_tokens(scores, sampler, last.drawn, with_logprobs, decoder.implementation), cache
 
 
-@kept_jit(static_from=4, donate=(1,), result_like=lambda _, cache, last, __, n: ([last] * n, cache))
-def _decode_steps(
+@program(
+    static_from=4, donate_argnums=1, result_like=lambda _, cache, last, __, n: ([last] * n, cache)
+)
+def decode_steps(
     decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler, count: int
 ) -> tuple[list[Draw], KVCache]:
     def step(i: jax.Array, carry: tuple[Draw, Draw, KVCache]) -> tuple[Draw, Draw, KVCache]:
@@ -125,39 +140,51 @@ def _decode_steps(
     return parallel.replicate(draws, decoder.norm), cache
 
 
-@jax.jit
-def _last(x: jax.Array, lengths: jax.Array) -> jax.Array:
-    """Each row's last real token. Unlike a gather, a sum suits rows that a mesh has split."""
+@program(static_from=3, result_like=lambda _, x, __: x)
+def _last_logits(decoder: Decoder, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    """The logits ``[batch, vocab]`` after each row's last token. One token needs no `lengths`."""
+    if lengths is None:
+        return logits(decoder, x[:, 0])
     is_last = jnp.arange(x.shape[1]) == lengths[:, None] - 1
-    return jnp.where(is_last[..., None], x, 0).sum(axis=1, keepdims=True)
+    # Unlike a gather, a sum suits rows that a mesh has split.
+    return logits(decoder, jnp.where(is_last[..., None], x, 0).sum(axis=1))
 
 
-@kept_jit(static_from=4, result_like=lambda _, x, __, ___, both: Draw(x, x if both else None, x))
-def _draw(
-    decoder: Decoder, x: jax.Array, sampler: Sampler, count: jax.Array, with_logprobs: bool
+@program(static_from=3, result_like=lambda x, _, __, both, ___: Draw(x, x if both else None, x))
+def draw_tokens(
+    scores: jax.Array,
+    sampler: Sampler,
+    count: jax.Array,
+    with_logprobs: bool,
+    implementation: Implementation | None,
 ) -> Draw:
-    settings = {**sampler._asdict(), "step": count, "implementation": decoder.implementation}
+    """Draws each row's token number `count` from the logits `scores`."""
+    settings = {**sampler._asdict(), "step": count, "implementation": implementation}
     if with_logprobs:
-        tokens, logprobs = sample(logits(decoder, x[:, 0]), return_logprobs=True, **settings)
+        tokens, logprobs = sample(scores, return_logprobs=True, **settings)
     else:
-        tokens, logprobs = sample(logits(decoder, x[:, 0]), **settings), None
-    return parallel.replicate(Draw(tokens[:, None], logprobs, count + 1), decoder.norm)
+        tokens, logprobs = sample(scores, **settings), None
+    return parallel.replicate(Draw(tokens[:, None], logprobs, count + 1), scores)
 
 
-def _pad_prompts(prompts: Sequence[list[int]]) -> tuple[jax.Array, jax.Array]:
-    ids = np.full((len(prompts), bucket(max(map(len, prompts)), _LEAST_PROMPT)), -1, np.int32)
-    for row, prompt in zip(ids, prompts, strict=True):
-        row[: len(prompt)] = prompt
+def _pad_prompts(requests: Sequence[Request]) -> tuple[jax.Array, jax.Array]:
+    ids = np.full((len(requests), prompt_size(requests)), -1, np.int32)
+    for row, request in zip(ids, requests, strict=True):
+        row[: len(request.ids)] = request.ids
     return jax.device_put((ids, ids >= 0))
 
 
 def gather_settings(decoder: Decoder, requests: Sequence[Request]) -> Sampler:
     def column(name: str) -> jax.Array:
-        return jnp.asarray(np.array([r.settings[name] for r in requests], np.float32))
+        return jax.device_put(np.array([r.settings[name] for r in requests], np.float32))
 
     vocab_size = decoder.config.vocab_size
     top_k = np.array([min(r.settings["top_k"], vocab_size) for r in requests], np.int32)
-    keys = jnp.stack([request.key for request in requests])
+    # On the host, since jnp.stack would compile a program for each number of requests.
+    words = np.stack([jax.random.key_data(request.key) for request in requests])
+    keys = jax.random.wrap_key_data(
+        jax.device_put(words), impl=jax.random.key_impl(requests[0].key)
+    )
     return Sampler(
-        keys, column("temperature"), jnp.asarray(top_k), column("top_p"), column("min_p")
+        keys, column("temperature"), jax.device_put(top_k), column("top_p"), column("min_p")
     )

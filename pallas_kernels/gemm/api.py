@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from pallas_kernels import target
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gemm import xla
-from pallas_kernels.gemm.choose import hopper_config, portable_config
+from pallas_kernels.gemm.choose import select
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.layout import Layout
-from pallas_kernels.gemm.vector import plan as vector_plan
 
 _LONGEST_REORDERED_ROW = 32768  # It must fit any card's shared memory.
 
@@ -66,17 +65,13 @@ def packed_gemm(
         from pallas_kernels.gemm import hopper, portable
         from pallas_kernels.gemm.vector import kernel as vector
 
-        problem, sms = Problem(len(x), x.shape[1], n, x.dtype, layout), target.multiprocessors()
-        if not (batch_invariant or target.interpreting()) and vector_plan.suits(problem, sms):
-            inside, outside = fusion.divide(problem, vector_plan.can_norm(problem))
-            plan = vector_plan.choose(inside.applied_to(problem), sms)
-            return outside.after(vector.gemm(outside.before(x), tiles, layout, plan, inside)[:, :n])
-        if target.compute_capability() != target.HOPPER:
-            config = portable_config(problem, sms, batch_invariant)
-            return fusion.after(portable.gemm(fusion.before(x), tiles, layout, config)[:, :n])
-        inside, outside = fusion.divide(problem)
-        config = hopper_config(inside.applied_to(problem), sms, batch_invariant)
-        return outside.after(hopper.gemm(outside.before(x), tiles, layout, config, inside)[:, :n])
+        problem = Problem(len(x), x.shape[1], n, x.dtype, layout)
+        kernel, config, inside, outside = select(problem, fusion, batch_invariant)
+        operands = outside.before(x), tiles, layout, config
+        if kernel == "portable":
+            return outside.after(portable.gemm(*operands)[:, :n])
+        gemm = vector.gemm if kernel == "vector" else hopper.gemm
+        return outside.after(gemm(*operands, inside)[:, :n])
 
     return dispatch(
         "matmul",

@@ -8,9 +8,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
+from pallas_kernels import target
 from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem, Schedule
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.layout import TILE_N
+from pallas_kernels.gemm.vector import plan as vector_plan
 from pallas_kernels.integers import cdiv
 
 _HOPPER_SHARED_BYTES = 226 * 1024  # A kilobyte is left for barriers and alignment.
@@ -36,6 +40,28 @@ _TALL_TILE_NS, _TALL_TILE_NS_PER_ROW = 47, 2.3  # The same, once the tensor core
 _BYTES_PER_NS = 105  # From L2 into shared memory.
 _STORE_NS_PER_ROW = 6.5  # A tile's way out, or a warpgroup's partial sum's way to its owner.
 _DOUBLING_NS = 400  # Waiting for twice as many partial sums.
+
+
+class Selection(NamedTuple):
+    """A kernel, its configuration, and the fused steps that are done inside and outside it."""
+
+    kernel: Literal["vector", "hopper", "portable"]
+    config: Config | vector_plan.Plan
+    inside: Fusion
+    outside: Fusion
+
+
+def select(p: Problem, fusion: Fusion, batch_invariant: bool) -> Selection:
+    """How the current target computes a product."""
+    sms = target.multiprocessors()
+    if not (batch_invariant or target.interpreting()) and vector_plan.suits(p, sms):
+        inside, outside = fusion.divide(p, vector_plan.can_norm(p))
+        return Selection("vector", vector_plan.choose(inside.applied_to(p), sms), inside, outside)
+    if target.compute_capability() != target.HOPPER:
+        return Selection("portable", portable_config(p, sms, batch_invariant), NO_FUSION, fusion)
+    inside, outside = fusion.divide(p)
+    config = hopper_config(inside.applied_to(p), sms, batch_invariant)
+    return Selection("hopper", config, inside, outside)
 
 
 @functools.cache

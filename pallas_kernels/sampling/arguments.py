@@ -98,7 +98,7 @@ def as_keys(seeds: Any) -> jax.Array:
     seeds = check_seed(seeds)
     if isinstance(seeds, jax.Array) and _is_key(seeds):
         return seeds
-    return jax.random.wrap_key_data(jnp.asarray(seed_words(seeds)), impl=_KEY_TYPE)
+    return jax.random.wrap_key_data(jax.device_put(seed_words(seeds)), impl=_KEY_TYPE)
 
 
 def check_per_row(name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> None:

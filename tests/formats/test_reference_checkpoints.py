@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jquant
-from tests.support.checkpoints import assert_same_tensors, read_tensors, reference_cases
+from tests.models.goldens import CASES
+from tests.support.checkpoints import assert_same_tensors, read_tensors
 
 
 def digests(checkpoint):
@@ -21,7 +22,7 @@ def digests(checkpoint):
     }
 
 
-@pytest.mark.parametrize("folder", reference_cases())
+@pytest.mark.parametrize("folder", CASES)
 def test_weights_are_exact_and_are_saved_bit_for_bit(folder, tmp_path):
     expected = json.loads((folder / "meta.json").read_text())["weight_sha256"]
     assert digests(jquant.load(folder)) == expected

@@ -11,6 +11,7 @@ from pallas_kernels.attention.plan import Plan
 from tests.kernels.conftest import interpreted_and_real
 from tests.support import machine_code
 from tests.support.attention import check, random_inputs, shapes
+from tests.support.repeats import repeats
 
 on_the_kernel = functools.partial(jquant.decode_attention, implementation="mosaic_gpu")
 
@@ -18,6 +19,7 @@ on_the_kernel = functools.partial(jquant.decode_attention, implementation="mosai
 PIPELINES = {
     "stages reused, a full row": ([149, 150], 3, 1, 150, 64, "float16", None, Plan(1, 2)),
     "splits, some idle": ([0, 192], 9, 1, 256, 128, "bfloat16", None, Plan(3, 2)),
+    "a cache shorter than a tile": ([0, 39], 2, 1, 40, 64, "float16", None, Plan(1, 1)),
     "window": ([200], 2, 2, 256, 64, "bfloat16", 70, Plan(2, 1)),
 }
 
@@ -43,7 +45,8 @@ def test_pipeline(name, place):
 )
 def test_machine_code(sizes, window):
     attend = functools.partial(on_the_kernel, window=window)
-    assert "wgmma" in machine_code.check(machine_code.compile_kernels(attend, *shapes(*sizes)))
+    kernels = machine_code.compile_kernels(attend, *shapes(*sizes))  # And any join.
+    assert sum("wgmma" in machine_code.check([kernel]) for kernel in kernels) == 1
 
 
 @pytest.mark.kernel
@@ -68,7 +71,7 @@ def test_it_lowers_under_vmap_and_shard_map_with_x64():
 def test_the_chosen_plans(sizes, window):
     inputs = random_inputs(*sizes)
     in_place = jax.jit(functools.partial(on_the_kernel, window=window), donate_argnums=(1, 2))
-    first, *others = (in_place(*jax.device_put(inputs)) for _ in range(20))
+    first, *others = (in_place(*jax.device_put(inputs)) for _ in range(repeats(20)))
     check(inputs, first, window)
     used = (inputs.lengths >= 0) & (inputs.lengths < inputs.keys.shape[2])
     for other in others:

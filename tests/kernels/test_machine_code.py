@@ -9,7 +9,13 @@ import pytest
 import jquant
 import pallas_kernels
 from pallas_kernels.gemm.api import reorder_inputs
-from tests.support.machine_code import abstract_weight, check, compile_kernels, count_kernels
+from tests.support.machine_code import (
+    abstract_weight,
+    check,
+    compile_kernels,
+    count_kernels,
+    lower_for_cuda,
+)
 
 pytestmark = pytest.mark.kernel
 
@@ -67,7 +73,8 @@ def test_gemm_for_a_few_rows(capability, m, k, n, dtype, bits, group_size, scale
 
 
 @pytest.mark.parametrize(
-    ("capability", "m", "bits"), [(80, 5, 4), (86, 16, 8), (89, 512, 4), (100, 8, 3), (120, 64, 2)]
+    ("capability", "m", "bits"),
+    [(80, 5, 4), (86, 16, 8), (89, 512, 4), (100, 8, 3), (107, 600, 4), (120, 64, 2)],
 )
 def test_portable_gemm(capability, m, bits):
     arguments = Shape((m, 4096), "bfloat16"), abstract_weight(4096, 4096, bits)
@@ -142,3 +149,17 @@ def test_the_stored_layouts_lower_inside_shard_map():
     table = Shape((16,), "int32"), Shape((99, 128), "int32"), Shape((99, 8), "float16")
     gptq = Shape((128, 128), "int32"), Shape((8, 16), "int32"), Shape((8, 128), "float16")
     assert count_kernels(split, *table, *gptq) == 2
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_target_decides_the_instructions_with_no_gpu(split):
+    """Hopper has a packed bfloat16 multiplication. Ampere must do with an fma."""
+    f = product
+    if split:
+        specs = jax.P("data"), jax.P()
+        mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+        f = jax.shard_map(product, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    for target in "sm_90", "sm_80":
+        with pallas_kernels.gpu_target(target):
+            text = lower_for_cuda(f, Shape((16, 256), "bfloat16"), abstract_weight(256, 256))
+        assert ("mul.rn.bf16x2" in text) == (target == "sm_90")

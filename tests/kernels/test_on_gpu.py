@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jquant
+from tests.support.repeats import repeats
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -149,6 +150,6 @@ def test_soak(m, k, n, target):
     w = jax.tree.map(lambda tiles: jnp.tile(tiles, (n // 256, 1, 1)), random_weight(256, k).pack())
     x = jnp.asarray(random_activations(m, k, dtype="float16"))
     with jquant.gpu_target(target):
-        first, end = x @ w.T, time.monotonic() + 3
+        first, end = x @ w.T, time.monotonic() + repeats(3, 0)
         while time.monotonic() < end:
             assert all([jnp.array_equal(x @ w.T, first) for _ in range(200)])  # noqa: C419

@@ -12,6 +12,7 @@ import pallas_kernels
 from pallas_kernels.sampling.plan import Plan
 from tests.sampling import oracle
 from tests.sampling.internals import as_settings, kept, on_jnp_path, on_kernel
+from tests.support.repeats import repeats
 
 pytestmark = pytest.mark.gpu
 
@@ -99,7 +100,7 @@ def test_neighbouring_seeds_steps_and_ids_are_independent():
 def test_every_plan_gives_the_tokens_and_kept_sets_of_the_jnp_path(vocab, dtype, plan):
     rows = 64 if vocab <= VOCAB else 16
     logits = jnp.asarray(oracle.awkward_rows(rows, vocab)).astype(dtype)
-    for seed in range(4):
+    for seed in range(repeats(4)):
         settings = as_settings(rows, **oracle.random_settings(rows, seed))
         got, want = on_kernel(logits, settings, plan, with_cut=True), on_jnp_path(logits, settings)
         np.testing.assert_array_equal(got.token, want.token)
@@ -143,9 +144,9 @@ def test_top_p_sampling_repeats_itself_among_other_work(batch):
                     ids.append(top_p_sampling(probs, top_ps, seeds + 4 * step)[1])
                 return np.array(jax.device_get(ids))
 
-            ids = run(range(100))
-            np.testing.assert_array_equal(run(range(100)), ids)
-            assert (run([0] * 20) == ids[0]).all()
+            ids = run(range(repeats(100)))
+            np.testing.assert_array_equal(run(range(repeats(100))), ids)
+            assert (run([0] * repeats(20)) == ids[0]).all()
             assert len(np.unique(ids[:, 0])) > 10
             first = np.asarray(probs[0], np.float64)
             ahead = [first[first > first[token]].sum() for token in ids[:, 0, 0]]
@@ -157,6 +158,8 @@ def test_top_p_sampling_follows_the_nucleus():
     probs = jnp.broadcast_to(row, (1024, VOCAB))
     seeds = 2**40 + 4 * np.arange(1024 * 256).reshape(256, 1024, 1)
     for top_p in (0.5, 0.8, 0.95, 1.0):
-        ids = jax.device_get([top_p_sampling(probs, top_p, seed)[1] for seed in seeds])
+        ids = jax.device_get(
+            [top_p_sampling(probs, top_p, seed)[1] for seed in seeds[: repeats(256)]]
+        )
         nucleus = oracle.probabilities(np.log(row.astype(np.float64)), top_p=top_p)
         assert oracle.chi_square(ids, nucleus) > 1e-3

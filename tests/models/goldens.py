@@ -1,4 +1,4 @@
-"""Checkpoints written by the real tools, with transformers' logits. They are kept outside."""
+"""Checkpoints written by the real tools, with transformers' logits."""
 
 import pathlib
 
@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 import safetensors
 
-FOLDER = pathlib.Path(__file__).parents[3] / "shared" / "checkpoints"
-CASES = [pytest.param(p.parent, id=p.parent.name) for p in sorted(FOLDER.glob("*/meta.json"))] or [
-    pytest.param(None, marks=pytest.mark.skip(reason="../shared/checkpoints is absent"))
-]
+FOLDER = pathlib.Path(__file__).parents[1] / "data" / "checkpoints"
+CASES = [pytest.param(folder, id=folder.name) for folder in sorted(FOLDER.iterdir())]
 
 
 def expected(folder):

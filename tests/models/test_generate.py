@@ -116,7 +116,7 @@ def test_an_accelerator_decodes_invariant_requests_in_groups(monkeypatch):
     config = CONFIG | {"max_position_embeddings": 512}
     model, widths = tiny.model(config), []
     prompts = [*PROMPTS, tiny.token_ids(260).tolist(), PROMPT, PROMPT[:4]]
-    counts, step = [5, 3, 6, 2, 0, 4], steps._decode_steps
+    counts, step = [5, 3, 6, 2, 0, 4], steps.decode_steps
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(invariant, "_MOST_SLOTS", 800)  # Three rows of 256, or one of 512.
 
@@ -131,7 +131,7 @@ def test_an_accelerator_decodes_invariant_requests_in_groups(monkeypatch):
         results = model.generate(batch, **columns, **options, stop=[], batch_invariant=True)
         return dict(zip(rows, zip(*results, strict=True), strict=True))
 
-    monkeypatch.setattr(steps, "_decode_steps", spy)
+    monkeypatch.setattr(steps, "decode_steps", spy)
     together = run(range(6))
     assert widths == [3] * (2 + 1) + [1]  # 5, 3 and 1 steps, four to a call.
     assert together == run([5, 2, 4, 1, 3, 0]) == {i: run([i])[i] for i in range(6)}

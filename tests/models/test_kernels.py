@@ -10,6 +10,7 @@ from jquant.models import attention, block, steps
 from tests.models import goldens, reference, test_smollm, tiny
 from tests.models.reference import relative_error
 from tests.support.machine_code import lower_for_cuda
+from tests.support.repeats import repeats
 
 CONFIG = tiny.config(hidden_size=128, tie_word_embeddings=True, max_position_embeddings=8192)
 QUANTIZED = {"bits": 4, "embedding_bits": 4}
@@ -98,12 +99,13 @@ def test_a_request_gets_the_same_bits_in_any_batch(embedding_bits, implementatio
     prompts = [tiny.token_ids(1 + 7 * i, seed=i).tolist() for i in range(20)]
 
     def run(rows):
-        options = {"max_new_tokens": 40, "top_p": 0.9, "return_logprobs": True}
+        options = {"max_new_tokens": repeats(40, 2), "top_p": 0.9, "return_logprobs": True}
         batch = [prompts[i] for i in rows]
         results = model.generate(batch, seed=list(rows), **options, batch_invariant=True)
         return dict(zip(rows, zip(*results, strict=True), strict=True))
 
-    assert run(range(20)) == run(range(19, -1, -1)) == {i: run([i])[i] for i in range(20)}
+    rows = range(19, -1, -20 // repeats(20, 4))  # Four still have a prompt of each bucket.
+    assert run(rows) == run(rows[::-1]) == {i: run([i])[i] for i in rows}
 
 
 @pytest.mark.gpu

@@ -1,13 +1,15 @@
 """Traced programs on disk: a later process finds them, and never one that is not its own."""
 
 import dataclasses
+import types
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from jquant.models import block, programs
-from pallas_kernels import dispatch
+import jquant
+from jquant.models import block, programs, steps, trace_cache, warm_up
+from pallas_kernels import notices, target
 from tests.models import reference, tiny
 from tests.support.compiling import compilations
 
@@ -24,7 +26,8 @@ def restart():
     """Forgets what a new process would not know."""
     jax.clear_caches()
     compilation_cache.reset_cache()
-    dispatch._warn_once.cache_clear()
+    notices._warn_once.cache_clear()
+    warm_up._compiled.clear()
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def folder(tmp_path):
     before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
     restart()
-    yield tmp_path / programs.FOLDER
+    yield tmp_path / trace_cache.FOLDER
     jax.config.update("jax_compilation_cache_dir", before)
     compilation_cache.reset_cache()
 
@@ -41,9 +44,9 @@ def test_a_later_process_traces_no_block_and_gives_the_same(folder, monkeypatch)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # For its loop of steps.
     with compilations() as compiled:
         assert is_right()
-    assert compiled.count("jit(_block)") == compiled.count("jit(_decode_steps)") == 1
+    assert compiled.count("jit(_block)") == compiled.count("jit(decode_steps)") == 1
     names = sorted(path.name.partition("-")[0] for path in folder.iterdir())
-    assert names == ["block", "decode_steps", "draw"]
+    assert names == ["block", "decode_steps", "draw_tokens", "last_logits"]
     restart()
     monkeypatch.setattr(block, "attention_heads", None)
     assert is_right()
@@ -77,7 +80,7 @@ class Counted:
     def __call__(self, size=3, factor=2):
         """Each call has a `jit` of its own, as a new process would."""
 
-        @programs.kept_jit(static_from=2, donate=(1,), result_like=lambda *args: args[1])
+        @programs.program(static_from=2, donate_argnums=1, result_like=lambda *args: args[1])
         def scale(_, x, factor):
             self.traces += 1
             return x * factor
@@ -95,7 +98,7 @@ def test_all_that_tracing_reads_is_in_the_key(folder, monkeypatch):
         assert run() == 4
     monkeypatch.setenv("JQUANT_GPU_TARGET", "sm_80")
     assert run() == 5
-    monkeypatch.setattr(programs, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(trace_cache, "_source_digest", lambda: "edited")
     assert run() == 6
     monkeypatch.setattr(jax, "__version__", "99")
     assert [run(), run()] == [7, 7]
@@ -117,14 +120,43 @@ def test_a_folder_that_cannot_be_written_costs_only_time(folder):
     assert folder.read_text() == "in the way"
 
 
-def test_nothing_is_kept_with_the_cache_off_or_after_a_warning(folder):
+def test_nothing_is_kept_with_the_cache_off_or_from_source_edited_since_import(folder, monkeypatch):
     run = Counted()
     with jax._src.config.enable_compilation_cache(False):
         run()
-    with pytest.warns(dispatch.SlowPathWarning):
-        dispatch._warn_once("slow")
+    monkeypatch.setattr(trace_cache, "_IMPORTED_AT", 0)
     run()
     assert not folder.exists()
+
+
+def test_a_later_process_gets_the_warnings_of_tracing(folder, monkeypatch):
+    card = types.SimpleNamespace(compute_capability="9.0", core_count=132)
+    monkeypatch.setattr(target, "local_gpu", lambda: card)
+    for _ in range(2):
+        with pytest.warns(notices.SlowPathWarning):  # The kernels take no float32.
+            assert is_right()
+        restart()
+        monkeypatch.setattr(block, "attention_heads", None)
+
+
+def test_a_gpu_compiles_every_program_before_it_runs_the_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    restart()
+    with compilations() as while_loading:
+        model = jquant.LanguageModel.from_pretrained(tiny.write(tmp_path, CONFIG), dtype="float32")
+    assert "jit(draw_tokens)" in while_loading
+
+    def run(*args, draws=steps.draws):
+        compiled.append("running")
+        return draws(*args)
+
+    monkeypatch.setattr(steps, "draws", run)
+    with compilations() as compiled:
+        ids = model.generate(PROMPT, max_new_tokens=6, stop=[])
+    assert ids == reference.greedy(CONFIG, tiny.weights(CONFIG), PROMPT, 6)
+    assert compiled[-1] == "running"
+    assert "jit(draw_tokens)" not in compiled
+    assert compiled.count("jit(_block)") == compiled.count("jit(decode_steps)") == 1
 
 
 def test_transformations_still_reach_the_model(folder):

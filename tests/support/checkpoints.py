@@ -1,30 +1,19 @@
 """Small checkpoints in each stored format, written field by field with none of jquant's code."""
 
 import json
-import pathlib
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 import safetensors.numpy
 
 from tests.support.weights import Weight, bit_stream
 
-REFERENCE_FOLDER = pathlib.Path(__file__).parents[3] / "shared" / "checkpoints"
 LAYER = "model.layers.0.mlp.up_proj"
 NAME = f"{LAYER}.weight"
 NORM = {"model.norm.weight": np.arange(8, dtype=np.float16)}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
 MARLIN = {"quant_method": "gptq", "bits": 4, "group_size": 128, "is_marlin_format": True}
-
-
-def reference_cases():
-    """The folders that real tools wrote, as test parameters."""
-    if not REFERENCE_FOLDER.is_dir():
-        reason = "the reference checkpoints are not beside the repository"
-        return [pytest.param(None, marks=pytest.mark.skip(reason=reason))]
-    return [pytest.param(path, id=path.name) for path in sorted(REFERENCE_FOLDER.iterdir())]
 
 
 def weight(n=64, k=128, bits=4, group_size=32, *, seed=0, symmetric=False, shuffled=False):

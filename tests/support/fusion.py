@@ -19,11 +19,14 @@ def random_steps(names, leading, k, n, dtype):
     return {name: options[name] for name in names.split()} | {"epsilon": EPSILON}
 
 
-def exact(x, weight, *, epsilon, norm=None, bias=None, gated=False, residual=None):
+def exact(
+    x, weight, rows=slice(None), *, epsilon, norm=None, bias=None, gated=False, residual=None
+):
+    """The result for the weight ``weight[rows]``."""
     x = np.asarray(x).astype("f8")
     if norm is not None:
         x = norm.astype("f8") * x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + epsilon)
-    y = x @ weight.T + (0 if bias is None else bias.astype("f8"))
+    y = (x @ weight.T)[..., rows] + (0 if bias is None else bias.astype("f8"))
     if gated:
         gate, up = np.split(y, 2, axis=-1)
         y = gate / (1 + np.exp(-gate)) * up

@@ -5,11 +5,11 @@ import dataclasses
 import functools
 import importlib.util
 import multiprocessing
+import os
 import pathlib
 import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import jax
 import pytest
@@ -19,7 +19,7 @@ import jquant
 import pallas_kernels
 
 # Opt-in shared memory per block, in KiB, by compute capability.
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 107: 227, 120: 99}
 _ALLOW_MOSAIC = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
 
 
@@ -97,12 +97,7 @@ def _export(f, args, capability, folder):
     leaves, tree = jax.tree.flatten(args)
     flat = jax.jit(lambda *leaves: jax.tree.leaves(f(*tree.unflatten(leaves))))
     export = jax.export.export(flat, platforms=["cuda"], disabled_checks=_ALLOW_MOSAIC)
-    with (
-        pallas_kernels.gpu_target(f"sm_{capability}"),
-        _dumping_to(folder),
-        # Mosaic takes the instruction set from the default device.
-        mock.patch("jax.extend.backend.get_default_device", lambda: _device(capability)),
-    ):
+    with pallas_kernels.gpu_target(f"sm_{capability}"), _dumping_to(folder):
         return export(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves)).serialize()
 
 
@@ -126,6 +121,9 @@ def _dumping_to(folder):
     importlib.import_module("jax.experimental.pallas.mosaic_gpu")  # It finds the CUDA tools.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOSAIC_GPU_DUMP_TO", str(folder))
+        # With no device, JAX takes ptxas from PATH. Users get the one that pip installed.
+        [tools] = importlib.util.find_spec("nvidia.cu13").submodule_search_locations
+        patch.setenv("PATH", f"{tools}/bin", prepend=os.pathsep)
         yield
 
 

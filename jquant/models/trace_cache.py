@@ -1,0 +1,141 @@
+"""Keeps traced programs beside JAX's compilation cache, if that is on.
+
+JAX finds a compiled program by its lowered text, so each process must first trace and lower it.
+For the kernels that takes seconds. Here `jax.export` saves that text, under a digest of all that
+went into it. A file that is missing, damaged or cannot be written only costs the time.
+
+A file is compressed by zlib. It holds a line of JSON with the warnings that tracing gave, and then
+the program.
+"""
+
+import contextlib
+import hashlib
+import io
+import json
+import pathlib
+import pickle
+import time
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jaxlib
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+import pallas_kernels
+from jquant import checks, meshes
+from jquant.checkpoint import atomic
+from pallas_kernels import notices, target
+
+FOLDER = "jquant-traced"
+_IMPORTED_AT = time.time()
+
+
+def platform_for(arrays: Any) -> str | None:
+    """The platform to keep a call's trace for, if it can be kept.
+
+    An exported program has no derivative, and is for one device of one platform.
+    """
+    if _root() is None or target.interpreting():
+        return None
+    leaves = jax.tree.leaves(arrays)
+    if any(map(checks.is_traced, leaves)):
+        return None
+    devices = set()
+    for leaf in leaves[0], leaves[-1]:  # A weight and an input. To ask each leaf would be slow.
+        if isinstance(leaf, jax.Array):
+            devices |= leaf.devices()
+    device, *others = devices or jax.local_devices()[:1]
+    if others:
+        return None
+    return "cpu" if device.platform == "cpu" else "cuda" if target.local_gpu() else None
+
+
+def call(
+    f: Callable[..., Any], arrays: tuple[Any, ...], static: tuple[Any, ...], platform: str
+) -> list[jax.Array]:
+    """The leaves of ``f(*arrays, *static)``, while `jit` traces."""
+    leaves, tree = jax.tree.flatten(arrays)
+    types = [jax.typeof(leaf) for leaf in leaves]
+
+    @jax.jit
+    def flat(*leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(f(*jax.tree.unflatten(tree, leaves), *static))
+
+    if meshes.find_mesh(*leaves) is not None or (source := _source_digest()) is None:
+        return flat(*leaves)
+    digest = _digest(f.__module__, tree, repr(types), static, platform, source, _surroundings())
+    path = pathlib.Path(str(_root()), FOLDER, f"{f.__name__.strip('_')}-{digest}")
+    if (program := _read(path)) is None:
+        # JAX does not promise cuDNN's call to its later versions, but none of them reads the file.
+        unchecked = [jax.export.DisabledSafetyCheck.custom_call("__cudnn$fmhaSoftmax")]
+        export = jax.export.export(flat, platforms=[platform], disabled_checks=unchecked)
+        try:
+            with notices.recording() as warnings:
+                program = export(*types)
+        except (ValueError, NotImplementedError):  # A true fault is raised again below.
+            return flat(*leaves)
+        _write(path, program, warnings)
+    return _call_p.bind(*leaves, call=program.call, types=program.out_avals)
+
+
+# `program.call`, out of jit's sight. Else jit commits the results to their device, and compiles
+# again when they come back as arguments.
+_call_p = Primitive("call_cached")
+_call_p.multiple_results = True
+_call_p.def_impl(lambda *leaves, call, types: call(*leaves))
+_call_p.def_abstract_eval(lambda *_, call, types: types)
+mlir.register_lowering(_call_p, mlir.lower_fun(_call_p.impl))
+
+
+def _root() -> str | None:
+    """JAX's cache, unless it is off or is not a local folder."""
+    root = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+    is_on = root and jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
+    return root if is_on and "://" not in root else None
+
+
+def _surroundings() -> str:
+    """What tracing and lowering read, beside the arguments and the source."""
+    target.load_runtime()  # A cached program needs it. It also adds settings, so it comes first.
+    card = jax.local_devices()[0].device_kind, target.compute_capability(), target.multiprocessors()
+    return repr((*card, jax.__version__, jaxlib.__version__, sorted(jax.config.values.items())))
+
+
+def _digest(*facts: Any) -> str:
+    """Of every field: a `repr` may leave some out."""
+    pickler = pickle.Pickler(stream := io.BytesIO())
+    pickler.fast = True  # Else the bytes depend on which equal objects are the same object.
+    pickler.dump(facts)
+    return hashlib.sha256(stream.getvalue()).hexdigest()
+
+
+def _source_digest() -> str | None:
+    """None if there are no source files, or if they are no longer those that were imported."""
+    packages = pathlib.Path(__file__).parents[1], pathlib.Path(pallas_kernels.__file__).parent
+    paths = sorted(path for package in packages for path in package.rglob("[!.]*.py"))
+    if not paths or any(path.stat().st_ctime > _IMPORTED_AT for path in paths):
+        return None
+    return _digest(*(path.read_bytes() for path in paths))
+
+
+def _read(path: pathlib.Path) -> jax.export.Exported | None:
+    try:
+        warnings, _, program = zlib.decompress(path.read_bytes()).partition(b"\n")
+    except (OSError, zlib.error):  # zlib has a checksum.
+        return None
+    notices.give(json.loads(warnings))
+    return jax.export.deserialize(bytearray(program))
+
+
+def _write(
+    path: pathlib.Path, program: jax.export.Exported, warnings: list[notices.Notice]
+) -> None:
+    content = json.dumps(warnings).encode() + b"\n" + program.serialize()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.scratch(path.parent) as folder:
+            (folder / path.name).write_bytes(zlib.compress(content, level=1))
+            (folder / path.name).replace(path)
