@@ -1,7 +1,8 @@
 """Reading and writing safetensors files.
 
 Headers are parsed here, so that they can be checked against limits and read from afar without the
-data. Data is read into aligned memory, which JAX adopts on a CPU with no second copy.
+data. Data is read into aligned memory, which JAX adopts on a CPU with no second copy. For a GPU
+the file is mapped instead, since fresh pages cost ten times as much as the copy to the card.
 """
 
 import dataclasses
@@ -11,7 +12,6 @@ import os
 import pathlib
 import reprlib
 import sys
-import threading
 from collections.abc import Mapping
 from typing import Any, BinaryIO, Protocol
 
@@ -22,10 +22,10 @@ import safetensors
 import safetensors.numpy
 
 from jquant.checkpoint import limits
+from jquant.checkpoint.read_ahead import loads_onto_gpu
 
 _ALIGNMENT = 64  # What XLA asks of a host buffer.
 _MAP_BYTES = 2**18
-_TURN_BYTES = 2**26  # What one thread reads before others get their turn at a file.
 
 DTYPES = {
     code: jnp.dtype(name)
@@ -55,18 +55,25 @@ class Bytes(Protocol):
 
 
 class LocalBytes:
-    """An open file. It stays the same file if its name is given to another. Threads share it."""
+    """An open file. It stays the same file if its name is given to another."""
 
     def __init__(self, path: pathlib.Path, label: str | None = None) -> None:
         self.label = label or str(path)
         self._file: BinaryIO = open(path, "rb", buffering=0)  # noqa: SIM115
         self.size = os.fstat(self._file.fileno()).st_size
-        self._lock = threading.Lock()
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        with self._lock:
-            self._file.seek(offset)
-            return int(self._file.readinto(buffer[:_TURN_BYTES]))  # type: ignore[attr-defined]
+        self._file.seek(offset)
+        return int(self._file.readinto(buffer))  # type: ignore[attr-defined]
+
+    def map(self, offset: int, size: int) -> np.ndarray:
+        """The bytes as they lie in the page cache. Unlike `read_into`, it is safe in threads."""
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+        pages = mmap.mmap(
+            self._file.fileno(), skipped + size, flags, mmap.PROT_READ, offset=offset - skipped
+        )
+        return np.frombuffer(pages, np.uint8, offset=skipped)
 
     def close(self) -> None:
         self._file.close()
@@ -183,6 +190,8 @@ def _read(source: Bytes, offset: int, size: int, what: str) -> np.ndarray:
     truncated = f"{source.label} is truncated: it ends inside {what}. Download or copy it again."
     if offset + size > source.size:
         raise ValueError(truncated)
+    if size and isinstance(source, LocalBytes) and loads_onto_gpu():
+        return source.map(offset, size)
     data, done = _allocate(size), 0
     while done < size:
         if not (count := source.read_into(data.data[done:], offset + done)):

@@ -64,8 +64,9 @@ def _read(
     """A dense checkpoint comes a tensor at a time, so that it is never held whole."""
 
     def place_if_final(name: str, tensor: Tensor) -> Tensor:
-        """The recipe may yet round a dense tensor, which waits on the host."""
-        return placement(name, tensor) if isinstance(tensor, QuantizedArray) else tensor
+        """A dense tensor that the recipe may yet round waits on the host."""
+        is_final = isinstance(tensor, QuantizedArray) or recipe.embedding_bits is None
+        return placement(name, tensor) if is_final else tensor
 
     if reader.format is None:
         yield from reader.tensors()

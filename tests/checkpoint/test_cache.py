@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import pytest
 import safetensors.numpy
 
@@ -22,6 +23,13 @@ from tests.support.checkpoints import (
     write_sharded,
     write_tensors,
 )
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    """A GPU has no repack cache."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture
