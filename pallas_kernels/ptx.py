@@ -68,7 +68,7 @@ def _snippet(
 
 
 def _constraint(value: ir.Value) -> str:
-    return {"i32": "r", "f32": "f"}.get(str(value.type), "l")
+    return {"i1": "b", "i32": "r", "f32": "f"}.get(str(value.type), "l")
 
 
 def integer(value: Any) -> Any:

@@ -27,6 +27,7 @@ from pallas_kernels.gemm.indexing import Index, Place, loop
 from pallas_kernels.gemm.layout import TILE_N, Layout
 from pallas_kernels.gemm.products import Products
 from pallas_kernels.gemm.register_store import RegisterStore
+from pallas_kernels.gemm.stage_ring import InterpretedStageRing, StageRing
 from pallas_kernels.gemm.stores import PartialStore, Store, TmaStore
 from pallas_kernels.gemm.tma_pipeline import TmaPipeline
 
@@ -43,9 +44,10 @@ def gemm(
     problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout)
     schedule = Schedule(fusion.applied_to(problem), config)
     store = _choose_store(schedule.of_result)
-    scratch = TmaPipeline.scratch(schedule) | {"y_smem": store.scratch()}
+    ring = InterpretedStageRing if target.interpreting() else StageRing
+    scratch = ring.scratch(schedule) | {"y_smem": store.scratch()}
     out = plgpu.kernel(
-        functools.partial(_kernel, schedule, store),
+        functools.partial(_kernel, schedule, store, ring),
         out_type=store.out_type(),
         scratch_types=scratch,
         grid=(schedule.blocks,),
@@ -69,6 +71,7 @@ def _choose_store(schedule: Schedule) -> Store:
 def _kernel(
     schedule: Schedule,
     store: Store,
+    ring: type[StageRing],
     x_gmem: Any,
     w_gmem: Any,
     fusion: Fusion,
@@ -78,8 +81,8 @@ def _kernel(
     **buffers: Any,
 ) -> None:
     c, place = schedule.config, Place.here(schedule)
-    pipeline = TmaPipeline(place, x_gmem, w_gmem, **buffers)
-    products = Products(place, pipeline.x_slab, pipeline.w_smem)
+    pipeline = TmaPipeline(place, x_gmem, w_gmem, ring(schedule, **buffers))
+    products = Products(place, pipeline.x_slab, pipeline.ring.w_smem)
 
     def run_tiles(job: Index, count: int) -> None:
         first = job * schedule.steps
@@ -106,6 +109,7 @@ def _kernel(
             run_job(0)
         store.finish()
 
+    pipeline.ring.open()
     store.start(place, y_smem)
     if not c.producer:
         pl.when(place.worker == 0)(pipeline.fill)

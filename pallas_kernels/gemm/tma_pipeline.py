@@ -2,31 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import target
-from pallas_kernels.gemm.config import Schedule
-from pallas_kernels.gemm.indexing import (
-    SLAB,
-    SWIZZLED,
-    Index,
-    Place,
-    divide,
-    loop,
-    stage_shapes,
-    tma_buffer,
-    views,
-)
+from pallas_kernels.gemm import stage_ring
+from pallas_kernels.gemm.indexing import SLAB, Index, Place, divide, loop
 from pallas_kernels.gemm.layout import TILE_K
-
-_SHORTEST_COPY = 32  # Words. Mosaic copies multiples of 128 bytes.
+from pallas_kernels.gemm.stage_ring import EMPTY, W_FULL, X_FULL, StageRing
 
 
 @dataclasses.dataclass
@@ -36,34 +23,10 @@ class TmaPipeline:
     place: Place
     x_gmem: Any
     w_gmem: Any
-    x_buffer: Any
-    w_smem: Any
-    x_full: Any
-    w_full: Any
-    empty: Any
-
-    @staticmethod
-    def scratch(schedule: Schedule) -> dict[str, Any]:
-        c, stages = schedule.config, schedule.stages
-        copies = c.width * (c.depth if schedule.overhangs_k else 1)
-        x_shape, w_shape = stage_shapes(schedule, stages)
-        x_buffer: Sequence[Any]
-        if _x_in_one_copy(schedule):
-            x_shape, x_copies = (stages, c.rows, c.depth * TILE_K), 1
-            x_buffer = [plgpu.SMEM(x_shape, schedule.problem.dtype, transforms=SWIZZLED)]
-        else:
-            x_buffer, x_copies = tma_buffer(x_shape, schedule.problem.dtype), x_shape[1]
-        return {
-            "x_buffer": x_buffer,
-            "w_smem": plgpu.SMEM(w_shape, jnp.uint32),
-            "x_full": plgpu.Barrier(num_arrivals=x_copies, num_barriers=stages),
-            "w_full": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
-            "empty": plgpu.Barrier(num_arrivals=c.workers, num_barriers=stages),
-        }
+    ring: StageRing
 
     def __post_init__(self) -> None:
         self.schedule = self.place.schedule
-        self._x_smem, self._x_target = views(self.x_buffer)
         self.total_steps = self.place.job_count() * self.schedule.steps
 
     def produce(self) -> None:
@@ -97,26 +60,21 @@ class TmaPipeline:
 
     def acquire(self, step: Index) -> Index:
         """Waits for a step's data, and returns its stage."""
-        stage = self._stage(step)
-        plgpu.barrier_wait(self.x_full.at[stage])
-        plgpu.barrier_wait(self.w_full.at[stage])
-        return stage
+        self.ring.wait(X_FULL, step)
+        self.ring.wait(W_FULL, step)
+        return self._stage(step)
 
     def x_slab(self, stage: Index, slab: Index) -> Any:
         """One slab ``[rows, SLAB]`` of a stage's activations."""
-        if _x_in_one_copy(self.schedule):
-            return self._x_smem.at[stage, :, pl.ds(slab * SLAB, SLAB)]
-        return self._x_smem.at[stage, slab]
+        if stage_ring.x_in_one_copy(self.schedule):
+            return self.ring.x_smem.at[stage, :, pl.ds(slab * SLAB, SLAB)]
+        return self.ring.x_smem.at[stage, slab]
 
     def release(self, step: Index, when: Any = True) -> None:
         """Hands a step's stage back, if a later step is to use it."""
-        if not self.schedule.reuses_stages:
-            return
-        if target.interpreting():  # It cannot see that the loads were consumed before this point.
-            plgpu.commit_smem()
-        when &= step + self.schedule.stages < self.total_steps
-        # A predicate, not pl.when: a branch between wgmmas in flight makes ptxas serialize them.
-        plgpu.barrier_arrive(self.empty.at[self._stage(step)], predicate=when)
+        if self.schedule.reuses_stages:
+            is_needed = step + self.schedule.stages < self.total_steps
+            self.ring.release(self._stage(step), when & is_needed)
 
     def _stage(self, step: Index) -> Index:
         return divide(step, self.schedule.stages)[1]
@@ -134,60 +92,22 @@ class TmaPipeline:
             pl.when(warp == 1)(lambda: run(self._fetch_activations))
 
     def _refill(self, fetch: Callable[[Index], None], step: Index) -> None:
-        plgpu.barrier_wait(self.empty.at[self._stage(step)])
+        self.ring.wait(EMPTY, step - self.schedule.stages)
         fetch(step)
 
     def _fetch_activations(self, step: Index) -> None:
-        """Rows past M and columns past K arrive as zeros."""
-        c, stage = self.schedule.config, self._stage(step)
         row, _, k_tile = self.place.locate(step)
-        if _x_in_one_copy(self.schedule):
-            parts = [self._x_target.at[stage]]
-        else:
-            parts = [self._x_target.at[stage, slab] for slab in range(self._x_smem.shape[1])]
-        for i, part in enumerate(parts):
-            columns = pl.ds(k_tile * TILE_K + i * SLAB, part.shape[1])
-            source = self.x_gmem.at[pl.ds(row, c.rows), columns]
-            plgpu.copy_gmem_to_smem(source, part, self.x_full.at[stage])
+        self.ring.copy_rows(self.x_gmem, row, k_tile * TILE_K, self._stage(step))
 
     def _fetch_weights(self, step: Index) -> None:
-        """Past either edge, the last tile stands in: it meets zeros, or its result is dropped."""
+        """Past either edge it reloads the last tile: x is zero there, or the result is dropped."""
         s, stage = self.schedule, self._stage(step)
         c, p = s.config, s.problem
         job, first_k = self.place.job_of(step)[0], self.place.locate(step)[2]
-        length = 1 if s.overhangs_k else c.depth
-        for i, j in np.ndindex(c.width, c.depth // length):
+        for i, j in np.ndindex(c.width, c.depth // stage_ring.tiles_per_copy(s)):
             n_tile = self.place.weight_tile(job, i)
             if s.n_blocks * c.width > p.n_tiles:
                 n_tile = jnp.minimum(n_tile, p.n_tiles - 1)
             k_tile = jnp.minimum(first_k + j, p.k_tiles - 1) if s.overhangs_k else first_k
-            copy = functools.partial(
-                self._copy_words,
-                self.w_gmem.at[n_tile, pl.ds(k_tile, length)],
-                self.w_smem.at[stage, i, pl.ds(j, length)],
-                stage,
-            )
-            if c.columns and i == c.width - 1:
-                # A narrow job has no use for this tile, but the barrier counts every copy, so a
-                # few words stand in for it. A predicate would not do: a copy that it skips arrives
-                # at its barrier under jax 0.11, and from 0.12 on does not.
-                lax.cond(self.place.is_wide(job), copy, functools.partial(copy, _SHORTEST_COPY))
-            else:
-                copy()
-
-    def _copy_words(self, gmem: Any, smem: Any, stage: Index, count: int | None = None) -> None:
-        """Copies tiles, or only the first `count` words of the first."""
-        if count is not None:
-            gmem, smem = gmem.at[0, :count], smem.at[0, :count]
-        in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS  # This selects a plain bulk copy.
-        plgpu.copy_gmem_to_smem(gmem, smem, self.w_full.at[stage], oob_mode=in_bounds)
-
-
-def _x_in_one_copy(schedule: Schedule) -> bool:
-    """Whether a step's activations come as one tiled copy, rather than as one for each slab.
-
-    With few rows, steps are short and many copies hold them up. But a tiled copy takes whole slabs,
-    and either at most 8 rows or a multiple of 8.
-    """
-    p = schedule.problem
-    return schedule.config.math == "mma" and p.k % SLAB == 0 and (p.m <= 8 or p.m % 8 == 0)
+            is_used = self.place.is_wide(job) if c.columns and i == c.width - 1 else True
+            self.ring.copy_tiles(self.w_gmem, (n_tile, k_tile), (stage, i, j), is_used)

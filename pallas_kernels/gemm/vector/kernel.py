@@ -126,7 +126,9 @@ def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
     for first in range(0, len(sums), at_once):
         j, total = (lane % at_once + first).min(len(sums) - 1), sums[first]
         for other in range(first + 1, min(first + at_once, len(sums))):
-            total = arith.select(ptx.raw(j == other), sums[other], total)
+            # In PTX, or LLVM would select among the scales instead, and their loads would wait.
+            choices = sums[other], total, ptx.raw(j == other)
+            total = ptx.pure("selp.f32 $0, $1, $2, $3;", *choices, out="f32")
         output = lane.min(m - 1) * STRIP + block.lane // LANES + j % 2 * 8
         store_shared(block.sum_at(turn, j // 2, block.warp, output), ptx.real(total))
     # Where spare lanes repeated a store, the next step must not overtake it.

@@ -1,0 +1,233 @@
+"""The stages of Hopper's pipeline, their mbarriers and the copies into them. Below Pallas.
+
+Each stage has three barriers: activations arrived, weights arrived, and stage free. A barrier's
+phase ``i // stages`` belongs to step ``i``.
+
+Pallas has all of this too, and the interpreter uses Pallas's. But its wait carries a hint to sleep,
+which under jax 0.12 ends up in the main loop and costs up to 12% of a product's time.
+"""
+
+from typing import Any, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels import ptx
+from pallas_kernels.gemm.config import Schedule
+from pallas_kernels.gemm.indexing import SLAB, SWIZZLED, Index, divide, stage_shapes, tma_buffer
+from pallas_kernels.gemm.layout import TILE_K
+
+X_FULL, W_FULL, EMPTY = range(3)
+
+
+class StageRing:
+    """One thread's view of the ring. Copies are made by one lane of the warp that calls."""
+
+    def __init__(self, schedule: Schedule, x_buffer: Any, w_buffer: Any) -> None:
+        self.schedule, self.x_smem, self.w_smem = schedule, x_buffer[0], w_buffer[0]
+        self._x_target, self._words = x_buffer[-1], w_buffer[-1]
+
+    @classmethod
+    def scratch(cls, schedule: Schedule) -> dict[str, Any]:
+        """The barriers follow the weights in one buffer: their own would be padded to 1 KiB."""
+        weights = plgpu.SMEM(stage_shapes(schedule, schedule.stages)[1], jnp.uint32)
+        words = plgpu.SMEM((int(np.prod(weights.shape)) + 6 * schedule.stages,), jnp.uint32)
+        return {"x_buffer": _x_buffer(schedule), "w_buffer": plgpu.RefUnion(weights, words)}
+
+    def open(self) -> None:
+        """Every thread of the block calls this first."""
+        *copies, workers = _arrivals(self.schedule)
+        counts = np.repeat([*copies, ptx.WARPGROUP * workers], self.schedule.stages)
+
+        @plgpu.inline_mgpu(arg_types=(ptx.REF,))
+        def initialize(_: Any, words: ir.Value) -> None:
+            first = self._barrier(words, X_FULL, 0)
+            leader = mgpu.single_thread_predicate(mgpu.ThreadSubset.BLOCK)
+            text = "@$1 mbarrier.init.shared::cta.b64 [$0 + {}], {};"
+            ptx.effect("".join(text.format(8 * i, n) for i, n in enumerate(counts)), first, leader)
+            ptx.effect("fence.mbarrier_init.release.cluster; bar.sync 0;")
+
+        initialize(self._words)
+
+    def wait(self, kind: int, step: Index) -> None:
+        """Waits until a step's copies have arrived, or until its consumers have released it."""
+
+        @plgpu.inline_mgpu(arg_types=(ptx.REF, ptx.SCALAR, ptx.SCALAR))
+        def wait(_: Any, words: ir.Value, phase: Any, stage: Any) -> None:
+            ptx.effect(
+                """{ .reg .pred done;
+                AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;
+                @done bra.uni DONE; bra.uni AGAIN; DONE: }""",
+                self._barrier(words, kind, ptx.integer(stage)),
+                ptx.raw(ptx.integer(phase) % 2),
+            )
+
+        wait(self._words, *map(jnp.int32, divide(step, self.schedule.stages)))
+
+    def release(self, stage: Index, when: Any) -> None:
+        """By a predicate: a branch between wgmmas in flight makes ptxas serialize them."""
+
+        @plgpu.inline_mgpu(arg_types=(ptx.REF, ptx.SCALAR, ptx.SCALAR))
+        def arrive(_: Any, words: ir.Value, stage: Any, when: Any) -> None:
+            barrier = self._barrier(words, EMPTY, ptx.integer(stage))
+            ptx.effect("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, ptx.raw(when))
+
+        arrive(self._words, jnp.int32(stage), jnp.asarray(when))
+
+    def copy_tiles(
+        self, w_gmem: Any, source: tuple[Index, Index], to: tuple[Index, int, int], when: Any
+    ) -> None:
+        """Copies `tiles_per_copy` tiles along K; if not `when`, the barrier counts no bytes."""
+        s, c = self.schedule, self.schedule.config
+        tile_bytes = 4 * s.problem.layout.words
+        size = tiles_per_copy(s) * tile_bytes
+
+        @plgpu.inline_mgpu(arg_types=(ptx.INPUT, ptx.REF, *[ptx.SCALAR] * 4))
+        def copy(_: Any, w: ir.Value, words: ir.Value, when: Any, *at: Any) -> None:
+            n_tile, k_tile, stage = map(ptx.integer, at)
+            place = (stage * c.width + to[1]) * c.depth + to[2]
+            ptx.effect(
+                f"""{{ .reg .pred go; .reg .b32 size;
+                selp.b32 size, {size}, 0, $4; and.pred go, $3, $4;
+                @$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$2], size;
+                @go cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
+                    [$0], [$1], {size}, [$2]; }}""",
+                ptx.raw(ptx.shared_address(words) + place * tile_bytes),
+                ptx.advance(ptx.pointer(w), n_tile * s.problem.k_tiles + k_tile, tile_bytes),
+                self._barrier(words, W_FULL, stage),
+                _one_lane(),
+                ptx.raw(when),
+            )
+
+        copy(w_gmem, self._words, jnp.asarray(when), *map(jnp.int32, (*source, to[0])))
+
+    def copy_rows(self, x_gmem: Any, row: Index, column: Index, stage: Index) -> None:
+        """Copies a step's activations. Rows past M and columns past K arrive as zeros."""
+        s, c = self.schedule, self.schedule.config
+        whole, width = x_in_one_copy(s), c.depth * TILE_K // _arrivals(s)[X_FULL]
+        target = plgpu.RefType(SWIZZLED if whole else SWIZZLED[1:])
+
+        @plgpu.inline_mgpu(arg_types=(ptx.INPUT, target, ptx.REF, *[ptx.SCALAR] * 3))
+        def copy(launch: Any, x: ir.Value, to: ir.Value, words: ir.Value, *at: Any) -> None:
+            row, column, stage = map(ptx.integer, at)
+            barrier, lane = self._barrier(words, X_FULL, stage), _one_lane()
+            slot, no_phases = ptx.raw(self._slot(X_FULL, stage)), cast(Any, None)
+            barrier_ref = mgpu.BarrierRef(ptx.pointer(words), slot, no_phases, 1)
+            for i, start in enumerate(range(0, c.depth * TILE_K, width)):
+                text = (
+                    f"@$1 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {2 * c.rows * width};"
+                )
+                ptx.effect(text, barrier, lane)
+                launch.async_copy(
+                    src_ref=x,
+                    dst_ref=mgpu.memref_slice(to, _index(stage) if whole else (_index(stage), i)),
+                    gmem_slice=(
+                        mgpu.ds(_index(row), c.rows),
+                        mgpu.ds(_index(column + start), width),
+                    ),
+                    gmem_transform=mgpu.TileTransform((8, SLAB)) if whole else (),
+                    swizzle=128,
+                    barrier=barrier_ref,
+                    arrive=False,
+                    predicate=lane,
+                )
+
+        copy(x_gmem, self._x_target, self._words, *map(jnp.int32, (row, column, stage)))
+
+    def _slot(self, kind: int, stage: Any) -> Any:
+        """A barrier's place in the weights' buffer, in units of its own 8 bytes."""
+        return stage + (self.w_smem.size // 2 + kind * self.schedule.stages)
+
+    def _barrier(self, words: ir.Value, kind: int, stage: Any) -> ir.Value:
+        return ptx.raw(ptx.shared_address(words) + self._slot(kind, stage) * 8)
+
+
+class InterpretedStageRing(StageRing):
+    """The same with Pallas's barriers and copies, whose races the interpreter can find."""
+
+    def __init__(self, schedule: Schedule, barriers: Any, **buffers: Any) -> None:
+        super().__init__(schedule, **buffers)
+        self._barriers = barriers
+
+    @classmethod
+    def scratch(cls, schedule: Schedule) -> dict[str, Any]:
+        return {
+            "x_buffer": _x_buffer(schedule),
+            "w_buffer": [plgpu.SMEM(stage_shapes(schedule, schedule.stages)[1], jnp.uint32)],
+            "barriers": [
+                plgpu.Barrier(num_arrivals=count, num_barriers=schedule.stages)
+                for count in _arrivals(schedule)
+            ],
+        }
+
+    def open(self) -> None:
+        pass
+
+    def wait(self, kind: int, step: Index) -> None:
+        plgpu.barrier_wait(self._barriers[kind].at[divide(step, self.schedule.stages)[1]])
+
+    def release(self, stage: Index, when: Any) -> None:
+        plgpu.commit_smem()  # Else it cannot see that the loads were consumed before this point.
+        plgpu.barrier_arrive(self._barriers[EMPTY].at[stage], predicate=when)
+
+    def copy_tiles(
+        self, w_gmem: Any, source: tuple[Index, Index], to: tuple[Index, int, int], when: Any
+    ) -> None:
+        """Copies whatever `when` says: jax's versions disagree on whether a skipped one arrives."""
+        count = tiles_per_copy(self.schedule)
+        plgpu.copy_gmem_to_smem(
+            w_gmem.at[source[0], pl.ds(source[1], count)],
+            self.w_smem.at[*to[:2], pl.ds(to[2], count)],
+            self._barriers[W_FULL].at[to[0]],
+        )
+
+    def copy_rows(self, x_gmem: Any, row: Index, column: Index, stage: Index) -> None:
+        parts = [self.x_smem.at[stage]]
+        if not x_in_one_copy(self.schedule):
+            parts = [self.x_smem.at[stage, slab] for slab in range(self.x_smem.shape[1])]
+        for i, part in enumerate(parts):
+            rows, width = part.shape
+            source = x_gmem.at[pl.ds(row, rows), pl.ds(column + i * SLAB, width)]
+            plgpu.copy_gmem_to_smem(source, part, self._barriers[X_FULL].at[stage])
+
+
+def x_in_one_copy(schedule: Schedule) -> bool:
+    """Whether a step's activations come as one tiled copy, rather than as one for each slab.
+
+    With few rows, steps are short and many copies hold them up. But a tiled copy takes whole slabs,
+    and either at most 8 rows or a multiple of 8.
+    """
+    p = schedule.problem
+    return schedule.config.math == "mma" and p.k % SLAB == 0 and (p.m <= 8 or p.m % 8 == 0)
+
+
+def tiles_per_copy(schedule: Schedule) -> int:
+    """All of a step's tiles along K, unless some may lie past the end of K."""
+    return 1 if schedule.overhangs_k else schedule.config.depth
+
+
+def _arrivals(schedule: Schedule) -> tuple[int, int, int]:
+    """What completes a phase of each kind of barrier: copies, copies, and warpgroups."""
+    c = schedule.config
+    x_copies = 1 if x_in_one_copy(schedule) else c.depth * TILE_K // SLAB
+    return x_copies, c.width * c.depth // tiles_per_copy(schedule), c.workers
+
+
+def _x_buffer(schedule: Schedule) -> Any:
+    c, dtype = schedule.config, schedule.problem.dtype
+    if x_in_one_copy(schedule):
+        return [plgpu.SMEM((schedule.stages, c.rows, c.depth * TILE_K), dtype, transforms=SWIZZLED)]
+    return tma_buffer(stage_shapes(schedule, schedule.stages)[0], dtype)
+
+
+def _one_lane() -> ir.Value:
+    return mgpu.single_thread_predicate(mgpu.ThreadSubset.WARP)
+
+
+def _index(scalar: Any) -> ir.Value:
+    return arith.index_cast(ir.IndexType.get(), ptx.raw(scalar))
