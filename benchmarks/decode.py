@@ -25,7 +25,7 @@ from benchmarks import runner, timing
 from benchmarks.decode_models import Plain, Quantized, Shape
 from benchmarks.tables import grid
 from jquant.cli import keep_compiled_programs
-from jquant.models.steps import bucket
+from jquant.generation.steps import bucket
 
 Model = Plain | Quantized
 

@@ -6,15 +6,15 @@ from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.reader import cache_path, load
 from jquant.checkpoint.writer import save
 from jquant.formats.base import CheckpointWarning
-from jquant.joining import concatenate
+from jquant.language_model import LanguageModel
 from jquant.models.cache import KVCache
-from jquant.models.evaluation import evaluate
-from jquant.models.model import LanguageModel
-from jquant.models.quantizer import quantize_model
-from jquant.ops import matmul, take
+from jquant.ops.api import matmul, take
+from jquant.packed.joining import concatenate
 from jquant.quantization.gptq import quantize_gptq
 from jquant.quantization.rounding import quantize
 from jquant.sampling import key, sample
+from jquant.tasks.evaluation import evaluate
+from jquant.tasks.quantizer import quantize_model
 from pallas_kernels import (
     KernelUnavailableError,
     SlowPathWarning,

@@ -10,12 +10,10 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jquant import checks, meshes, packing, rules, sharding, stored
-from jquant.packing import Packing
-from jquant.sharding import Split
-from pallas_kernels.gemm.layout import VERSION
-
-LAYOUT_VERSION = VERSION
+from jquant.ops import transforms
+from jquant.packed import checks, meshes, packing, serialization, sharding
+from jquant.packed.packing import Packing
+from jquant.packed.sharding import Split
 
 
 class Codes(NamedTuple):
@@ -180,7 +178,7 @@ class QuantizedArray:
         """The dense weight: computed in float32, where 16-bit scales are exact, rounded once."""
         dtype = checks.check_float_dtype(self.dtype if dtype is None else dtype)
         self._require_intact()
-        dense = rules.dequantize(sharding.as_placed(self), dtype)
+        dense = transforms.dequantize(sharding.as_placed(self), dtype)
         return dense.mT if self._transposed else dense
 
     def to_codes(self) -> Codes:
@@ -196,12 +194,12 @@ class QuantizedArray:
     def to_stored(self) -> tuple[dict[str, jax.Array], dict[str, Any]]:
         """The packed arrays, and a description in JSON types, for `from_stored`."""
         self._require_matrix("to_stored")
-        return stored.describe(sharding.joined(self))
+        return serialization.describe(sharding.joined(self))
 
     @classmethod
     def from_stored(cls, arrays: Mapping[str, Any], description: Mapping[str, Any]) -> Self:
         """Rebuilds what `to_stored` gave, with no repacking. Raises ValueError if it is unsound."""
-        return cls(*stored.read(arrays, description))
+        return cls(*serialization.read(arrays, description))
 
     def _require_intact(self) -> None:
         checks.check_packed(self._tiles_v1, self._order, self._packing)
@@ -215,7 +213,7 @@ class QuantizedArray:
             )
 
     def __rmatmul__(self, x: ArrayLike) -> jax.Array:
-        from jquant.ops import matmul
+        from jquant.ops.api import matmul
 
         return matmul(x, self)
 
@@ -236,4 +234,4 @@ class QuantizedArray:
         return f"QuantizedArray({', '.join(facts)})"
 
 
-stored.register_for_export(QuantizedArray)
+serialization.register_for_export(QuantizedArray)

@@ -3,10 +3,10 @@
 from typing import Any, Literal, TypeAlias, overload
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels import Implementation
-from pallas_kernels.sampling import api, arguments
+from pallas_kernels import Implementation, as_keys, check_setting, sample_logits
 
 PerRow: TypeAlias = ArrayLike | list[Any] | tuple[Any, ...]
 
@@ -63,7 +63,7 @@ def sample(  # type: ignore[misc]  # The overloads abbreviate the settings.
         int32 token ids ``[...]``, or ``(ids, logprobs)``. A row with a NaN, or with nothing above
         -inf, gives -1 and a log-probability of NaN. A row with +inf gives the first such token.
     """
-    return api.sample_logits(
+    return sample_logits(
         logits,
         seed,
         step=step,
@@ -81,12 +81,12 @@ def key(seeds: PerRow) -> jax.Array:
 
     ``sample(logits, key(seeds))`` gives the tokens of ``sample(logits, seeds)``.
     """
-    return arguments.as_keys(seeds)
+    return as_keys(seeds)
 
 
 def check_settings(
     *, temperature: PerRow = 1.0, top_k: PerRow = 0, top_p: PerRow = 1.0, min_p: PerRow = 0.0
-) -> dict[str, arguments.AnyArray]:
+) -> dict[str, jax.Array | np.ndarray]:
     """Raises as `sample` would for these settings. Call it before a `jax.jit` hides their values.
 
     Returns:
@@ -94,4 +94,4 @@ def check_settings(
         ``temperature=1`` and ``temperature=0.7`` share one compiled program.
     """
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    return {name: arguments.check_setting(name, value) for name, value in given.items()}
+    return {name: check_setting(name, value) for name, value in given.items()}

@@ -1,6 +1,7 @@
 """What it takes to call a kernel inside `shard_map`."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -9,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh
 
+Axes = tuple[str, ...]
 Result = TypeVar("Result")
 
 
@@ -25,6 +27,24 @@ def open_axes(mesh: AbstractMesh) -> tuple[str, ...]:
         return False
 
     return (*mesh.auto_axes, *(axis for axis in mesh.explicit_axes if not is_hidden(axis)))
+
+
+def split_rows(
+    mesh: AbstractMesh, shape: Sequence[Any], taken: Sequence[Axes], spare: Iterable[str]
+) -> list[Axes]:
+    """The axes that split each dimension of rows: those `taken`, and each `spare` one that can.
+
+    Automatic shardings are unknown until compilation, so a spare axis is given to the first
+    dimension that it divides.
+    """
+    axes = list(taken)
+    for name in spare:
+        for i, size in enumerate(shape):
+            count = math.prod(mesh.shape[axis] for axis in (*axes[i], name))
+            if not jax.export.is_symbolic_dim(size) and size and size % count == 0:
+                axes[i] += (name,)
+                break
+    return axes
 
 
 def call_unvarying(f: Callable[..., Result], *arrays: jax.Array) -> Result:

@@ -41,6 +41,10 @@ def local_gpu() -> Any | None:
     return device if re.fullmatch(r"\d+\.\d", capability) else None
 
 
+def has_gpu() -> bool:
+    return local_gpu() is not None
+
+
 def compute_capability() -> int:
     """The generation to build for, such as 90: as forced, else the local GPU's, else an H100's."""
     if forced := _forced_target.value or os.environ.get(TARGET_VARIABLE):

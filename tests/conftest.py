@@ -6,6 +6,11 @@ import pytest
 # Several test workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the tests of meshes.
+# Nearly all of the tests' time goes into compiling small programs for the CPU. So LLVM neither
+# optimizes them nor splits them among threads; XLA's own passes still run.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_optimization_level=0"
+)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=12, database=None

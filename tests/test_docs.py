@@ -11,7 +11,7 @@ import pytest
 
 import jquant
 import pallas_kernels
-from tests.models import tiny
+from tests.support import tiny
 from tests.support.isolation import fresh_cache  # noqa: F401
 
 ROOT = pathlib.Path(__file__).parents[1]

@@ -19,12 +19,13 @@ from typing import Any
 
 import numpy as np
 
-from jquant.array import LAYOUT_VERSION, QuantizedArray
+from jquant.array import QuantizedArray
 from jquant.checkpoint import atomic, tensor_file
 from jquant.formats import registry
 from jquant.formats.base import CheckpointWarning
 from jquant.formats.module import Module, join
 from jquant.formats.native import FORMAT_VERSION, Native
+from pallas_kernels import LAYOUT_VERSION
 
 # Raise this when a format's decoder changes what it makes of a file.
 _DECODERS_VERSION = 1

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jquant import meshes, sharding
 from jquant.array import QuantizedArray
+from jquant.packed import meshes, sharding
 
 Choice: TypeAlias = Sharding | PartitionSpec | None
 Shardings: TypeAlias = Mapping[str, Choice] | Callable[[str, tuple[int, ...]], Choice]

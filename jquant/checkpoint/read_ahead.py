@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import jax
 
-from jquant import meshes
-from pallas_kernels import target
+from jquant.packed import meshes
+from pallas_kernels import has_gpu
 
 Value = TypeVar("Value")
 
@@ -20,7 +20,7 @@ _BYTES_AHEAD = 2**31  # Of entries that have been started and not yet handed ove
 def loads_onto_gpu() -> bool:
     """Whether new arrays go to the default GPU, in this thread and in any other."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return target.local_gpu() is not None and chosen is None and meshes.find_mesh() is None
+    return has_gpu() and chosen is None and meshes.find_mesh() is None
 
 
 def read_ahead(

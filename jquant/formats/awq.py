@@ -20,8 +20,8 @@ from jquant.formats.base import Format
 from jquant.formats.module import SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, Traits, host_codes, is_embedding, survey
-from jquant.packing import count_groups
-from pallas_kernels.bits import pack_fields
+from jquant.packed.packing import count_groups
+from pallas_kernels import pack_fields
 
 _OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 _NIBBLE_OF_OUTPUT = np.argsort(_OUTPUT_OF_NIBBLE)

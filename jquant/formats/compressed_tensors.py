@@ -23,7 +23,7 @@ from jquant.formats.compressed_tensors_schemes import Scheme, Targets, settings_
 from jquant.formats.module import INDICES, SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
 from jquant.formats.survey import Traits, host_codes, survey
-from jquant.packing import count_groups
+from jquant.packed.packing import count_groups
 
 _PACKED, _SCALE, _SHAPE = "weight_packed", "weight_scale", "weight_shape"
 _ZERO, _G_IDX = "weight_zero_point", "weight_g_idx"

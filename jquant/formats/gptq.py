@@ -22,8 +22,8 @@ from jquant.formats.bitstream import count_words
 from jquant.formats.module import INDICES, SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, Survey, Traits, host_codes, is_embedding, survey
-from jquant.packing import count_groups
-from pallas_kernels.gemm.layout import BITS
+from jquant.packed.packing import count_groups
+from pallas_kernels import BITS
 
 # Settings that record how the codes were chosen, and so stay true when they are saved again.
 _HISTORY = ("damp_percent", "static_groups", "true_sequential", "meta")

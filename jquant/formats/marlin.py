@@ -25,7 +25,7 @@ from jquant.formats.gptq import warn_of_embeddings
 from jquant.formats.module import SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, Traits, host_codes, survey
-from pallas_kernels.bits import pack_fields, unpack_fields
+from pallas_kernels import pack_fields, unpack_fields
 
 # From the stored digits to (u, j, upper_n, t, r, upper_k, lane, odd), which is [n, k].
 _TO_MATRIX = (1, 4, 6, 2, 0, 7, 3, 5)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pallas_kernels.gemm.layout import SCALE_DTYPES
+from pallas_kernels import SCALE_DTYPES
 
 WORDS = ("int32", "uint32")
 INDICES = ("int32", "int64", "int16", "uint32")

@@ -10,11 +10,12 @@ import json
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jquant.array import LAYOUT_VERSION, QuantizedArray
+from jquant.array import QuantizedArray
 from jquant.formats import settings as read
 from jquant.formats.base import Format
 from jquant.formats.module import Geometry, Module, join
 from jquant.formats.settings import Settings
+from pallas_kernels import LAYOUT_VERSION
 
 FORMAT_VERSION = 1
 

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from pallas_kernels.gemm.layout import BITS
+from pallas_kernels import BITS
 
 Settings = Mapping[str, Any]
 

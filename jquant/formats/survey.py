@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jquant.array import QuantizedArray
-from jquant.packing import count_groups
+from jquant.packed.packing import count_groups
 
 HEAD = "lm_head"
 

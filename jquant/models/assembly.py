@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant import joining, meshes
 from jquant.array import QuantizedArray
+from jquant.layers.linear import Linear
 from jquant.models.block import Block
 from jquant.models.config import Config
-from jquant.models.layers import Linear
+from jquant.packed import joining, meshes
 
 # A `Linear` for each projection, such as "q_proj", and a gain for each norm.
 Modules = Mapping[str, Any]

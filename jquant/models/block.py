@@ -9,14 +9,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jquant.layers.attention import Positions, attend
+from jquant.layers.linear import Linear, linear
 from jquant.models import parallel
-from jquant.models.attention import Positions, attend
 from jquant.models.cache import LayerCache
 from jquant.models.config import Config
-from jquant.models.layers import Linear, linear
 from jquant.models.programs import program
-from pallas_kernels import Implementation
-from pallas_kernels.gemm.fusion import rms_norm
+from pallas_kernels import Implementation, rms_norm
 
 
 class Block(NamedTuple):

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jquant import meshes
 from jquant.models.config import Config
 from jquant.models.programs import program
+from jquant.packed import meshes
 
 
 class LayerCache(NamedTuple):

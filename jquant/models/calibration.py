@@ -15,18 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant.array import QuantizedArray
+from jquant.layers.attention import locate
+from jquant.layers.linear import Linear, embed, linear
 from jquant.models.assembly import Modules, assemble, take_apart
-from jquant.models.attention import locate
 from jquant.models.block import Block, attention_heads, gated_units
 from jquant.models.cache import LayerCache
 from jquant.models.config import Config
 from jquant.models.decoder import Decoder
-from jquant.models.layers import Linear, embed, linear
 from jquant.models.weights import module_path
-from jquant.models.windows import Windows
 from jquant.quantization.hessian import Moments, moments
 from jquant.quantization.solver import Scheme, solve
-from pallas_kernels.gemm.fusion import rms_norm
+from jquant.tasks.windows import Windows
+from pallas_kernels import rms_norm
 
 _BATCH_TOKENS = 2048
 

@@ -11,15 +11,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jquant.layers.attention import Positions, locate
+from jquant.layers.linear import Linear, Matrix, embed, linear
 from jquant.models import parallel
-from jquant.models.attention import Positions, locate
 from jquant.models.block import Block, run_block, run_block_in_place
 from jquant.models.cache import KVCache, empty_cache
 from jquant.models.config import Config
-from jquant.models.layers import Linear, Matrix, embed, linear
 from jquant.models.programs import program
-from pallas_kernels import Implementation
-from pallas_kernels.gemm.fusion import rms_norm
+from pallas_kernels import Implementation, rms_norm
 
 
 @jax.tree_util.register_dataclass

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant import checks
 from jquant.models.cache import KVCache
 from jquant.models.config import Config
 from jquant.models.decoder import Decoder
+from jquant.packed import checks
 from pallas_kernels import Implementation
 
 DTYPES = ("float32", "bfloat16", "float16")

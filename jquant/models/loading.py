@@ -10,14 +10,14 @@ from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.placement import Placement, Tensor
 from jquant.checkpoint.reader import Reader
 from jquant.checkpoint.source import SourceLike
-from jquant.models import warm_up
-from jquant.models.assets import Assets
+from jquant.generation import warm_up
+from jquant.layers.linear import Matrix
 from jquant.models.config import parse_config
 from jquant.models.decoder import Decoder
 from jquant.models.inputs import default_dtype
-from jquant.models.layers import Matrix
-from jquant.models.recipe import Recipe
 from jquant.models.weights import build_decoder, expected_shapes
+from jquant.quantization.recipe import Recipe
+from jquant.text.assets import Assets
 from pallas_kernels import Implementation
 
 

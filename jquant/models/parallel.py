@@ -11,11 +11,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jquant import checks, meshes
 from jquant.array import QuantizedArray
 from jquant.checkpoint.placement import INPUTS, OUTPUTS
+from jquant.layers.linear import Matrix
 from jquant.models.config import Config
-from jquant.models.layers import Matrix
+from jquant.packed import checks, meshes
 
 
 def preferred_sides(name: str) -> tuple[int, int]:

@@ -25,9 +25,17 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import pallas_kernels
-from jquant import checks, meshes
 from jquant.checkpoint import atomic
-from pallas_kernels import notices, target
+from jquant.packed import checks, meshes
+from pallas_kernels import (
+    compute_capability,
+    give_warnings,
+    has_gpu,
+    interpreting,
+    load_runtime,
+    multiprocessors,
+    recording_warnings,
+)
 
 FOLDER = "jquant-traced"
 _IMPORTED_AT = time.time()
@@ -38,7 +46,7 @@ def platform_for(arrays: Any) -> str | None:
 
     An exported program has no derivative, and is for one device of one platform.
     """
-    if _root() is None or target.interpreting():
+    if _root() is None or interpreting():
         return None
     leaves = jax.tree.leaves(arrays)
     if any(map(checks.is_traced, leaves)):
@@ -50,7 +58,7 @@ def platform_for(arrays: Any) -> str | None:
     device, *others = devices or jax.local_devices()[:1]
     if others:
         return None
-    return "cpu" if device.platform == "cpu" else "cuda" if target.local_gpu() else None
+    return "cpu" if device.platform == "cpu" else "cuda" if has_gpu() else None
 
 
 def call(
@@ -73,7 +81,7 @@ def call(
         unchecked = [jax.export.DisabledSafetyCheck.custom_call("__cudnn$fmhaSoftmax")]
         export = jax.export.export(flat, platforms=[platform], disabled_checks=unchecked)
         try:
-            with notices.recording() as warnings:
+            with recording_warnings() as warnings:
                 program = export(*types)
         except (ValueError, NotImplementedError):  # A true fault is raised again below.
             return flat(*leaves)
@@ -99,8 +107,8 @@ def _root() -> str | None:
 
 def _surroundings() -> str:
     """What tracing and lowering read, beside the arguments and the source."""
-    target.load_runtime()  # A cached program needs it. It also adds settings, so it comes first.
-    card = jax.local_devices()[0].device_kind, target.compute_capability(), target.multiprocessors()
+    load_runtime()  # A cached program needs it. It also adds settings, so it comes first.
+    card = jax.local_devices()[0].device_kind, compute_capability(), multiprocessors()
     return repr((*card, jax.__version__, jaxlib.__version__, sorted(jax.config.values.items())))
 
 
@@ -126,12 +134,12 @@ def _read(path: pathlib.Path) -> jax.export.Exported | None:
         warnings, _, program = zlib.decompress(path.read_bytes()).partition(b"\n")
     except (OSError, zlib.error):  # zlib has a checksum.
         return None
-    notices.give(json.loads(warnings))
+    give_warnings(json.loads(warnings))
     return jax.export.deserialize(bytearray(program))
 
 
 def _write(
-    path: pathlib.Path, program: jax.export.Exported, warnings: list[notices.Notice]
+    path: pathlib.Path, program: jax.export.Exported, warnings: list[tuple[str, str]]
 ) -> None:
     content = json.dumps(warnings).encode() + b"\n" + program.serialize()
     with contextlib.suppress(OSError):

@@ -9,10 +9,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
+from jquant.layers.linear import Linear, Matrix
 from jquant.models.assembly import Modules, assemble, take_apart
 from jquant.models.config import Config
 from jquant.models.decoder import Decoder
-from jquant.models.layers import Linear, Matrix
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 _FLOAT_TYPES = ("float16", "bfloat16", "float32")

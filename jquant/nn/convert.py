@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from jquant import checks
 from jquant.nn.weights import Rounder
+from jquant.packed import checks
 
 Model = TypeVar("Model")
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.nn.weights import Rounder, affine, check_layer, promoted
-from jquant.ops import take
+from jquant.ops.api import take
 
 
 class Quantized(nnx.Variable):

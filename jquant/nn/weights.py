@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jquant import checks, sharding
 from jquant.array import QuantizedArray
+from jquant.packed import checks, sharding
 from jquant.quantization.rounding import quantize
 
 

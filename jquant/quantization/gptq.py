@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jquant import checks
 from jquant.array import QuantizedArray
+from jquant.packed import checks
 from jquant.quantization.hessian import Moments, moments
 from jquant.quantization.rounding import check_dense, scale_dtype_for
 from jquant.quantization.solver import Scheme, check_damping, solve

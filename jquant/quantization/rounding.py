@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jquant import checks
 from jquant.array import QuantizedArray
-from pallas_kernels.bits import pad_to_multiple
+from jquant.packed import checks
+from pallas_kernels import pad_to_multiple
 
 
 def quantize(

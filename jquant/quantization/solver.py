@@ -17,12 +17,12 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 from jax.typing import DTypeLike
 
-from jquant import checks
 from jquant.array import QuantizedArray
+from jquant.packed import checks
 from jquant.quantization.clipping import search_grid
 from jquant.quantization.hessian import Moments, default_damping, factorize
 from jquant.quantization.sweep import sweep
-from pallas_kernels.bits import pad_to_multiple
+from pallas_kernels import pad_to_multiple
 
 
 @dataclasses.dataclass(frozen=True)

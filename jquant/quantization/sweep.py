@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jquant.quantization.rounding import nearest_codes
-from pallas_kernels.bits import pad_to_multiple
+from pallas_kernels import pad_to_multiple
 
 _BLOCK = 32  # Inputs rounded one by one, between two matrix products.
 

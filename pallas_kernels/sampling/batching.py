@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pallas_kernels.manual import open_axes
+from pallas_kernels.manual import open_axes, split_rows
 from pallas_kernels.sampling.settings import Draw, Settings
 
 Sampler = Callable[[jax.Array, Settings], Draw]
@@ -93,7 +93,7 @@ def _on_each_device(sample: Sampler, values: jax.Array, settings: Settings) -> D
     if mesh.explicit_axes:
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(explicit))
         arguments = jax.sharding.reshard(arguments, shardings)
-    in_specs = specs(_with_automatic_axes(mesh, values.shape[:-1], explicit))
+    in_specs = specs(split_rows(mesh, values.shape[:-1], explicit, mesh.auto_axes))
     return jax.shard_map(
         sample,
         mesh=mesh,
@@ -101,19 +101,6 @@ def _on_each_device(sample: Sampler, values: jax.Array, settings: Settings) -> D
         out_specs=in_specs[0],
         axis_names=set(free),
     )(*arguments)
-
-
-def _with_automatic_axes(
-    mesh: AbstractMesh, batch: tuple[int, ...], explicit: list[tuple[str, ...]]
-) -> list[tuple[str, ...]]:
-    """Automatic shardings are unknown until compilation: each axis splits the rows if it can."""
-    axes = list(explicit)
-    for name in mesh.auto_axes:
-        for i, size in enumerate(batch):
-            if size % math.prod(mesh.shape[n] for n in (*axes[i], name)) == 0:
-                axes[i] += (name,)
-                break
-    return axes
 
 
 def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:

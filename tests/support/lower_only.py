@@ -56,8 +56,8 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def on_a_pretended_gpu(pytestconfig):
-    from jquant.models import attention
-    from tests.sampling import oracle
+    from jquant.layers import attention
+    from tests.pallas_kernels.sampling import oracle
 
     folder = pathlib.Path(pytestconfig.getoption("lower_only"))
     folder.mkdir(exist_ok=True)

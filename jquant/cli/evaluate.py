@@ -1,0 +1,46 @@
+"""Measure a model's perplexity on a text, and its distance from another model."""
+
+import argparse
+import json
+
+from jquant.language_model import LanguageModel
+from jquant.models.inputs import DTYPES
+from jquant.tasks.evaluation import evaluate
+from jquant.text.corpus import join_documents, read_documents
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hub id, a folder or a .safetensors file")
+    add("--text", required=True, metavar="FILE", help="plain text or JSON Lines")
+    add("--against", metavar="MODEL", help="also give KL divergence and top-1 agreement with this")
+    add("--field", metavar="NAME", help="the JSON field that holds the text")
+    add("--window", type=int, metavar="N", help="tokens in a window (default: 512)")
+    add("--max-tokens", type=int, metavar="N", help="read only the first N tokens")
+    add("--dtype", choices=DTYPES, help="default: float32 on a CPU, 16 bits on a GPU")
+    add("--revision", help="MODEL's branch, tag or commit on the Hub")
+    add("--json", action="store_true", help="print the results as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    for flag, value in ("--window", args.window), ("--max-tokens", args.max_tokens):
+        if value is not None and value < 2:
+            raise ValueError(f"{flag} must be 2 or more; got {value}.")
+    documents = read_documents(args.text, args.field)
+    model = LanguageModel.from_pretrained(args.model, dtype=args.dtype, revision=args.revision)
+    against = None
+    if args.against is not None:
+        against = LanguageModel.from_pretrained(args.against, dtype=args.dtype)
+    text = join_documents(documents, model.assets)
+    result = evaluate(
+        model, [text], against=against, window=args.window, max_tokens=args.max_tokens
+    )
+    if args.json:
+        print(json.dumps(result._asdict()))
+        return
+    print(f"perplexity: {result.perplexity:.4f}")
+    if against is not None:
+        print(f"KL divergence: {result.kl_divergence:.6f} nats")
+        print(f"top-1 agreement: {result.top1_agreement:.2%}")
+        print(f"reference perplexity: {result.against_perplexity:.4f}")
+    print(f"tokens predicted: {result.tokens}")

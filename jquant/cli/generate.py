@@ -1,0 +1,121 @@
+"""Continue a prompt, streaming the text as it is written."""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterable
+from typing import get_args
+
+import jax
+
+from jquant import sampling
+from jquant.generation.requests import SETTINGS, check_max_new_tokens
+from jquant.generation.scheduler import Token
+from jquant.generation.steps import steps_per_call
+from jquant.language_model import LanguageModel
+from jquant.models.inputs import DTYPES
+from jquant.quantization.recipe import GroupSize
+from pallas_kernels import BITS, Implementation
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hub id, a folder or a .safetensors file")
+    add("--prompt", required=True, metavar="TEXT", help="the text to answer or continue")
+    add("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="apply the chat template (default: if the model has one)",
+    )
+
+    add = parser.add_argument_group("loading").add_argument
+    add("--bits", type=int, choices=BITS, help="quantize a dense model's linear layers")
+    add("--embedding-bits", type=int, choices=BITS, help="quantize the embedding and the head")
+    add(
+        "--group-size",
+        type=parse_group_size,
+        default="auto",
+        metavar="G",
+        help="inputs that share a scale, -1 for a whole row "
+        "(default: the largest of 128, 64 and 32 that divides every layer)",
+    )
+    add("--dtype", choices=DTYPES, help="default: float32 on a CPU, 16 bits on a GPU")
+    add("--implementation", choices=get_args(Implementation), help="default: the fastest")
+    add("--revision", help="a branch, tag or commit on the Hub")
+
+    add = parser.add_argument_group(
+        "sampling", "Settings default to the model's generation_config.json."
+    ).add_argument
+    add("--temperature", type=float, metavar="T", help="0 takes the likeliest token")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 is off")
+    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens up to mass P; 1 is off")
+    add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
+    add("--seed", type=int, default=0, metavar="S", help="default: %(default)s")
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = {name: value for name in SETTINGS if (value := getattr(args, name)) is not None}
+    # A mistake in a flag should not cost a download.
+    sampling.check_settings(**settings)
+    check_max_new_tokens(args.max_new_tokens)
+    key = sampling.key(args.seed)
+    if not args.prompt:
+        raise ValueError("The prompt is empty: give --prompt at least one character.")
+
+    start = time.perf_counter()
+    model = LanguageModel.from_pretrained(
+        args.model,
+        bits=args.bits,
+        group_size=args.group_size,
+        embedding_bits=args.embedding_bits,
+        dtype=args.dtype,
+        implementation=args.implementation,
+        revision=args.revision,
+    )
+    tokens = model.stream(
+        args.prompt,
+        max_new_tokens=args.max_new_tokens,
+        seed=key,
+        chat=args.chat,
+        stop=args.stop,
+        **settings,
+    )
+    print(
+        f"Loaded {model.nbytes / 1e6:,.0f} MB of weights in {time.perf_counter() - start:.1f} s; "
+        f"running in {model.dtype} on {jax.local_devices()[0].device_kind}.",
+        file=sys.stderr,
+    )
+    print(_describe_speed(_print_text(tokens)), file=sys.stderr)
+
+
+def _print_text(tokens: Iterable[Token]) -> list[float]:
+    """Returns the seconds from the start to each token."""
+    start, seconds = time.perf_counter(), []
+    for token in tokens:
+        seconds.append(time.perf_counter() - start)
+        print(token.text, end="", flush=True)
+    print(flush=True)
+    return seconds
+
+
+def _describe_speed(seconds: list[float]) -> str:
+    count = len(seconds)
+    if count == 0:
+        return "0 tokens."
+    tokens = "1 token" if count == 1 else f"{count} tokens"
+    early = 1 + steps_per_call()  # These wait for the prefill and the decode step to compile.
+    if count <= early:
+        return f"{tokens}, {count / seconds[-1]:.1f} tokens/s, compiling included."
+    ready = seconds[early - 1]
+    rate = (count - early) / (seconds[-1] - ready)
+    return f"{tokens}, {rate:.1f} tokens/s; {ready:.1f} s to compile and read the prompt."
+
+
+def parse_group_size(text: str) -> GroupSize:
+    if text == "auto":
+        return "auto"
+    if text != "-1" and not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"must be a positive integer, -1 or auto; got {text!r}")
+    return int(text)

@@ -1,0 +1,212 @@
+"""Quantize a dense model, by rounding or with GPTQ, and save it."""
+
+import argparse
+import pathlib
+import sys
+import time
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant.array import QuantizedArray
+from jquant.checkpoint import check_destination
+from jquant.checkpoint.reader import Reader
+from jquant.cli.generate import parse_group_size
+from jquant.formats.registry import FORMATS
+from jquant.language_model import LanguageModel
+from jquant.layers.linear import Matrix
+from jquant.models import weights
+from jquant.models.calibration import BlockReport
+from jquant.models.config import Config, parse_config
+from jquant.models.inputs import DTYPES
+from jquant.quantization.recipe import auto_group_size
+from jquant.quantization.rounding import quantize
+from jquant.quantization.solver import check_damping
+from jquant.tasks.quantizer import quantize_model
+from jquant.tasks.windows import calibration_windows, check_window
+from jquant.text.assets import Assets
+from jquant.text.corpus import join_documents, read_documents
+from pallas_kernels import BITS
+
+_GPTQ_FLAGS = ("calibration", "field", "samples", "window", "seed", "damping", "dtype")
+_ANY_SCALES = ("jquant", "compressed-tensors")  # The other formats hold float16 scales only.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hub id, a folder or a .safetensors file")
+    add("out", metavar="OUT", help="the folder to write")
+    add(
+        "--method",
+        type=str.lower,
+        choices=("rtn", "gptq"),
+        help="round to nearest, or calibrate (default: gptq with --calibration, else rtn)",
+    )
+    add("--bits", type=int, choices=BITS, default=4, help="default: %(default)s")
+    add(
+        "--group-size",
+        type=parse_group_size,
+        default="auto",
+        metavar="G",
+        help="inputs that share a scale, -1 for a whole row "
+        "(default: 128, or 64 or 32 if 128 does not divide every layer)",
+    )
+    add("--symmetric", action="store_true", help="fix the zero points, as some engines require")
+    add("--embedding-bits", type=int, choices=BITS, help="round the embedding and the head too")
+    add("--format", type=str.lower, choices=FORMATS, default="gptq", help="default: %(default)s")
+    add("--revision", help="a branch, tag or commit on the Hub")
+
+    add = parser.add_argument_group("gptq").add_argument
+    add("--calibration", metavar="FILE", help="text or JSON Lines (default: the model writes it)")
+    add("--field", metavar="NAME", help="the JSON field that holds the text")
+    add("--samples", type=int, metavar="N", help="the most windows (default: 128; a CPU writes 16)")
+    add("--window", type=int, metavar="N", help="tokens in a window (default: 512)")
+    add("--seed", type=int, metavar="S", help="for the text that the model writes (default: 0)")
+    add("--damping", type=float, metavar="D", help="default: by the number of tokens")
+    add("--dtype", choices=DTYPES, help="default: float32 on a CPU, the model's own on a GPU")
+
+
+def run(args: argparse.Namespace) -> None:
+    start = time.perf_counter()
+    method = args.method or ("rtn" if args.calibration is None else "gptq")
+    _check_flags(args, method)
+    documents = None if args.calibration is None else read_documents(args.calibration, args.field)
+    reader = _open_dense(args)
+    config, assets = parse_config(reader.config), Assets(reader.config, reader.files)
+    if args.group_size == "auto":
+        args.group_size = auto_group_size(config)
+
+    if method == "rtn":
+        model = _load(reader, config, assets, "float32", args)
+    else:
+        text = None if documents is None else join_documents(documents, assets)
+        check_window(args.window, config)
+        _check_format(config, args)
+        model = _calibrate(_load(reader, config, assets, _dtype(config, args)), text, args)
+    model.save_pretrained(args.out, format=args.format)
+    _say(f"Saved {args.bits}-bit weights as {args.format} in {time.perf_counter() - start:.0f} s.")
+    if args.format == "gptq" and not args.symmetric:
+        _say("GPTQModel's own loader needs --symmetric, or `jquant convert --format gptq_v2`.")
+    print(args.out)
+
+
+def _check_flags(args: argparse.Namespace, method: str) -> None:
+    """A mistake in a flag should not cost a download."""
+    given = [flag for flag in _GPTQ_FLAGS if getattr(args, flag) is not None]
+    if method == "rtn" and given:
+        raise ValueError(f"--{given[0]} has no effect on rounding: give --method gptq too.")
+    if args.field is not None and args.calibration is None:
+        raise ValueError("--field names a part of the --calibration file, but none was given.")
+    if args.samples is not None and args.samples < 1:
+        raise ValueError(f"--samples must be a positive integer; got {args.samples}.")
+    check_damping(args.damping)
+    source = pathlib.Path(args.model).expanduser().absolute()
+    folder = source.parent if source.is_file() else source
+    if check_destination(args.out, args.format) == folder.resolve() and folder.exists():
+        raise ValueError(
+            f"{args.out} holds the dense model, which would be lost. Choose another folder for OUT."
+        )
+
+
+def _open_dense(args: argparse.Namespace) -> Reader:
+    reader = Reader(args.model, revision=args.revision)
+    if reader.format is not None:
+        raise ValueError(
+            f"{args.model} is already quantized (its format is {reader.format.name}). Start from "
+            "the dense model, or change the format alone with `jquant convert`."
+        )
+    if not reader.config:
+        raise FileNotFoundError(f"{args.model} has no config.json, which a language model needs.")
+    return reader
+
+
+def _dtype(config: Config, args: argparse.Namespace) -> str:
+    """By default one that holds the weights exactly, since those that stay dense are saved."""
+    stored = config.stored_dtype if jax.default_backend() != "cpu" else None
+    return args.dtype or (stored if stored in DTYPES else "float32")
+
+
+def _load(
+    reader: Reader,
+    config: Config,
+    assets: Assets,
+    dtype: str,
+    rounding: argparse.Namespace | None = None,
+) -> LanguageModel:
+    """Reads a tensor at a time, and rounds it at once if there are flags for that."""
+
+    def convert(name: str, tensor: Matrix) -> Matrix:
+        if isinstance(tensor, QuantizedArray):
+            raise ValueError(f"{name} is already quantized. Start from the dense model.")
+        return tensor if rounding is None else _round(name, tensor, rounding)
+
+    return LanguageModel(weights.build_decoder(config, reader.tensors(), dtype, convert), assets)
+
+
+def _round(name: str, tensor: jax.Array, args: argparse.Namespace) -> Matrix:
+    bits = args.embedding_bits if name in (weights.EMBEDDING, weights.HEAD) else args.bits
+    if bits is None or tensor.ndim != 2:
+        return tensor
+    settings = {"bits": bits, "group_size": args.group_size, "symmetric": args.symmetric}
+    try:
+        rounded = quantize(tensor, **settings)
+        if args.format in _ANY_SCALES or rounded.dtype == jnp.float16:
+            return rounded
+        scales = np.asarray(rounded.to_codes().scales, np.float32)
+        with np.errstate(over="ignore"):
+            fits = np.array_equal(scales.astype(np.float16), scales)
+        return rounded if fits else quantize(tensor.astype(jnp.float32), **settings)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be quantized: {error}") from error
+
+
+def _check_format(config: Config, args: argparse.Namespace) -> None:
+    """Refuses before the calibration what the format would refuse after it."""
+    stand_ins = {
+        name: _round(name, jnp.zeros(shape, jnp.float16), args)
+        for name, shape in weights.expected_shapes(config).items()
+        if name.startswith("model.layers.0.")
+        or (name == weights.EMBEDDING and args.embedding_bits)
+        or (name == weights.HEAD and args.embedding_bits and not config.tied)
+    }
+    with warnings.catch_warnings(action="ignore"):
+        FORMATS[args.format].for_weights(stand_ins, None)
+
+
+def _calibrate(model: LanguageModel, text: str | None, args: argparse.Namespace) -> LanguageModel:
+    source = None if text is None else [text]
+    windows = calibration_windows(model, source, args.samples, args.window, args.seed or 0)
+    _say(
+        f"Calibrating on {windows.tokens:,} tokens in {len(windows.ids)} windows, in {model.dtype} "
+        f"on {jax.local_devices()[0].device_kind}. Relative errors:"
+    )
+    start, total = time.perf_counter(), model.config.layers
+
+    def show(report: BlockReport) -> None:
+        errors = "  ".join(
+            f"{name.removesuffix('_proj')} {error:5.1%}"
+            for name, error in report.layer_errors.items()
+        )
+        _say(
+            f"block {report.block + 1:{len(str(total))}}/{total}  {errors}  "
+            f"| output {report.output_error:5.1%}  {time.perf_counter() - start:4.0f} s"
+        )
+
+    own_scales = args.format in _ANY_SCALES and model.config.stored_dtype == "bfloat16"
+    return quantize_model(
+        model,
+        [ids[real] for ids, real in zip(*windows, strict=True)],
+        bits=args.bits,
+        group_size=args.group_size,
+        symmetric=args.symmetric,
+        embedding_bits=args.embedding_bits,
+        damping=args.damping,
+        scale_dtype=jnp.bfloat16 if own_scales else jnp.float16,
+        on_block=show,
+    )
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,64 @@
+"""Generation that gives a request the same bits in any batch.
+
+A compiler may order a sum differently for each shape. So every program that a request goes through
+has a shape that follows from that request alone: its prompt is read by itself, and it then decodes
+in a group of fixed width, among requests with a cache of the same size. Copies fill a short group.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jquant.generation import steps
+from jquant.generation.requests import Request
+from jquant.models.cache import grow_cache, stack_caches
+from jquant.models.decoder import Decoder
+from jquant.packed import meshes
+from pallas_kernels import FEW_ROWS
+
+_MOST_SLOTS = 32768  # In a group's cache, which a lone request pays for too.
+
+
+def groups(decoder: Decoder, requests: dict[int, Request]) -> Iterator[dict[int, Request]]:
+    """Divides requests, given by their indices, into those that decode together."""
+    by_size = collections.defaultdict(list)
+    for index, request in requests.items():
+        by_size[steps.cache_size([request])].append((index, request))
+    for size, members in by_size.items():
+        width = _width(decoder, size)
+        yield from (dict(members[i : i + width]) for i in range(0, len(members), width))
+
+
+def draws(
+    decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
+) -> Iterator[steps.Draw]:
+    """As `steps.draws`, for one of `groups`. Rows past the requests are filling."""
+    size = steps.cache_size(requests)
+    width = _width(decoder, size)
+    if width == 1:
+        yield from steps.draws(decoder, requests, with_logprobs)
+        return
+    started = [steps.first_draw(decoder, [request], with_logprobs) for request in requests]
+    rows = [min(row, len(requests) - 1) for row in range(width)]
+    draw = _stack_draws([started[row][0] for row in rows])
+    yield draw
+    caches = [grow_cache(cache, size) for _, cache, _ in started]
+    cache = stack_caches([caches[row] for row in rows])
+    sampler = steps.gather_settings(decoder, [requests[row] for row in rows])
+    yield from steps.later_draws(decoder, requests, sampler, draw, cache)
+
+
+def _width(decoder: Decoder, cache_size: int) -> int:
+    """A GPU takes a few rows in about the time of one. A CPU does not; a mesh may split rows."""
+    if jax.default_backend() == "cpu" or meshes.find_mesh(decoder.norm) is not None:
+        return 1
+    return max(1, min(FEW_ROWS, _MOST_SLOTS // cache_size))
+
+
+@jax.jit
+def _stack_draws(draws: Sequence[steps.Draw]) -> steps.Draw:
+    rows = [(draw.tokens, draw.logprobs) for draw in draws]
+    tokens, logprobs = jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)
+    return steps.Draw(tokens, logprobs, draws[0].drawn)

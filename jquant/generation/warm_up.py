@@ -1,0 +1,66 @@
+"""Shortens the wait for a GPU's first tokens, by compiling programs side by side."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jquant import sampling
+from jquant.generation import steps
+from jquant.generation.requests import Request
+from jquant.models import programs
+from jquant.models.cache import KVCache, grow_layer
+from jquant.models.decoder import Decoder
+from jquant.packed import meshes
+from pallas_kernels import Implementation
+
+_compiled: set[Any] = set()
+
+
+def compile_for(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) -> None:
+    """Compiles at once the programs that `steps.draws` would compile one after another.
+
+    They are compiled for arrays that are on no device in particular, so a model that the user has
+    placed gains nothing by it.
+    """
+    count, size = steps.steps_per_call(), steps.cache_size(requests)
+    if count == 1 or not isinstance(decoder.norm, jax.Array) or decoder.norm.committed:
+        return
+    decodes = any(request.max_new_tokens > 1 for request in requests)
+    shapes = len(requests), steps.prompt_size(requests), size if decodes else None
+    key = jax.tree.structure(decoder), decoder.dtype, shapes, with_logprobs
+    if key in _compiled or meshes.find_mesh() is not None:
+        return
+    with programs.compiling_only():
+        draw, cache, sampler = steps.first_draw(decoder, requests, with_logprobs)
+        if decodes:
+            layers = tuple(grow_layer(layer, size) for layer in cache.layers)
+            steps.decode_steps(decoder, KVCache(layers, cache.lengths), draw, sampler, count)
+    _compiled.add(key)
+
+
+@contextlib.contextmanager
+def compiling_the_sampler(
+    vocab_size: int, dtype: DTypeLike, implementation: Implementation | None
+) -> Iterator[None]:
+    """While weights load, compiles the one large program that depends on no prompt.
+
+    It is for one request, the usual first call. Another thread does it, which also imports Mosaic
+    and starts the compilers.
+    """
+
+    def compile_it() -> None:
+        floats, integers = jax.device_put((np.ones(1, np.float32), np.ones(1, np.int32)))
+        sampler = steps.Sampler(sampling.key([0]), floats, integers, floats, floats)
+        scores: Any = jax.ShapeDtypeStruct((1, vocab_size), dtype)
+        with programs.compiling_only():
+            steps.draw_tokens(scores, sampler, jax.device_put(np.int32(0)), False, implementation)
+
+    with ThreadPoolExecutor(1) as pool:
+        if steps.steps_per_call() > 1:
+            pool.submit(compile_it)  # The real call reports any error.
+        yield

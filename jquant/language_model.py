@@ -1,0 +1,230 @@
+"""`LanguageModel`: the public face of the decoder, its cache, its tokenizer and generation."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jquant.checkpoint.container import Checkpoint
+from jquant.checkpoint.placement import Placement, Shardings
+from jquant.checkpoint.writer import check_destination, save
+from jquant.generation.requests import Request, is_batch, make_requests
+from jquant.generation.scheduler import Token, stream_tokens
+from jquant.models import inputs, parallel, weights
+from jquant.models.cache import KVCache
+from jquant.models.config import Config
+from jquant.models.decoder import Decoder, hidden_states, logits
+from jquant.models.loading import load_model
+from jquant.quantization.recipe import GroupSize, Recipe
+from jquant.text.assets import Assets
+from jquant.text.tokenizer import Tokenizer
+from pallas_kernels import Implementation
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class LanguageModel:
+    """A llama, mistral, qwen2 or qwen3 model, with dense or quantized weights.
+
+    It is a pytree whose leaves are the weights: pass it to a jitted function as an argument,
+    since a model that is closed over becomes a constant of the compiled program.
+    """
+
+    decoder: Decoder
+    assets: Assets = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str] | Checkpoint,
+        *,
+        bits: int | None = None,
+        group_size: GroupSize = "auto",
+        embedding_bits: int | None = None,
+        dtype: DTypeLike | None = None,
+        implementation: Implementation | None = None,
+        revision: str | None = None,
+        cache: bool = True,
+        mesh: jax.sharding.Mesh | None = None,
+        shardings: Shardings | None = None,
+    ) -> Self:
+        """Loads a model, one tensor at a time, and checks that it is complete.
+
+        Args:
+            source: A Hub id, a folder, a .safetensors file or a `jquant.Checkpoint`.
+            bits: Rounds the linear layers of a dense checkpoint to 2, 3, 4 or 8 bits.
+            group_size: Inputs that share a scale; None for a whole row. ``"auto"`` is the largest
+                of 128, 64 and 32 that divides every layer.
+            embedding_bits: Rounds the embedding and the head too, as one copy if they are tied.
+            dtype: Of the activations, the cache and the dense weights. By default float32 on a
+                CPU, and elsewhere float16 if the config says so, else bfloat16.
+            implementation: Passed to every `jquant.matmul`, `jquant.take` and `jquant.sample`.
+            revision: A branch, tag or commit on the Hub.
+            cache: Whether to use the cache of repacked weights, as `jquant.load` does.
+            mesh: Makes the model tensor-parallel over the axis ``"model"``, or else the last.
+                The other axes split the batch.
+            shardings: Overrides where single tensors go, as for `jquant.load`.
+        """
+        recipe = Recipe(bits, embedding_bits, group_size)
+        dtype = None if dtype is None else inputs.check_dtype(dtype)
+        inputs.check_implementation(implementation)
+        placement = Placement(mesh, shardings, parallel.preferred_sides)
+        decoder, assets = load_model(
+            source, recipe, dtype, revision, cache, placement, implementation
+        )
+        return cls(decoder, assets).with_implementation(implementation)
+
+    @property
+    def config(self) -> Config:
+        """The architecture: `vocab_size`, `context_limit`, `layers` and so on."""
+        return self.decoder.config
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the activations, the logits and the cache."""
+        return self.decoder.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the weights take."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer; ValueError if the checkpoint has no tokenizer.json."""
+        return self.assets.tokenizer
+
+    def with_implementation(self, implementation: Implementation | None) -> Self:
+        """The same weights, not copied, run through another implementation."""
+        implementation = inputs.check_implementation(implementation)
+        decoder = dataclasses.replace(self.decoder, implementation=implementation)
+        return dataclasses.replace(self, decoder=decoder)
+
+    def __call__(
+        self, input_ids: ArrayLike, *, attention_mask: ArrayLike | None = None
+    ) -> jax.Array:
+        """The logits ``[batch, time, vocab]`` for `input_ids` ``[batch, time]``.
+
+        `attention_mask` has the same shape, with 0 for padding, on either side. A padded row gets
+        the logits that it would get alone; those at the padding are finite and mean nothing.
+        """
+        ids, real = inputs.check_tokens(input_ids, attention_mask, self.config)
+        x = hidden_states(self.decoder, ids, real, self.init_cache(*ids.shape))[0]
+        return logits(self.decoder.without_blocks(), x)
+
+    def init_cache(self, batch: int, max_length: int) -> KVCache:
+        """An empty cache for `batch` rows of up to `max_length` tokens each."""
+        sizes = inputs.check_size("batch", batch), inputs.check_size("max_length", max_length)
+        return self.decoder.empty_cache(*sizes)
+
+    def decode(
+        self, input_ids: ArrayLike, cache: KVCache, *, attention_mask: ArrayLike | None = None
+    ) -> tuple[jax.Array, KVCache]:
+        """Reads `input_ids` ``[batch, time]`` after the tokens in `cache`. A pure function.
+
+        `attention_mask` covers the new tokens only: the cache stores no padding. Tokens that the
+        cache has no room for raise ValueError; under `jit` their logits are NaN instead.
+
+        Returns:
+            The logits ``[batch, time, vocab]``, and a cache that holds the new tokens too.
+        """
+        ids, real = inputs.check_tokens(input_ids, attention_mask, self.config)
+        inputs.check_cache(cache, self.decoder, ids.shape, real)
+        x, cache = hidden_states(self.decoder, ids, real, cache)
+        return logits(self.decoder.without_blocks(), x), cache
+
+    def generate(
+        self,
+        prompts: Any,
+        *,
+        max_new_tokens: Any,
+        seed: Any = 0,
+        chat: bool | None = None,
+        stop: Any = None,
+        return_logprobs: bool = False,
+        batch_invariant: bool = False,
+        **sampling_settings: Any,
+    ) -> Any:
+        """Continues one prompt, or a ragged list of them as a batch.
+
+        `max_new_tokens`, `seed` and each sampling setting are one value, or one for each prompt.
+
+        Args:
+            prompts: A string, token ids or a list of chat messages; or a list of any of these.
+            max_new_tokens: The most tokens to add. The context limit ends a text too.
+            seed: A 64-bit integer or a JAX key. Prompts that share one draw independently.
+            chat: Whether text goes through the chat template; by default, if there is one.
+            stop: A token id, a string, a list of these, or such a list for each prompt. Ids
+                replace the model's own stop tokens, strings add to them, and ``[]`` removes them.
+            return_logprobs: Also return each new token's log-probability, as `jquant.sample` does.
+            batch_invariant: Give a prompt, with its own seed, the same bits in any batch. Prompts
+                are then read singly, and decode in groups of a fixed size.
+            **sampling_settings: `temperature`, `top_k`, `top_p` and `min_p`, as for
+                `jquant.sample`. They default to generation_config.json; with none given, a model
+                whose file does not say ``do_sample`` is greedy.
+
+        Returns:
+            The new tokens alone: text for text, without the stop token or string, and a list of
+            ids for ids, with the token that ended it. A list of these for a list of prompts.
+            With `return_logprobs`, a pair of that and lists of floats in the same arrangement.
+        """
+        requests = make_requests(
+            prompts, self.config, self.assets, max_new_tokens, seed, chat, stop, sampling_settings
+        )
+        answers: list[list[Token]] = [[] for _ in requests]
+        for token in self._run(requests, return_logprobs, batch_invariant):
+            answers[token.request].append(token)
+        outputs = [
+            "".join(t.text for t in tokens) if request.is_text else [t.id for t in tokens]
+            for request, tokens in zip(requests, answers, strict=True)
+        ]
+        logprobs = [[token.logprob for token in tokens] for tokens in answers]
+        results = (outputs, logprobs) if is_batch(prompts) else (outputs[0], logprobs[0])
+        return results if return_logprobs else results[0]
+
+    def stream(
+        self,
+        prompts: Any,
+        *,
+        max_new_tokens: Any,
+        seed: Any = 0,
+        chat: bool | None = None,
+        stop: Any = None,
+        return_logprobs: bool = False,
+        batch_invariant: bool = False,
+        **sampling_settings: Any,
+    ) -> Iterator[Token]:
+        """As `generate`, but yields each `Token` as it is drawn."""
+        requests = make_requests(
+            prompts, self.config, self.assets, max_new_tokens, seed, chat, stop, sampling_settings
+        )
+        return self._run(requests, return_logprobs, batch_invariant)
+
+    def to_checkpoint(self) -> Checkpoint:
+        """The weights by their torch names, with the config and the tokenizer's files."""
+        named = weights.named_tensors(self.decoder)
+        tensors = {name: weights.as_stored(tensor, self.config) for name, tensor in named.items()}
+        config = dict(self.assets.config)
+        if self.config.tied and self.decoder.head is not None:
+            config["tie_word_embeddings"] = False
+        return Checkpoint(tensors, config=config, files=self.assets.files)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, format: str = "jquant") -> None:
+        """Writes a folder that `from_pretrained` opens, in any format of `jquant.save`."""
+        check_destination(folder, format)
+        save(self.to_checkpoint(), folder, format=format)
+
+    def _run(self, requests: list[Request], logprobs: bool, invariant: bool) -> Iterator[Token]:
+        return stream_tokens(self.decoder, self.assets, requests, bool(logprobs), bool(invariant))
+
+    def __repr__(self) -> str:
+        config = self.config
+        facts = [config.model_type, f"{config.layers} layers", f"hidden size {config.hidden_size}"]
+        leaves = [self.decoder.norm, *jax.tree.leaves(self)]
+        if all(hasattr(leaf, "dtype") for leaf in leaves):  # jax.tree.map may put anything there.
+            facts += [str(self.dtype), f"{self.nbytes / 1e6:,.1f} MB"]
+        return f"LanguageModel({', '.join(facts)})"

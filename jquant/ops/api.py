@@ -1,0 +1,142 @@
+"""`matmul` and `take`."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jquant.array import QuantizedArray
+from jquant.ops import transforms
+from jquant.ops.fusion import fused_matmul
+from jquant.packed import checks, meshes, sharding
+from pallas_kernels import Fusion, Implementation, as_ids
+
+
+def matmul(
+    x: ArrayLike,
+    w: QuantizedArray,
+    *,
+    norm: ArrayLike | None = None,
+    epsilon: float = 1e-6,
+    bias: ArrayLike | None = None,
+    gated: bool = False,
+    residual: ArrayLike | None = None,
+    batch_invariant: bool = False,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Computes ``x @ w`` without building the dense weight. Call it as ``matmul(x, weight.T)``.
+
+    The options are the steps that a transformer puts around a product, in the order listed. Each
+    is computed in float32, and the kernel may do it without a launch of its own.
+
+    Args:
+        x: Activations ``[..., in]``. The kernel takes float16 and bfloat16.
+        w: The transpose ``[in, out]`` of a quantized weight.
+        norm: ``[in]``: first replaces x by ``norm * x / sqrt(mean(x**2) + epsilon)`` (RMSNorm).
+        epsilon: A Python number.
+        bias: ``[out]``, added to the product.
+        gated: Gives ``silu(first half) * second half`` of the outputs, and so half as many.
+        residual: Shaped as the result, and added last.
+        batch_invariant: Give a row the same bits whatever else is in the batch.
+        implementation: None for the fastest that suits the device, ``"xla"`` or ``"mosaic_gpu"``.
+
+    Returns:
+        ``[..., out]`` in the dtype of ``x``, summed in float32. Gradients reach all but ``w``.
+    """
+    _check_weight("matmul", w)
+    if isinstance(x, QuantizedArray):
+        raise TypeError("x must be dense: only w may be quantized. Pass x.dequantize().")
+    x = meshes.without_stale_mesh(jnp.asarray(x))
+    if not w._transposed:
+        raise ValueError(
+            f"w is {list(w.shape)}, which is [out, in] as in PyTorch, and is multiplied along its "
+            "inputs: write x @ w.T, or matmul(x, w.T)."
+        )
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"x must be float16, bfloat16 or float32; got {x.dtype}.")
+    if x.shape[-1:] != w.shape[:1]:
+        raise ValueError(
+            f"x is {list(x.shape)}, but w.T is {list(w.shape)}: "
+            f"the last axis of x must have {w.shape[0]} features."
+        )
+    fusion = _check_steps(x, w, norm, epsilon, bias, bool(gated), residual)
+    operands = x, sharding.as_placed(w)
+    if fusion.is_empty:
+        return transforms.matmul(*operands, bool(batch_invariant), implementation)
+    return fused_matmul(*operands, fusion, bool(batch_invariant), implementation)
+
+
+def take(
+    w: QuantizedArray,
+    ids: ArrayLike,
+    *,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Dequantizes rows of `w`: an embedding lookup.
+
+    Args:
+        w: A quantized table ``[rows, width]``.
+        ids: Integers of any shape. As in `jnp.take`, a negative id counts from the end, and one
+            out of range gives a row of NaN.
+        dtype: Of the result; ``w.dtype`` by default.
+        implementation: None for the fastest that suits the device, ``"xla"`` or ``"mosaic_gpu"``.
+
+    Returns:
+        ``[*ids.shape, width]``, with the same bits as those rows of ``w.dequantize(dtype)``.
+    """
+    _check_weight("take", w)
+    if w._transposed:
+        raise ValueError("take reads rows of a weight [out, in]: pass w, not w.T.")
+    dtype = checks.check_float_dtype(w.dtype if dtype is None else dtype)
+    return transforms.take(
+        meshes.without_stale_mesh(as_ids(ids)), sharding.as_placed(w), dtype, implementation
+    )
+
+
+def _check_steps(
+    x: jax.Array,
+    w: QuantizedArray,
+    norm: ArrayLike | None,
+    epsilon: Any,
+    bias: ArrayLike | None,
+    gated: bool,
+    residual: ArrayLike | None,
+) -> Fusion:
+    k, n = w.shape
+    if gated and n % 2:
+        raise ValueError(f"gated=True splits the outputs in two halves, but w has {n}.")
+    if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) < math.inf:
+        raise ValueError(f"epsilon must be a Python number, 0 or more; got {epsilon!r}.")
+    result = *x.shape[:-1], n // 2 if gated else n
+    return Fusion(
+        _check_operand("norm", norm, (k,), "a gain for each input"),
+        _check_operand("bias", bias, (n,), "one for each output of w"),
+        _check_operand("residual", residual, result, "the shape of the result"),
+        float(epsilon),
+        gated,
+    )
+
+
+def _check_operand(
+    name: str, value: ArrayLike | None, shape: tuple[int, ...], meaning: str
+) -> jax.Array | None:
+    if value is None:
+        return None
+    array = meshes.without_stale_mesh(jnp.asarray(value))
+    checks.check_shape(name, array, shape, meaning)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must be floating-point; got {array.dtype}.")
+    return array if array.dtype.itemsize == 2 else array.astype(jnp.float32)
+
+
+def _check_weight(operation: str, w: Any) -> None:
+    if not isinstance(w, QuantizedArray):
+        raise TypeError(
+            f"{operation} needs a QuantizedArray as w; got {type(w).__name__}. "
+            "Make one with jquant.quantize."
+        )
+    w._require_matrix(operation)

@@ -1,0 +1,53 @@
+"""A product with steps around it: inside the kernel where it can, else composed in jnp."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.custom_batching import custom_vmap
+
+from jquant.ops import per_device, transforms
+from pallas_kernels import Fusion, Implementation
+
+if TYPE_CHECKING:
+    from jquant.array import QuantizedArray
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def fused_matmul(
+    x: jax.Array,
+    w: "QuantizedArray",
+    fusion: Fusion,
+    batch_invariant: bool,
+    implementation: Implementation | None,
+) -> jax.Array:
+    def composed(x: jax.Array, w: "QuantizedArray", fusion: Fusion) -> jax.Array:
+        x = fusion.before(x, batch_invariant)
+        return fusion.after(transforms.matmul(x, w, batch_invariant, implementation))
+
+    if batch_invariant or implementation == "xla" or not per_device.can_fuse(x, w):
+        return composed(x, w, fusion)
+    fused = functools.partial(per_device.fused_product, implementation=implementation)
+    return _with_rules_of(composed, fused, x, w, fusion)
+
+
+def _with_rules_of(
+    plain: Callable[..., jax.Array], fast: Callable[..., jax.Array], *args: Any
+) -> jax.Array:
+    """``fast(*args)``; but under `vmap` or a derivative `plain`, which computes the same."""
+    leaves, tree = jax.tree.flatten(args)
+
+    def on_leaves(f: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return lambda *leaves: f(*jax.tree.unflatten(tree, leaves))
+
+    batchable = custom_vmap(on_leaves(fast))
+
+    @batchable.def_vmap
+    def _(size: int, is_mapped: list[bool], *leaves: jax.Array) -> tuple[jax.Array, bool]:
+        axes = [0 if mapped else None for mapped in is_mapped]
+        return jax.vmap(on_leaves(plain), axes, axis_size=size)(*leaves), True
+
+    differentiable = jax.custom_jvp(lambda *leaves: batchable(*leaves))
+    differentiable.defjvp(functools.partial(jax.jvp, on_leaves(plain)))
+    return differentiable(*leaves)

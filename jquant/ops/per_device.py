@@ -1,0 +1,191 @@
+"""Products and lookups on one device: with a whole weight, or with its share inside `shard_map`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jquant.packed import meshes, packing, sharding
+from pallas_kernels import (
+    TILE_K,
+    Fusion,
+    Implementation,
+    KernelUnavailableError,
+    call_unvarying,
+    packed_gather,
+    packed_gemm,
+    reference_gather,
+    reorder_inputs,
+    resolve_ids,
+    weight_dtype,
+)
+
+if TYPE_CHECKING:
+    from jquant.array import QuantizedArray
+
+
+def product(
+    x: jax.Array, w: "QuantizedArray", batch_invariant: bool, implementation: Implementation | None
+) -> jax.Array:
+    """``x @ w.T``, straight from the tiles."""
+    if _is_symbolic(count := math.prod(x.shape[:-1]), "matmul", implementation):
+        dtype = weight_dtype(x.dtype, w.dtype)
+        return dense_product(x, unpacked(w, dtype, implementation), w)
+    gemm = functools.partial(
+        packed_gemm,
+        layout=w._packing.layout,
+        n=_span(w)[0],
+        batch_invariant=batch_invariant,
+        implementation=implementation,
+    )
+    rows = _kernel_inputs(x.reshape(count, x.shape[-1]), w, implementation)
+    y = w._packing.outputs.collect(call_unvarying(gemm, rows, w._tiles_v1))
+    return y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def can_fuse(x: jax.Array, w: "QuantizedArray") -> bool:
+    """Whether `fused_product` applies: to a weight with no gaps, away from any mesh."""
+    n, k = w._packing.shape(w._tiles_v1)
+    return (
+        jax.sharding.get_abstract_mesh().empty
+        and meshes.find_mesh(x, w._tiles_v1) is None
+        and not (w._packing.outputs.have_gaps(n) or w._packing.inputs.have_gaps(k))
+        and not jax.export.is_symbolic_dim(x.size)
+    )
+
+
+def fused_product(
+    x: jax.Array, w: "QuantizedArray", fusion: Fusion, implementation: Implementation | None
+) -> jax.Array:
+    """`product` with steps around it, of which the kernel does what it can."""
+    if w._order is not None:  # The gain is in the inputs' order, so the norm comes first.
+        x, fusion = fusion.before(x), dataclasses.replace(fusion, gain=None)
+
+    def as_rows(array: jax.Array) -> jax.Array:
+        return array.reshape(math.prod(x.shape[:-1]), array.shape[-1])
+
+    if fusion.residual is not None:
+        fusion = dataclasses.replace(fusion, residual=as_rows(fusion.residual))
+    rows, layout = _kernel_inputs(as_rows(x), w, implementation), w._packing.layout
+    y = packed_gemm(rows, w._tiles_v1, layout, _span(w)[0], fusion, implementation=implementation)
+    return y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def unpacked(
+    w: "QuantizedArray", dtype: DTypeLike, implementation: Implementation | None
+) -> jax.Array:
+    """The dense matrix that the kernels see: with any gaps, and in the packed order."""
+    # The gather kernel is only a matter of speed here: it does not take every size and dtype.
+    options = _gather_options(w, dtype, "xla" if implementation == "xla" else None)
+    return call_unvarying(functools.partial(packed_gather, None, **options), w._tiles_v1)
+
+
+def dense_product(x: jax.Array, matrix: jax.Array, w: "QuantizedArray") -> jax.Array:
+    """``x @ w.T`` from `unpacked`, in operations that JAX can transpose."""
+    rows = _arrange_inputs(x, w).astype(matrix.dtype)
+    y = jnp.einsum("...k,nk->...n", rows, matrix, precision="highest")
+    return w._packing.outputs.collect(y.astype(x.dtype))
+
+
+def lookup(
+    ids: jax.Array, w: "QuantizedArray", dtype: DTypeLike, implementation: Implementation | None
+) -> jax.Array:
+    """The rows `ids` of `w`."""
+    outputs, (height, width), flat = w._packing.outputs, _span(w), ids.ravel()
+    if outputs.have_gaps(n := w._packing.shape(w._tiles_v1)[0]):
+        row, valid = resolve_ids(flat, n)
+        flat = jnp.where(valid, outputs.slot_of(row), height)
+    if _is_symbolic(ids.size, "take", implementation):
+        rows = reference_gather(flat, w._tiles_v1, w._packing.layout, height, dtype)[:, :width]
+    else:
+        gather = functools.partial(packed_gather, **_gather_options(w, dtype, implementation))
+        rows = call_unvarying(gather, flat, w._tiles_v1)
+    rows = _restore_inputs(rows, w)
+    return rows.reshape(*ids.shape, rows.shape[-1])
+
+
+def dense(w: "QuantizedArray", dtype: DTypeLike) -> jax.Array:
+    """All rows of `w`."""
+    return _restore_inputs(w._packing.outputs.collect(unpacked(w, dtype, None).T).T, w)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in float32 at least, for a sum across devices."""
+    return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
+
+
+def _span(w: "QuantizedArray") -> tuple[int, int]:
+    """The shape of the matrix that the kernels see: with gaps, and in the packed order."""
+    w._require_intact()
+    n, k = w._packing.shape(w._tiles_v1)
+    positions = w._packing.inputs.span(k) if w._order is None else w._tiles_v1.shape[1] * TILE_K
+    return w._packing.outputs.span(n), positions
+
+
+def _order(w: "QuantizedArray") -> jax.Array:
+    assert w._order is not None
+    return w._order if w._order.ndim == 1 else w._order[0].ravel()
+
+
+def _kernel_inputs(
+    rows: jax.Array, w: "QuantizedArray", implementation: Implementation | None
+) -> jax.Array:
+    """As `_arrange_inputs`, but perhaps by a kernel, which has no derivative."""
+    reorder = functools.partial(reorder_inputs, implementation=implementation)
+    return _arrange_inputs(rows, w, functools.partial(call_unvarying, reorder))
+
+
+def _arrange_inputs(
+    x: jax.Array, w: "QuantizedArray", sort: Callable[..., jax.Array] = packing.sort_inputs
+) -> jax.Array:
+    if w._order is None:
+        return w._packing.inputs.spread(x)
+    if sharding.holds_some_inputs(w):
+        x = lax.all_gather(x, _input_axes(w), axis=x.ndim - 1, tiled=True)
+    return sort(x, _order(w))
+
+
+def _restore_inputs(rows: jax.Array, w: "QuantizedArray") -> jax.Array:
+    if w._order is None:
+        return w._packing.inputs.collect(rows)
+    rows = packing.restore_inputs(rows, _order(w), sharding.split_of(w).in_features)
+    if not sharding.holds_some_inputs(w):
+        return rows
+    last = rows.ndim - 1
+    share = lax.psum_scatter(widened(rows), _input_axes(w), scatter_dimension=last, tiled=True)
+    return share.astype(rows.dtype)
+
+
+def _input_axes(w: "QuantizedArray") -> meshes.Axes:
+    """The axes over which the other shares of an ordered weight lie."""
+    split, mesh = sharding.split_of(w), jax.sharding.get_abstract_mesh()
+    axes = tuple(axis for axis in split.inputs if axis in mesh.manual_axes)
+    if meshes.count_devices(mesh, axes) * w._packing.shape(w._tiles_v1)[1] != split.in_features:
+        raise ValueError(
+            f"This reordered weight was sharded with its inputs over {split.inputs}, but "
+            "shard_map splits them otherwise. Give w.shard and shard_map the same mesh and spec."
+        )
+    return axes
+
+
+def _gather_options(
+    w: "QuantizedArray", dtype: DTypeLike, implementation: Implementation | None
+) -> dict[str, Any]:
+    layout = w._packing.layout
+    return {"layout": layout, "shape": _span(w), "dtype": dtype, "implementation": implementation}
+
+
+def _is_symbolic(rows: Any, operation: str, implementation: Implementation | None) -> bool:
+    """Whether `jax.export` has left the number of rows open, so that no kernel can be chosen."""
+    symbolic = jax.export.is_symbolic_dim(rows)
+    if symbolic and implementation == "mosaic_gpu":
+        raise KernelUnavailableError(
+            f"{operation} cannot use implementation='mosaic_gpu': the batch size is symbolic."
+        )
+    return symbolic

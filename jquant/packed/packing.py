@@ -1,0 +1,188 @@
+"""From codes, scales, zero points and groups to the kernels' tiles, and back.
+
+The kernels want consecutive inputs to share their constants, in runs of 16 to 128. So the inputs
+are sorted by group, and each group gets the same number of positions, a multiple of 16. For
+ordinary groups that changes nothing. Otherwise (act-order, or an odd group size) an `order` array
+names the input at each position; positions left over name the input one past the last.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant.packed.padding import Pieces
+from pallas_kernels import (
+    SCALE_BLOCKS,
+    TILE_K,
+    TILE_N,
+    Layout,
+    map_blocks,
+    pack,
+    pad_to_multiple,
+    unpack,
+    unpack_fields,
+)
+
+_BLOCK_WEIGHTS = 1 << 21  # Weights packed or unpacked at a time: this bounds the temporaries.
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """The static half of a packed weight.
+
+    It records the padding and not the shape, so that it stays true of one device's share.
+
+    Attributes:
+        layout: What a tile holds.
+        group_size: Inputs in a group; None for one group per row.
+        stride: Positions given to each group; None if there is one group.
+        outputs: How the tiles' first axis holds the outputs.
+        inputs: How their second axis holds the inputs.
+    """
+
+    layout: Layout
+    group_size: int | None
+    stride: int | None
+    outputs: Pieces
+    inputs: Pieces
+
+    @classmethod
+    def whole(
+        cls,
+        layout: Layout,
+        group_size: int | None,
+        stride: int | None,
+        shape: tuple[int, int],
+        positions: int | None,
+    ) -> Self:
+        """For a weight in one piece. `positions` is the length of its order, if it has one."""
+        n, k = shape
+        inputs = Pieces.of(k, TILE_K) if positions is None else Pieces(k, positions, TILE_K)
+        return cls(layout, group_size, stride, Pieces.of(n, TILE_N), inputs)
+
+    def shape(self, tiles: jax.Array) -> tuple[int, int]:
+        """The ``[out, in]`` that these tiles hold."""
+        return self.outputs.length(tiles.shape[-3]), self.inputs.length(tiles.shape[-2])
+
+
+def count_groups(in_features: int, group_size: int | None) -> int:
+    """Groups in a row; the last may be short."""
+    return 1 if group_size is None else -(-in_features // group_size)
+
+
+def run_for(stride: int | None) -> int:
+    """The longest run that stays inside a group."""
+    return next(run for run in SCALE_BLOCKS if (stride or TILE_K) % run == 0)
+
+
+def plan(
+    shape: tuple[int, int],
+    bits: int,
+    group_size: int | None,
+    scale_dtype: str,
+    g_idx: np.ndarray | None,
+) -> tuple[Packing, np.ndarray | None]:
+    """How to pack a weight, and its `order` if it needs one."""
+    k = shape[1]
+    stride, order, positions = None, None, None
+    if group_size is not None and (groups := count_groups(k, group_size)) > 1:
+        consecutive = np.arange(k) // group_size
+        g_idx = consecutive if g_idx is None else g_idx.astype(np.int64)
+        sizes = np.bincount(g_idx, minlength=groups)
+        stride = _round_up(int(sizes.max()), min(SCALE_BLOCKS))
+        if stride != group_size or not np.array_equal(g_idx, consecutive):
+            positions = _round_up((groups - 1) * stride + max(int(sizes[-1]), 1), TILE_K)
+            order = np.full(positions, k, np.int32)
+            inputs = np.argsort(g_idx, kind="stable")
+            gaps = np.arange(groups) * stride - (np.cumsum(sizes) - sizes)
+            order[np.arange(k) + gaps[g_idx[inputs]]] = inputs
+    layout = Layout(bits, run_for(stride), scale_dtype)
+    return Packing.whole(layout, group_size, stride, shape, positions), order
+
+
+def to_tiles(
+    parts: Sequence[jax.Array | np.ndarray],
+    order: np.ndarray | None,
+    packing: Packing,
+    in_features: int,
+    from_words: bool,
+) -> jax.Array:
+    """Packs codes ``[out, in]`` (or a bit stream of them for each row), scales and zero points."""
+    # A transposed NumPy view goes to the device as it lies in memory, and is transposed there.
+    transposed = tuple(isinstance(part, np.ndarray) and part.flags.fnc for part in parts)
+    parts = [part.T if flip else part for part, flip in zip(parts, transposed, strict=True)]
+    return _to_tiles(parts, order, transposed, packing, in_features, from_words)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _to_tiles(
+    parts: Sequence[jax.Array],
+    order: jax.Array | None,
+    transposed: tuple[bool, ...],
+    packing: Packing,
+    in_features: int,
+    from_words: bool,
+) -> jax.Array:
+    source, scales, zeros = (a.T if flip else a for a, flip in zip(parts, transposed, strict=True))
+    layout = packing.layout
+    positions = in_features if order is None else len(order)
+    run_starts = np.arange(0, positions, layout.run)
+    group_of_run = np.minimum(run_starts // (packing.stride or positions), scales.shape[1] - 1)
+
+    def pack_block(*blocks: jax.Array) -> jax.Array:
+        source, scales, zeros = (block.reshape(-1, block.shape[-1]) for block in blocks)
+        codes = unpack_fields(source, layout.bits)[:, :in_features] if from_words else source
+        codes = sort_inputs(codes.astype(jnp.uint8), order)
+        return pack(codes, scales[:, group_of_run], zeros[:, group_of_run], layout)
+
+    by_tile = (
+        pad_to_multiple(matrix, TILE_N, axis=0).reshape(-1, TILE_N, matrix.shape[1])
+        for matrix in (source, scales, zeros)
+    )
+    return map_blocks(pack_block, *by_tile, most=_BLOCK_WEIGHTS // (TILE_N * positions))
+
+
+@functools.partial(jax.jit, static_argnames="packing")
+def from_tiles(
+    tiles: jax.Array, order: jax.Array | None, packing: Packing
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+    """Codes ``[out, in]``, scales and zero points ``[out, groups]``, and any group indices."""
+    n, k = packing.shape(tiles)
+    stride = packing.stride or k
+    first_runs = np.arange(count_groups(k, packing.group_size)) * stride // packing.layout.run
+
+    def codes_of(block: jax.Array) -> jax.Array:
+        codes = unpack(block, packing.layout)[0]
+        return restore_inputs(codes, order, k).reshape(len(block), TILE_N, k)
+
+    codes = map_blocks(codes_of, tiles, most=_BLOCK_WEIGHTS // (TILE_N * k)).reshape(-1, k)
+    _, scales, zeros = unpack(tiles, packing.layout)
+    g_idx = None if order is None else _positions(order, k) // stride
+    return codes[:n], scales[:n, first_runs], zeros[:n, first_runs], g_idx
+
+
+def sort_inputs(x: jax.Array, order: jax.Array | None) -> jax.Array:
+    """Moves the last axis from the inputs' order to the packed order."""
+    return x if order is None else jnp.take(x, order, axis=-1, mode="fill", fill_value=0)
+
+
+def restore_inputs(x: jax.Array, order: jax.Array | None, in_features: int) -> jax.Array:
+    """Moves the last axis from the packed order back to the inputs' order; 0 where it has none."""
+    if order is None:
+        return x[..., :in_features]
+    return sort_inputs(x, _positions(order, in_features))
+
+
+def _positions(order: jax.Array, in_features: int) -> jax.Array:
+    """Where each input stands in the packed order; past the end if it is not there."""
+    positions = jnp.arange(len(order), dtype=jnp.int32)
+    return jnp.full(in_features, len(order), jnp.int32).at[order].set(positions, mode="drop")
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,98 @@
+"""A packed weight outside the process: as arrays with a description, and in an exported program."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jquant.packed import checks, packing
+from jquant.packed.packing import Packing
+from jquant.packed.padding import Pieces
+from jquant.packed.sharding import Split
+from pallas_kernels import LAYOUT_VERSION, SCALE_BLOCKS, TILE_K, Layout, load_runtime
+
+if TYPE_CHECKING:
+    from jquant.array import QuantizedArray
+
+
+def describe(w: "QuantizedArray") -> tuple[dict[str, jax.Array], dict[str, Any]]:
+    """See `QuantizedArray.to_stored`. `w` is in one piece."""
+    arrays = {"tiles": w._tiles_v1} | ({} if w._order is None else {"order": w._order})
+    return arrays, {
+        "layout_version": LAYOUT_VERSION,
+        "shape": list(w._packing.shape(w._tiles_v1)),
+        "bits": w.bits,
+        "group_size": w.group_size,
+        "stride": w._packing.stride,
+        "scale_dtype": w._packing.layout.scale_dtype,
+        "ordered": w._order is not None,
+        "transposed": w._transposed,
+    }
+
+
+def read(
+    arrays: Mapping[str, Any], description: Mapping[str, Any]
+) -> tuple[jax.Array, jax.Array | None, Packing, bool]:
+    """The tiles, order, packing and transposition of what `describe` gave."""
+    if (version := description.get("layout_version")) != LAYOUT_VERSION:
+        raise ValueError(
+            f"The weight has layout version {version!r}; this jquant reads version "
+            f"{LAYOUT_VERSION}. Upgrade jquant."
+        )
+    try:
+        tiles, order = arrays["tiles"], arrays["order"] if description["ordered"] else None
+        plan = _checked_packing(tiles, order, description)
+        transposed = bool(description["transposed"])
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"The packed weight is incomplete or malformed: {error!r}.") from error
+    tiles, order = jax.device_put((tiles, order))
+    return tiles, order, plan, transposed
+
+
+def register_for_export(cls: type) -> None:
+    """Lets `jax.export` serialize a function that takes quantized weights."""
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"jquant.QuantizedArray.v{LAYOUT_VERSION}",
+        serialize_auxdata=_write_static,
+        deserialize_auxdata=_read_static,
+        from_children=lambda static, leaves: cls(*leaves[:2], *static, *leaves[2:]),
+    )
+
+
+def _write_static(static: tuple[Packing, bool, Split | None]) -> bytes:
+    return json.dumps([dataclasses.astuple(static[0]), *static[1:]]).encode()
+
+
+def _read_static(data: bytes) -> tuple[Packing, bool, Split | None]:
+    load_runtime()  # The program that is being read may hold kernels.
+    (layout, group_size, stride, outputs, inputs), transposed, split = json.loads(data)
+    plan = Packing(Layout(*layout), group_size, stride, Pieces(*outputs), Pieces(*inputs))
+    return plan, transposed, split and Split(tuple(split[0]), tuple(split[1]), *split[2:])
+
+
+def _checked_packing(tiles: Any, order: Any, description: Mapping[str, Any]) -> Packing:
+    n, k = map(int, description["shape"])
+    group_size, stride = checks.check_group_size(description["group_size"]), description["stride"]
+    groups = packing.count_groups(k, group_size)
+    if groups == 1:
+        sound = stride is None and order is None
+    else:
+        sound = stride > 0 and stride % min(SCALE_BLOCKS) == 0
+        sound &= stride == group_size if order is None else (groups - 1) * stride < len(order)
+    if not sound or min(n, k) < 1:
+        raise ValueError(f"The packed weight's description contradicts itself: {description}.")
+    layout = Layout(description["bits"], packing.run_for(stride), description["scale_dtype"])
+    shape = layout.shape(n, k if order is None else len(order))
+    checks.check_shape("tiles", tiles, shape, f"a weight [{n}, {k}] in {layout}")
+    if tiles.dtype != np.uint32 or (order is not None and order.dtype != np.int32):
+        raise ValueError("A packed weight's tiles must be uint32, and its order int32.")
+    if order is not None:
+        checks.check_shape("order", order, (shape[1] * TILE_K,), "one entry for each position")
+        listed = np.asarray(order)
+        if not np.array_equal(np.sort(listed[listed != k]), np.arange(k)):
+            raise ValueError(f"A packed weight's order must name each of its {k} inputs once.")
+    return Packing.whole(layout, group_size, stride, (n, k), None if order is None else len(order))

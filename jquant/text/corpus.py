@@ -1,0 +1,188 @@
+"""Reads the text to calibrate or evaluate on: plain text, JSON Lines or JSON, perhaps gzipped."""
+
+import codecs
+import gzip
+import json
+import os
+import pathlib
+import re
+import warnings
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from jquant.text.assets import Assets
+
+Document = str | list[dict[str, Any]]  # Text, or chat messages.
+
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_OTHER_FILES = {b"PAR1": "Parquet", b"PK\x03\x04": "zip", b"%PDF-": "PDF", b"ARROW1": "Arrow"}
+# The fields that hold a record's text. The first set whose first field is there is used.
+_FIELDS = (
+    ("text",),
+    ("messages",),
+    ("conversations",),
+    ("content",),
+    ("instruction", "context", "input", "output", "response"),
+    ("prompt", "completion", "response"),
+    ("question", "answer"),
+    ("input", "output"),
+)
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names.
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1e]*")
+
+
+def read_documents(path: str | os.PathLike[str], field: str | None = None) -> list[Document]:
+    """The file's text as one document, or one for each JSON record that is not blank."""
+    path = pathlib.Path(path).expanduser()
+    text = _decode(path, _read_bytes(path))
+    if _is_json(path, text):
+        found = [_document(record, field, f"{path}, {at}") for at, record in _records(path, text)]
+    elif field is not None:
+        raise ValueError(f"The field {field!r} was asked for, but {path} is plain text, not JSON.")
+    else:
+        found = [text]
+    documents = [d for d in found if (d.strip() if isinstance(d, str) else d)]
+    if not documents:
+        raise ValueError(f"{path} holds no text.")
+    return documents
+
+
+def join_documents(documents: list[Document], assets: Assets) -> str:
+    """One text, with a blank line between documents. Chats go through the model's template."""
+    return "\n\n".join(d if isinstance(d, str) else _render(d, assets) for d in documents)
+
+
+def _render(messages: list[dict[str, Any]], assets: Assets) -> str:
+    if not assets.tokenizer.chat_templates:
+        return "\n".join(message["content"] for message in messages)
+    return assets.tokenizer.apply_chat_template(messages, add_generation_prompt=False)
+
+
+def _read_bytes(path: pathlib.Path) -> bytes:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder: give one text or JSON Lines file.")
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {path}.")
+    content = path.read_bytes()
+    try:
+        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{path} is a damaged gzip file: {error}.") from None
+
+
+def _decode(path: pathlib.Path, content: bytes) -> str:
+    """The text, with ``\\n`` for every kind of line end."""
+    advice = "Save it as UTF-8 text or JSON Lines."
+    for magic, kind in _OTHER_FILES.items():
+        if content.startswith(magic):
+            raise ValueError(f"{path} is a {kind} file. {advice}")
+    encoding = next((name for bom, name in _BOMS if content.startswith(bom)), "utf-8-sig")
+    if encoding == "utf-8-sig" and content.count(b"\0") > max(1, len(content) // 1000):
+        raise ValueError(f"{path} is binary, or UTF-16 with no byte order mark. {advice}")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8-sig":
+            raise ValueError(f"{path} is damaged: {error}. {advice}") from None
+        text = _decode_loosely(path, content, error)
+    return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode_loosely(path: pathlib.Path, content: bytes, error: UnicodeDecodeError) -> str:
+    """Damaged UTF-8, such as a file cut in mid-character, or else Windows' encoding."""
+    text = content.decode("utf-8-sig", errors="ignore")
+    outcome = "the bad bytes were dropped"
+    if text.isascii():
+        text, outcome = content.decode("cp1252", errors="replace"), "it was read as Windows-1252"
+    line = content.count(b"\n", 0, error.start) + 1
+    warnings.warn(f"{path}, line {line}, is not UTF-8, so {outcome}.", stacklevel=2)
+    return text
+
+
+def _is_json(path: pathlib.Path, text: str) -> bool:
+    """By its name; or by its content, if that is objects throughout or starts as a record."""
+    if pathlib.Path(path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES:
+        return True
+    if not re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return False
+    if re.match(r'\s*\{\s*"(text|messages)"\s*:', text):
+        return True
+    try:
+        return all(isinstance(record, dict | list) for _, record in _records(path, text))
+    except ValueError:
+        return False
+
+
+def _records(path: pathlib.Path, text: str) -> Iterator[tuple[str, Any]]:
+    """Each JSON value, or each item of a file that is one array, with where it stands."""
+    values = list(_values(path, text))
+    if len(values) == 1 and isinstance(items := values[0][1], list) and not _is_chat(items):
+        return ((f"item {i}", item) for i, item in enumerate(items, 1))
+    return ((f"line {line}", value) for line, value in values)
+
+
+def _values(path: pathlib.Path, text: str) -> Iterator[tuple[int, Any]]:
+    decoder, line, start, end = json.JSONDecoder(strict=False), 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(
+                f"{path}: the record that starts on line {line} is not valid JSON ({error}). "
+                "If this is plain text, name it .txt."
+            ) from None
+        yield line, value
+
+
+def _document(record: Any, field: str | None, where: str) -> Document:
+    values = _field_values(record, field, where) if isinstance(record, dict) else [record]
+    values = [value for value in values if value not in (None, "", [])]
+    if all(isinstance(value, str) for value in values):
+        return "\n".join(values)
+    if all(isinstance(value, str) or _is_chat(value) for value in values):
+        chats = (v if _is_chat(v) else [{"role": "assistant", "content": v}] for v in values)
+        return [_message(message, where) for chat in chats for message in chat]
+    raise ValueError(f"{where}: expected text or chat messages; got {str(values[0])[:60]}.")
+
+
+def _field_values(record: dict[str, Any], field: str | None, where: str) -> list[Any]:
+    if field in record:
+        return [record[field]]
+    if field is not None:
+        raise ValueError(f"{where}: there is no field {field!r}, only {list(record)}.")
+    lowered = {key.strip().lower(): value for key, value in record.items()}
+    for names in _FIELDS:
+        if names[0] in lowered:
+            return [lowered.get(name) for name in names]
+    if len(record) <= 1 and all(isinstance(v, str) or _is_chat(v) for v in record.values()):
+        return list(record.values())
+    raise ValueError(
+        f'{where}: there is no field "text" or "messages", only {list(record)}. '
+        "Name the one to read with --field."
+    )
+
+
+def _is_chat(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and len(value) > 0
+        and all(isinstance(item, dict) and ("role" in item or "from" in item) for item in value)
+    )
+
+
+def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
+    role = str(message.get("role", message.get("from")))
+    content = message.get("content", message.get("value")) or ""
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content = "".join(str(part.get("text", "")) for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"{where}: a message's content must be text; got {str(content)[:60]}.")
+    return {**message, "role": _ROLES.get(role, role), "content": content}

@@ -1,0 +1,252 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jquant
+from jquant.generation import batch_invariant, scheduler, steps
+from jquant.text.assets import Assets
+from tests.support import reference_model, tiny
+from tests.support.compiling import compilations
+
+CONFIG = tiny.config("mistral", sliding_window=6)
+WEIGHTS = tiny.weights(CONFIG)
+PROMPTS = [tiny.token_ids(n, seed=n).tolist() for n in (9, 1, 30)]
+PROMPT = PROMPTS[0]
+
+
+def greedy(prompt, count):
+    return reference_model.greedy(CONFIG, WEIGHTS, prompt, count)
+
+
+def as_text(ids):
+    return bytes(i for i in ids if i < 256).decode(errors="replace")
+
+
+def with_defaults(model, **generation_config):
+    files = tiny.as_files({"generation_config.json": generation_config})
+    return dataclasses.replace(model, assets=Assets(CONFIG, model.assets.files | files))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny.model(CONFIG, files=tiny.tokenizer_files(chat_template=tiny.TEMPLATE))
+
+
+def test_greedy_ids_match_float64_with_no_tokenizer():
+    model, expected = tiny.model(CONFIG), greedy(PROMPT, 12)
+    assert model.generate(PROMPT, max_new_tokens=12) == expected
+    assert model.generate(np.array(PROMPT), max_new_tokens=12) == expected
+    assert model.generate(jax.numpy.array([PROMPT]), max_new_tokens=12) == [expected]
+    assert model.generate(PROMPT, max_new_tokens=0) == []
+    with pytest.raises(ValueError, match=r"no tokenizer\.json"):
+        model.generate("text", max_new_tokens=1)
+
+
+def test_a_ragged_batch_has_lengths_and_stops_of_its_own(model):
+    first, second, third = (greedy(prompt, 8) for prompt in PROMPTS)
+    outputs = model.generate(PROMPTS, max_new_tokens=[8, 3, 8], stop=[[first[4]], None, []])
+    assert outputs == [first[: first.index(first[4]) + 1], second[:3], third]
+
+
+def test_the_accelerators_loop_gives_the_same_tokens(model, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert model.generate(PROMPT, max_new_tokens=12) == greedy(PROMPT, 12)
+
+
+def test_an_accelerator_has_steps_queued_while_a_token_is_read(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    started = []
+
+    def draws():
+        for i in range(7):
+            started.append(i)
+            yield steps.Draw(jax.numpy.zeros(1), None, i)
+
+    seen = [(draw.drawn, started[-1]) for draw in scheduler._run_ahead(draws())]
+    assert seen == [(0, 0), (1, 5), (2, 6), (3, 6), (4, 6), (5, 6), (6, 6)]
+
+
+def test_steps_past_the_end_of_the_cache_do_no_harm(monkeypatch):
+    model = tiny.model(CONFIG | {"max_position_embeddings": 256})
+    options = {"max_new_tokens": 6, "stop": [], "temperature": 2.0, "return_logprobs": True}
+    prompts = [tiny.token_ids(250).tolist(), PROMPT]
+    ids, logprobs = model.generate(prompts, **options)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    four_at_a_time = model.generate(prompts, **options)
+    assert four_at_a_time[0] == ids
+    np.testing.assert_allclose(four_at_a_time[1], logprobs, atol=1e-4)
+
+
+def test_a_step_donates_its_cache(model):
+    cache = model.init_cache(1, 256)
+    one = jax.numpy.ones(1, np.float32)
+    sampler = steps.Sampler(jquant.key([0]), one, one.astype(np.int32), one, one)
+    draw = steps.Draw(one[None].astype(np.int32), None, jax.numpy.int32(1))
+    steps.decode_step(model.decoder, cache, draw, sampler)
+    assert all(array.is_deleted() for array in jax.tree.leaves(cache.layers))
+
+
+def test_a_request_draws_the_same_alone_and_in_a_batch(model):
+    columns = {
+        "seed": [5, 2**40, 7],
+        "temperature": [1.5, 3.0, 0.0],
+        "top_k": [0, 20, 0],
+        "top_p": [0.9, 1.0, 1.0],
+        "min_p": [0.0, 0.01, 0.0],
+    }
+    options = {"max_new_tokens": 8, "return_logprobs": True}
+    alone = [
+        model.generate(prompt, **options, **{name: row[i] for name, row in columns.items()})
+        for i, prompt in enumerate(PROMPTS)
+    ]
+    assert model.generate(PROMPTS, max_new_tokens=8, **columns) == [ids for ids, _ in alone]
+    ids, logprobs = model.generate(PROMPTS, **options, **columns, batch_invariant=True)
+    assert list(zip(ids, logprobs, strict=True)) == alone
+    assert ids[0] != greedy(PROMPT, 8)
+    assert ids[2] == greedy(PROMPTS[2], 8)
+
+
+def test_an_accelerator_decodes_invariant_requests_in_groups(monkeypatch):
+    config = CONFIG | {"max_position_embeddings": 512}
+    model, widths = tiny.model(config), []
+    prompts = [*PROMPTS, tiny.token_ids(260).tolist(), PROMPT, PROMPT[:4]]
+    counts, step = [5, 3, 6, 2, 0, 4], steps.decode_steps
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(batch_invariant, "_MOST_SLOTS", 800)  # Three rows of 256, or one of 512.
+
+    def spy(decoder, cache, *others):
+        widths.append(cache.batch)
+        return step(decoder, cache, *others)
+
+    def run(rows):
+        columns = {"max_new_tokens": [counts[i] for i in rows], "seed": list(rows)}
+        options = {"temperature": [2.0 * (i % 2) for i in rows], "return_logprobs": True}
+        batch = [prompts[i] for i in rows]
+        results = model.generate(batch, **columns, **options, stop=[], batch_invariant=True)
+        return dict(zip(rows, zip(*results, strict=True), strict=True))
+
+    monkeypatch.setattr(steps, "decode_steps", spy)
+    together = run(range(6))
+    assert widths == [3] * (2 + 1) + [1]  # 5, 3 and 1 steps, four to a call.
+    assert together == run([5, 2, 4, 1, 3, 0]) == {i: run([i])[i] for i in range(6)}
+    assert [len(together[i][0]) for i in range(6)] == counts
+    assert together[2][0] == greedy(prompts[2], 6)
+
+
+def test_seeds(model):
+    def draw(prompts, seed):
+        return model.generate(prompts, max_new_tokens=8, temperature=3.0, seed=seed)
+
+    assert draw(PROMPT, 1) == draw(PROMPT, jquant.key(1)) != draw(PROMPT, 1 + 2**32)
+    first, second, third = draw([PROMPT] * 3, 1)
+    assert draw(PROMPT, 1) == first != second != third
+
+
+def test_each_step_draws_afresh(model):
+    ids = model.generate([PROMPT] * 3, max_new_tokens=110, temperature=1e6, stop=[])
+    counts = np.bincount(np.ravel(ids) // 43, minlength=6)
+    assert scipy.stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_logprobs_match_float64(model):
+    ids, logprobs = model.generate(PROMPT, max_new_tokens=8, temperature=2.0, return_logprobs=True)
+    logits = reference_model.logits(CONFIG, WEIGHTS, PROMPT + ids[:-1])[len(PROMPT) - 1 :]
+    expected = scipy.special.log_softmax(logits / 2, axis=-1)[np.arange(len(ids)), ids]
+    np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+
+
+def test_defaults_come_from_generation_config(model):
+    def run(model, **options):
+        return model.generate(PROMPT, max_new_tokens=8, **options)
+
+    expected, settings = greedy(PROMPT, 8), {"temperature": 4.0, "top_k": 9}
+    assert run(with_defaults(model, **settings)) == expected
+    sampling = with_defaults(model, do_sample=True, **settings)
+    assert run(sampling) == run(model, **settings) != expected
+    assert run(sampling, temperature=0) == expected
+    assert run(model, top_p=0.99) == run(model, top_p=0.99, temperature=1.0) != expected
+    stopping = with_defaults(model, eos_token_id=[tiny.EOS, expected[0]])
+    assert run(stopping) == run(stopping, stop="never seen") == expected[:1]
+    assert run(stopping, stop=[]) == run(stopping, stop={tiny.EOS}) == expected
+
+
+def test_text_goes_through_the_template_with_one_bos(model):
+    templated = as_text(greedy([tiny.BOS, *b"[user]Hi[assistant]"], 10))
+    assert model.generate("Hi", max_new_tokens=10) == templated
+    assert model.generate([{"role": "user", "content": "Hi"}], max_new_tokens=10) == templated
+    plain = as_text(greedy([tiny.BOS, *b"Hi"], 10))
+    assert model.generate(["Hi"], max_new_tokens=10, chat=False) == [plain]
+
+
+def test_streaming_ends_at_a_stop_string(model):
+    ids = greedy([tiny.BOS, *b"Hi"], 30)
+    at = next(i for i in range(3, 29) if max(ids[i : i + 2]) < 128)
+    stop, text = as_text(ids[at : at + 2]), as_text(ids)
+    tokens = list(model.stream("Hi", max_new_tokens=30, chat=False, stop=stop))
+    assert "".join(token.text for token in tokens) == text[: text.index(stop)]
+    assert [token.id for token in tokens] == ids[: len(tokens)]
+    assert [token.finish for token in tokens] == [None] * (len(tokens) - 1) + ["stop"]
+
+
+def test_new_prompts_and_settings_compile_nothing(model):
+    model.generate(PROMPT, max_new_tokens=3)
+    with compilations() as events:
+        model.generate(PROMPTS[2], max_new_tokens=20, seed=9, temperature=0.7, top_k=5, top_p=0.5)
+        assert not events
+        jax.jit(lambda x: x + 1)(1)
+        assert events
+
+
+@given(st.integers(1, 200_000))
+def test_buckets_hold_their_length_and_waste_little(length):
+    size = steps.bucket(length, 32)
+    assert length <= size <= max(32, length * (2 if length < 512 else 1.5))
+    assert steps.bucket(size, 32) == size
+
+
+def test_generation_ends_at_the_context_limit(model):
+    with pytest.warns(UserWarning, match="context limit of 128"):
+        ids = model.generate(PROMPT, max_new_tokens=10**9, stop=[])
+    assert len(ids) == 128 - len(PROMPT)
+
+
+def test_nan_logits_are_an_error():
+    broken = WEIGHTS | {"model.norm.weight": np.full(64, np.nan, np.float16)}
+    with pytest.raises(ValueError, match="NaN logits"):
+        tiny.model(CONFIG, broken).generate(PROMPT, max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ("", {}, "The prompt is empty"),
+        ([], {}, "The prompt is empty"),
+        ([[1], []], {}, "Prompt 1 is empty"),
+        ([1] * 128, {}, "128 tokens.* context limit is 128"),
+        ([1, 258], {}, "258, outside the vocabulary"),
+        ([1.5], {}, "integer token ids; got 1.5"),
+        (None, {}, "must be a string.* NoneType"),
+        (b"text", {}, "must be a string.* bytes"),
+        ("\udcff", {}, "cannot be tokenized"),
+        ([1], {"chat": True}, "chat=True"),
+        ([1], {"max_new_tokens": -1}, "max_new_tokens .* got -1"),
+        ([1], {"top_p": 1.5}, "top_p"),
+        ([1], {"temperature": -1}, "temperature"),
+        ([1], {"top_k": 1.5}, "top_k"),
+        ([1], {"temprature": 1}, "Unknown setting 'temprature'"),
+        ([[1], [2]], {"top_k": [1, 2, 3]}, "top_k .* each of the 2 prompts"),
+        ([[1], [2]], {"seed": [1, 2, 3]}, "seed .* each of the 2 prompts"),
+        ([[1], [2]], {"stop": [[1]]}, "stop .* each of the 2 prompts"),
+        ([1], {"stop": ""}, "not empty"),
+        ([1], {"stop": 999}, "stop holds token id 999"),
+    ],
+)
+def test_bad_requests_are_named_at_once(model, prompts, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        model.stream(prompts, **{"max_new_tokens": 4, **options})

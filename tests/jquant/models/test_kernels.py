@@ -1,0 +1,148 @@
+"""The model on the Mosaic GPU kernels."""
+
+import re
+
+import numpy as np
+import pytest
+
+import jquant
+from jquant.generation import steps
+from jquant.layers import attention
+from jquant.models import block
+from tests.jquant.models import test_smollm
+from tests.support import goldens, reference_model, tiny
+from tests.support.machine_code import lower_for_cuda
+from tests.support.reference_model import relative_error
+from tests.support.repeats import repeats
+
+CONFIG = tiny.config(hidden_size=128, tie_word_embeddings=True, max_position_embeddings=8192)
+QUANTIZED = {"bits": 4, "embedding_bits": 4}
+# 8 times the unit roundoff. In 16 bits the jnp path is 2 to 4 of them from the goldens' logits.
+TOLERANCE = {"float16": 2.0**-8, "bfloat16": 2.0**-5}
+
+
+def kernel_names(f, *args):
+    return " ".join(re.findall(r"\\00(\w+)_mosaic_gpu\\00", lower_for_cuda(f, *args)))
+
+
+@pytest.fixture(scope="module")
+def sampler():
+    one = np.ones(1, np.float32)
+    return steps.Sampler(jquant.key([0]), one, one.astype(np.int32), one, one)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny.model(CONFIG, **QUANTIZED, dtype="bfloat16")
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("kernel", ["gemm", "sampl"])
+def test_a_decode_step_holds(kernel, model, sampler):
+    draw = steps.Draw(np.zeros((1, 1), np.int32), None, np.int32(1))
+    arguments = model.init_cache(1, 256), draw, sampler
+    assert kernel in kernel_names(steps.decode_step, model.decoder, *arguments)
+    xla = model.with_implementation("xla").decoder
+    assert "mosaic_gpu" not in lower_for_cuda(steps.decode_step, xla, *arguments)
+
+
+@pytest.mark.kernel
+def test_a_fused_block_is_four_products_and_attention():
+    config = CONFIG | {"num_attention_heads": 2, "head_dim": 64, "intermediate_size": 256}
+    model = tiny.model(config, **QUANTIZED, dtype="bfloat16", implementation="mosaic_gpu")
+    x, layer = np.zeros((1, 1, 128), model.dtype), model.init_cache(1, 256).layers[0]
+    at = attention.locate(np.zeros(1, np.int32), np.ones((1, 1), bool), model.config.frequencies)
+
+    def run(weights, *arrays):
+        return block.run_block(weights, *arrays, model.config, None, "mosaic_gpu")
+
+    arguments = model.decoder.blocks[0], x, layer, at._replace(real=None)
+    names = kernel_names(run, *arguments).replace("stable", "").split()
+    assert sorted(names) == ["decode_attention", *["dequant_gemm_vector"] * 4]
+    assert "stablehlo.rsqrt" not in lower_for_cuda(run, *arguments)
+
+
+@pytest.mark.kernel
+def test_a_long_prefill_holds_the_gather(model):
+    def prefill(decoder, ids):
+        return steps.prefill(decoder, ids, ids >= 0)
+
+    names = kernel_names(prefill, model.decoder, np.zeros((1, 4096), np.int32))
+    assert "gather" in names
+    assert "gemm" in names
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("folder", goldens.CASES)
+def test_goldens(folder, dtype):
+    ids, expected = goldens.expected(folder)
+    model = jquant.LanguageModel.from_pretrained(folder, dtype=dtype, cache=False)
+    logits = model.with_implementation("mosaic_gpu")(ids)
+    assert relative_error(logits, expected) < TOLERANCE[dtype]
+    assert relative_error(logits, model.with_implementation("xla")(ids)) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("folder", goldens.CASES)
+def test_goldens_step_by_step(folder, dtype):
+    """One row and one token at a time: the kernels then do the most themselves."""
+    ids, expected = goldens.expected(folder)
+    options = {"dtype": dtype, "cache": False, "implementation": "mosaic_gpu"}
+    model = jquant.LanguageModel.from_pretrained(folder, **options)
+    assert relative_error(goldens.step_by_step(model, ids[:1]), expected[:1]) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", [None, "mosaic_gpu"])
+@pytest.mark.parametrize("embedding_bits", [None, 4])
+def test_a_request_gets_the_same_bits_in_any_batch(embedding_bits, implementation):
+    model = test_smollm.load(bits=4, embedding_bits=embedding_bits, implementation=implementation)
+    prompts = [tiny.token_ids(1 + 7 * i, seed=i).tolist() for i in range(20)]
+
+    def run(rows):
+        options = {"max_new_tokens": repeats(40, 2), "top_p": 0.9, "return_logprobs": True}
+        batch = [prompts[i] for i in rows]
+        results = model.generate(batch, seed=list(rows), **options, batch_invariant=True)
+        return dict(zip(rows, zip(*results, strict=True), strict=True))
+
+    rows = range(19, -1, -20 // repeats(20, 4))  # Four still have a prompt of each bucket.
+    assert run(rows) == run(rows[::-1]) == {i: run([i])[i] for i in rows}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("longest", "changes"),
+    [
+        (70, {}),
+        (1100, {"head_dim": 64}),  # cuDNN reads these prompts, and the kernel goes on from there.
+        (1100, {"head_dim": 64, "model_type": "mistral", "sliding_window": 5}),
+    ],
+)
+def test_generation_follows_the_float64_model(longest, changes):
+    config = CONFIG | changes
+    model = tiny.model(config, **QUANTIZED, dtype="float16", implementation="mosaic_gpu")
+    prompts = [tiny.token_ids(n, seed=n).tolist() for n in (longest, 3)]
+    options = {"max_new_tokens": 16, "stop": [], "top_k": [1, 5], "temperature": 9.0, "seed": 1}
+    outputs = model.generate(prompts, **options)
+    assert outputs == model.generate(prompts, **options)
+    for prompt, ids, k in zip(prompts, outputs, options["top_k"], strict=True):
+        logits = reference_model.logits(config, tiny.dense_weights(model), prompt + ids[:-1])[-16:]
+        # Rounding may swap near ties at the cut, and nothing else.
+        cut = np.sort(logits)[:, -k] - 4 * TOLERANCE["float16"] * logits.std()
+        assert (logits[np.arange(16), ids] >= cut).all()
+
+
+@pytest.mark.gpu
+def test_smollm_names_paris_and_agrees_with_the_xla_path():
+    model = test_smollm.load(**QUANTIZED, implementation="mosaic_gpu")
+    assert "Paris" in model.generate("What is the capital of France?", max_new_tokens=64)
+    ids = np.array([model.tokenizer.encode("The capital of France lies on the Seine. " * 8)])
+    exact = test_smollm.load(**QUANTIZED, implementation="xla", dtype="float32")(ids)
+    xla = model.with_implementation("xla")(ids)
+    # Thirty layers of bfloat16 move the logits by a few percent, on any path.
+    rounding = relative_error(xla, exact)
+    assert rounding < 0.1
+    assert relative_error(model(ids), exact) < 2 * rounding
+    assert relative_error(model(ids), xla) < 2 * rounding

@@ -1,0 +1,1 @@
+from tests.support.isolation import fresh_cache, strict_warnings  # noqa: F401

@@ -1,0 +1,103 @@
+import gzip
+import json
+
+import hypothesis
+import hypothesis.strategies as st
+import pytest
+
+from jquant.text.assets import Assets
+from jquant.text.corpus import join_documents, read_documents
+from tests.support import tiny
+
+TEXT = "Déjà vu,\nagain.\n"
+RECORDS = ["one\u2028two", "thrée"]
+LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in RECORDS)
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, field=None):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_documents(tmp_path / name, field)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends(read, encoding, newline):
+    assert read("a.txt", TEXT.replace("\n", newline).encode(encoding)) == [TEXT]
+    assert read("a.jsonl", LINES.replace("\n", newline).encode(encoding)) == RECORDS
+
+
+def test_a_stray_nul_is_dropped(read):
+    assert read("a.txt", TEXT + "\0") == [TEXT]
+
+
+def test_text_that_is_not_utf8_is_read_with_a_warning(read):
+    with pytest.warns(UserWarning, match="line 1, is not UTF-8.*Windows-1252"):
+        assert read("a.txt", TEXT.encode("cp1252")) == [TEXT]
+    with pytest.warns(UserWarning, match="line 3, is not UTF-8.*dropped"):
+        assert read("a.txt", (TEXT + "é").encode()[:-1]) == [TEXT]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", LINES),
+        ("A.JSONL", "\n" + LINES.replace("\n", "\n\n") + '{"text": ""}\n{"text": null}'),
+        ("a.json.gz", gzip.compress(LINES.encode(), mtime=0)),
+        ("a.json", json.dumps([{"Text": text} for text in RECORDS], indent=2)),
+        ("a.json", json.dumps(RECORDS)),
+        ("a.jsonl", "\n".join(map(json.dumps, RECORDS))),
+        ("a.jsonl", "\n".join(json.dumps({"body": text}) for text in RECORDS)),
+    ],
+)
+def test_ways_to_save_records(read, name, content):
+    assert read(name, content) == RECORDS
+
+
+@pytest.mark.parametrize("text", ['"Hello," she said.', "[1] A note", '{"a": 1} is JSON', "12\n"])
+def test_prose_that_starts_like_json_is_text(read, text):
+    assert read("a.txt", text) == [text]
+
+
+@hypothesis.given(texts=st.lists(st.text().filter(str.strip), min_size=1))
+def test_any_records_come_back(tmp_path_factory, texts):
+    path = tmp_path_factory.mktemp("corpus") / "a.jsonl"
+    path.write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    assert read_documents(path) == texts
+
+
+def test_fields(read):
+    assert read("a.jsonl", '{"output": "c", "input": "", "instruction": "a"}') == ["a\nc"]
+    assert read("a.jsonl", '{"prompt": "a", "completion": "b"}') == ["a\nb"]
+    assert read("a.jsonl", '{"text": "a", "body": "b"}', "body") == ["b"]
+
+
+def test_chats_go_through_the_template(read):
+    share_gpt = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]
+    records = [{"messages": CHAT}, {"conversations": share_gpt}, CHAT]
+    documents = read("a.jsonl", "\n".join(map(json.dumps, records)))
+    assets = Assets({}, tiny.tokenizer_files(chat_template=tiny.TEMPLATE))
+    assert join_documents(documents, assets) == "\n\n".join(["<s>[user]Hi[assistant]Yo"] * 3)
+    assert join_documents(documents[:1], Assets({}, tiny.tokenizer_files())) == "Hi\nYo"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", " \n", "holds no text"),
+        ("a.jsonl", LINES + '{"text": "cut', "line 3 is not valid JSON"),
+        ("a.jsonl", LINES + '{"title": "a", "body": "b"}', "line 3: .*'title', 'body'.*--field"),
+        ("a.jsonl", '{"text": 7}', "line 1: expected text"),
+        ("a.jsonl", '{"id": 7}', 'line 1: there is no field "text"'),
+        ("a.parquet", b"PAR1\x15\x04", "is a Parquet file"),
+        ("a.bin", b"\x93NUMPY\x01\x00v\x00", "is binary"),
+        ("a.gz", gzip.compress(b"text", mtime=0)[:-5], "damaged gzip"),
+    ],
+)
+def test_bad_files_are_named(read, name, content, message):
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read(name, content)

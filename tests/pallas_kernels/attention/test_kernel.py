@@ -1,0 +1,78 @@
+"""The decode-attention kernel: interpreted, compiled, and on a GPU."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jquant
+from pallas_kernels.attention.plan import Plan
+from tests.pallas_kernels.conftest import interpreted_and_real
+from tests.support import machine_code
+from tests.support.attention import check, random_inputs, shapes
+from tests.support.repeats import repeats
+
+on_the_kernel = functools.partial(jquant.decode_attention, implementation="mosaic_gpu")
+
+# (lengths, heads, kv_heads, max_length, head_dim, dtype, window, plan). Unused slots hold NaN.
+PIPELINES = {
+    "stages reused, a full row": ([149, 150], 3, 1, 150, 64, "float16", None, Plan(1, 2)),
+    "splits, some idle": ([0, 192], 9, 1, 256, 128, "bfloat16", None, Plan(3, 2)),
+    "a cache shorter than a tile": ([0, 39], 2, 1, 40, 64, "float16", None, Plan(1, 1)),
+    "window": ([200], 2, 2, 256, 64, "bfloat16", 70, Plan(2, 1)),
+}
+
+
+@interpreted_and_real
+@pytest.mark.parametrize("name", PIPELINES)
+def test_pipeline(name, place):
+    from pallas_kernels.attention import kernel
+
+    *sizes, window, plan = PIPELINES[name]
+    inputs = random_inputs(*sizes)
+    check(inputs, kernel.decode_attention(*inputs, window, plan), window)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("sizes", "window"),
+    [
+        ((1, 32, 8, 8192, 128, "bfloat16"), None),
+        ((16, 9, 3, 256, 64, "float16"), 100),
+        ((32, 128, 8, 1024, 256, "bfloat16"), None),
+    ],
+)
+def test_machine_code(sizes, window):
+    attend = functools.partial(on_the_kernel, window=window)
+    kernels = machine_code.compile_kernels(attend, *shapes(*sizes))  # And any join.
+    assert sum("wgmma" in machine_code.check([kernel]) for kernel in kernels) == 1
+
+
+@pytest.mark.kernel
+def test_it_lowers_under_vmap_and_shard_map_with_x64():
+    inputs = [np.stack([x, x]) for x in random_inputs([3], 4, 2, 100, 64, "float16")]
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "data"), jax.P("data")
+    split = jax.shard_map(jax.vmap(on_the_kernel), mesh=mesh, in_specs=spec, out_specs=spec)
+    with jax.enable_x64():
+        assert machine_code.count_kernels(split, *inputs) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 1, 200])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        ([8000], 32, 8, 8192, 128, "bfloat16"),
+        ([0, 63, 64, 999, 1000, -1], 9, 3, 1000, 64, "float16"),
+        (range(0, 1000, 25), 64, 4, 1024, 256, "bfloat16"),
+    ],
+)
+def test_the_chosen_plans(sizes, window):
+    inputs = random_inputs(*sizes)
+    in_place = jax.jit(functools.partial(on_the_kernel, window=window), donate_argnums=(1, 2))
+    first, *others = (in_place(*jax.device_put(inputs)) for _ in range(repeats(20)))
+    check(inputs, first, window)
+    used = (inputs.lengths >= 0) & (inputs.lengths < inputs.keys.shape[2])
+    for other in others:
+        np.testing.assert_array_equal(other[0][used], first[0][used])
