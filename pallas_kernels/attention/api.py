@@ -1,6 +1,8 @@
 """Decode attention's public function: checks, and the choice of implementation."""
 
 import functools
+import math
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +29,7 @@ def decode_attention(
     sin: ArrayLike,
     *,
     window: int | None = None,
+    scale: float | None = None,
     implementation: Implementation | None = None,
 ) -> Arrays:
     """One decoding step of grouped-query attention: rope, the cache write and the softmax.
@@ -46,6 +49,7 @@ def decode_attention(
         cos: float32 ``[batch, head_dim / 2]``, of the new token's rotary angles.
         sin: Like `cos`.
         window: How many tokens the new one sees, itself included; None for all. Static.
+        scale: What the scores are multiplied by; None for ``head_dim ** -0.5``. Static.
         implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
@@ -54,7 +58,8 @@ def decode_attention(
     arrays = tuple(map(jnp.asarray, (qkv, keys, values, lengths, cos, sin)))
     _check_shapes(*arrays)
     _check_dtypes(*arrays)
-    return _decode_attention(arrays, _as_window(window, arrays[1].shape[2]), implementation)
+    window = _as_window(window, arrays[1].shape[2])
+    return _decode_attention(arrays, window, _as_scale(scale), implementation)
 
 
 def has_kernel(qkv: jax.Array, keys: jax.Array) -> bool:
@@ -76,16 +81,19 @@ def _kernel_obstacle(qkv: jax.Array, keys: jax.Array) -> str | None:
     return None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _decode_attention(
-    arrays: tuple[jax.Array, ...], window: int | None, implementation: Implementation | None
+    arrays: tuple[jax.Array, ...],
+    window: int | None,
+    scale: float | None,
+    implementation: Implementation | None,
 ) -> Arrays:
-    on_xla = functools.partial(xla.decode_attention, window=window)
+    on_xla = functools.partial(xla.decode_attention, window=window, scale=scale)
 
     def on_kernel(*arrays: jax.Array) -> Arrays:
         from pallas_kernels.attention import kernel
 
-        options = {"window": window, "plan": plan.choose(arrays[1].shape, window)}
+        options = {"window": window, "scale": scale, "plan": plan.choose(arrays[1].shape, window)}
         return call_unvarying(functools.partial(kernel.decode_attention, **options), *arrays)
 
     def choose(*arrays: jax.Array) -> Arrays:
@@ -100,7 +108,7 @@ def _decode_attention(
 
     # Neither the kernel nor a loop of unknown length can be differentiated, so the reference is.
     attend = jax.custom_jvp(_batchable(choose))
-    differentiable = functools.partial(reference.decode_attention, window=window)
+    differentiable = functools.partial(reference.decode_attention, window=window, scale=scale)
     attend.defjvp(functools.partial(jax.jvp, differentiable))
     return attend(*arrays)
 
@@ -182,3 +190,13 @@ def _as_window(window: int | None, max_length: int) -> int | None:
     if window < 1:
         raise ValueError(f"window counts the new token, so it must be at least 1; got {window}.")
     return window if jax.export.is_symbolic_dim(max_length) or window < max_length else None
+
+
+def _as_scale(scale: float | None) -> float | None:
+    if scale is None:
+        return None
+    if not isinstance(scale, numbers.Real) or isinstance(scale, bool):
+        raise TypeError(f"scale must be None or a number that is static under jit; got {scale!r}.")
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite; got {scale}.")
+    return float(scale)

@@ -31,7 +31,7 @@ from pallas_kernels.attention.stream import Stream
 from pallas_kernels.gemm.indexing import SLAB, SWIZZLED, Index, loop, store
 
 
-@functools.partial(jax.jit, static_argnames=("window", "plan"))
+@functools.partial(jax.jit, static_argnames=("window", "plan", "scale"))
 def decode_attention(
     qkv: jax.Array,
     keys: jax.Array,
@@ -41,6 +41,7 @@ def decode_attention(
     sin: jax.Array,
     window: int | None,
     plan: Plan,
+    scale: float | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """As `reference.decode_attention`."""
     batch, kv_heads, _, head_dim = keys.shape
@@ -61,7 +62,7 @@ def decode_attention(
     def launch(refs: Any) -> None:
         keys_ref, values_ref, *result_refs = refs
         results = plgpu.kernel(
-            functools.partial(_kernel, plan, window, keys_ref, values_ref),
+            functools.partial(_kernel, plan, window, scale or head_dim**-0.5, keys_ref, values_ref),
             out_type=out_type,
             scratch_types=scratch,
             grid=(math.prod(blocks),),
@@ -82,6 +83,7 @@ def decode_attention(
 def _kernel(
     plan: Plan,
     window: int | None,
+    scale: float,
     keys_gmem: Any,
     values_gmem: Any,
     qkv_gmem: Any,
@@ -108,7 +110,7 @@ def _kernel(
     plgpu.commit_smem()
 
     block = _Block(
-        share, keys, values, token.rotated_key(), token.value, queries_smem, weights_smem
+        share, keys, values, token.rotated_key(), token.value, queries_smem, weights_smem, scale
     )
     sums = lax.fori_loop(jnp.int32(0), share.steps, block.step, Sums.empty(padded(group), head_dim))
 
@@ -142,6 +144,7 @@ class _Block:
     new_value: jax.Array
     queries_smem: Any
     weights_smem: Any
+    scale: float
 
     def step(self, step: Index, sums: Sums) -> Sums:
         scores = self._scores(self.keys.acquire(step, self.new_key))
@@ -157,9 +160,9 @@ class _Block:
                 plgpu.wgmma(scores_ref, slab_smem, self.queries_smem.at[slab].T)
             return scores_ref[...]
 
-        heads, head_dim = self.queries_smem.shape[1], len(self.new_key)
+        heads = self.queries_smem.shape[1]
         scores = pl.run_scoped(multiply, plgpu.ACC((TILE, heads), jnp.float32))
-        return scores * (math.log2(math.e) * head_dim**-0.5)
+        return scores * (math.log2(math.e) * self.scale)
 
     def _mask(self, step: Index, scores: jax.Array) -> jax.Array:
         offset = plgpu.broadcasted_iota(jnp.int32, scores.shape, 0, layout=MATRIX)

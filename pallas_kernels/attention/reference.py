@@ -11,7 +11,7 @@ UNSEEN = np.finfo(np.float32).min
 einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
 
-@functools.partial(jax.jit, static_argnames="window")
+@functools.partial(jax.jit, static_argnames=("window", "scale"))
 def decode_attention(
     qkv: jax.Array,
     keys: jax.Array,
@@ -20,10 +20,11 @@ def decode_attention(
     cos: jax.Array,
     sin: jax.Array,
     window: int | None,
+    scale: float | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Stores the new key and value, and computes ``softmax(q k / sqrt(head_dim)) v``."""
+    """Stores the new key and value, and computes ``softmax(scale * q k) v``."""
     q, keys, values = append(qkv, keys, values, lengths, cos, sin)
-    weights = jax.nn.softmax(score(q, keys, lengths, window), axis=-1)
+    weights = jax.nn.softmax(score(q, keys, lengths, window, scale), axis=-1)
     return merge_groups(mix(weights, values)).astype(q.dtype), keys, values
 
 
@@ -43,9 +44,11 @@ def append(
     return q, write(keys, rotate(k, cos, sin), lengths), write(values, v, lengths)
 
 
-def score(q: jax.Array, keys: jax.Array, newest: jax.Array, window: int | None) -> jax.Array:
+def score(
+    q: jax.Array, keys: jax.Array, newest: jax.Array, window: int | None, scale: float | None
+) -> jax.Array:
     """Each query against each key; the least float32 for a slot that `newest` does not see."""
-    scores = einsum("bkgd,bksd->bkgs", q, keys) * q.shape[-1] ** -0.5
+    scores = einsum("bkgd,bksd->bkgs", q, keys) * (scale or q.shape[-1] ** -0.5)
     return hide_unseen(scores, newest[:, None, None, None], window)
 
 

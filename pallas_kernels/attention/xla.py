@@ -17,9 +17,9 @@ CHUNK = 128
 Arrays = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def decode_attention(*arrays: jax.Array, window: int | None) -> Arrays:
+def decode_attention(*arrays: jax.Array, window: int | None, scale: float | None) -> Arrays:
     """As `reference.decode_attention`."""
-    whole = functools.partial(reference.decode_attention, window=window)
+    whole = functools.partial(reference.decode_attention, window=window, scale=scale)
     batch, _, max_length, _ = arrays[1].shape
     if (
         any(map(jax.export.is_symbolic_dim, (batch, max_length)))
@@ -27,11 +27,11 @@ def decode_attention(*arrays: jax.Array, window: int | None) -> Arrays:
         or max_length <= CHUNK
     ):
         return whole(*arrays)
-    by_chunks = functools.partial(_by_chunks, window=window)
+    by_chunks = functools.partial(_by_chunks, window=window, scale=scale)
     return lax.platform_dependent(*arrays, cpu=by_chunks, default=whole)
 
 
-def _by_chunks(*arrays: jax.Array, window: int | None) -> Arrays:
+def _by_chunks(*arrays: jax.Array, window: int | None, scale: float | None) -> Arrays:
     q, keys, values = reference.append(*arrays)
     max_length = keys.shape[2]
     newest = jnp.clip(arrays[3], 0, max_length - 1)
@@ -43,7 +43,8 @@ def _by_chunks(*arrays: jax.Array, window: int | None) -> Arrays:
         start = jnp.minimum(i * CHUNK, max_length - CHUNK)  # The last may overlap the one before.
         k, v = (lax.dynamic_slice_in_dim(x, start, CHUNK, axis=2) for x in (keys, values))
         is_new = start + jnp.arange(CHUNK, dtype=jnp.int32) >= i * CHUNK
-        scores = jnp.where(is_new, reference.score(q, k, newest - start, window), reference.UNSEEN)
+        scores = reference.score(q, k, newest - start, window, scale)
+        scores = jnp.where(is_new, scores, reference.UNSEEN)
         peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
         # Chunks before a row's window count at first, and shrink to nothing at its first token.
         shrink, weights = jnp.exp(old_peak - peak), jnp.exp(scores - peak)

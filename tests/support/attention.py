@@ -34,7 +34,7 @@ def random_inputs(lengths, heads, kv_heads, max_length, head_dim, dtype, unused=
     return Inputs(qkv, keys, values, lengths, np.cos(angles), np.sin(angles))
 
 
-def check(inputs, results, window=None):
+def check(inputs, results, window=None, scale=None):
     """Asserts that `results` are right."""
     out, keys, values = map(np.asarray, results)
     batch, kv_heads, max_length, head_dim = inputs.keys.shape
@@ -51,7 +51,7 @@ def check(inputs, results, window=None):
         want_keys[row, :, slot], want_values[row, :, slot] = keys[row, :, slot], v
 
         seen = slice(0 if window is None else max(0, slot + 1 - window), slot + 1)
-        want, bound = _attend(q, want_keys[row, :, seen], want_values[row, :, seen])
+        want, bound = _attend(q, want_keys[row, :, seen], want_values[row, :, seen], scale)
         share = (abs(out[row].astype("f8") - want) / bound).max()
         assert share <= 1, f"row {row}, of length {slot}, is off by {share:.3g} times the bound"
     assert keys.tobytes() == want_keys.tobytes()
@@ -73,11 +73,12 @@ def _rope_slack(exact):
     return 2.0**-22 * abs(exact).max(axis=-1, keepdims=True)
 
 
-def _attend(q, keys, values):
+def _attend(q, keys, values, scale):
     """The output for exact queries ``[heads, head_dim]``, and a bound on each element's error."""
     dtype, (kv_heads, _, head_dim) = keys.dtype, keys.shape
     q = q.reshape(kv_heads, -1, head_dim)
-    keys, values = keys.astype("f8").swapaxes(1, 2) / np.sqrt(head_dim), values.astype("f8")
+    scale = 1 / np.sqrt(head_dim) if scale is None else scale
+    keys, values = keys.astype("f8").swapaxes(1, 2) * scale, values.astype("f8")
     q, low, high = (
         (q + side * _rope_slack(q)).astype(dtype).astype("f8") for side in (0, -1, 1)
     )  # They differ where float32 arithmetic may tip a query's rounding.

@@ -22,6 +22,26 @@ def test_it_matches_float64(max_length, window, dtype, data):
     check(inputs, jquant.decode_attention(*inputs, window=window), window)
 
 
+@pytest.mark.parametrize(("max_length", "scale"), [(20, 1), (300, np.float32(1 / 64))])
+def test_a_scale_replaces_the_default(max_length, scale):
+    inputs = random_inputs([5, max_length - 1], 4, 2, max_length, 8, "float32", unused=7.0)
+    check(inputs, jquant.decode_attention(*inputs, scale=scale), scale=scale)
+
+
+def test_the_gradient_uses_the_scale():
+    """The gradient of the output's sum with respect to a value is that token's softmax weight."""
+    qkv, keys, values, lengths, cos, sin = random_inputs([149], 1, 1, 200, 8, "float32", unused=0.0)
+    cos[:], sin[:] = 1, 0
+
+    def total(values):
+        return jquant.decode_attention(qkv, keys, values, lengths, cos, sin, scale=0.9)[0].sum()
+
+    seen = np.concatenate([keys[0, 0, :149], qkv[0, 1:2]]).astype("f8")
+    weights = np.exp(0.9 * seen @ qkv[0, 0])
+    want = (weights / weights.sum())[:149]
+    np.testing.assert_allclose(jax.grad(total)(values)[0, 0, :149, 0], want, rtol=1e-5)
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="elsewhere the jnp path reads it all")
 def test_a_cpu_leaves_most_of_a_long_cache_unread():
     inputs = random_inputs([600], 2, 1, 4096, 8, "float32", unused=0.0)
@@ -67,6 +87,9 @@ def test_inside_shard_map_with_x64():
         ({"cos": np.ones((1, 8), "f4")}, "head_dim / 2"),
         ({"window": 0}, "at least 1"),
         ({"window": 1.5}, "window must be None or an integer"),
+        ({"scale": 0}, "scale must be positive and finite"),
+        ({"scale": float("nan")}, "scale must be positive and finite"),
+        ({"scale": np.ones(2)}, "scale must be None or a number"),
         ({"implementation": "mosaic_gpu"}, "float16 and bfloat16, not float32"),
     ],
 )

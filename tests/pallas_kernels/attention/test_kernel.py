@@ -34,6 +34,12 @@ def test_pipeline(name, place):
     check(inputs, kernel.decode_attention(*inputs, window, plan), window)
 
 
+@interpreted_and_real
+def test_a_scale_replaces_the_default(place):
+    inputs = random_inputs([70], 2, 1, 128, 64, "float16")
+    check(inputs, on_the_kernel(*inputs, scale=1 / 64), scale=1 / 64)
+
+
 @pytest.mark.kernel
 @pytest.mark.parametrize(
     ("sizes", "window"),
