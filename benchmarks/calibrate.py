@@ -19,8 +19,7 @@ import numpy as np
 
 import jquant
 from benchmarks.generate import device_name
-from jquant.models.config import parse_config
-from jquant.models.weights import expected_shapes
+from jquant.models.families import read_spec
 
 
 def random_model(shrink: int) -> jquant.LanguageModel:
@@ -37,7 +36,7 @@ def random_model(shrink: int) -> jquant.LanguageModel:
         "rope_theta": 500000.0,
         "torch_dtype": "bfloat16",
     }
-    shapes = expected_shapes(parse_config(config))
+    shapes = {name: row.shape for name, row in read_spec(config).tensors().items()}
     del shapes["lm_head.weight"]
 
     @jax.jit

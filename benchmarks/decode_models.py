@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jquant
-from jquant.models.config import parse_config
-from jquant.models.weights import EMBEDDING, HEAD, expected_shapes
+from jquant.models.families import read_spec
+from jquant.models.spec import EMBEDDING, HEAD
 
 HEADS, KV_HEADS, ROPE_THETA, EPSILON, TOP_P = 32, 8, 5e5, 1e-5, 0.9
 
@@ -45,8 +45,8 @@ class Shape:
 
 
 def random_tensors(shape: Shape) -> Iterator[tuple[str, jax.Array]]:
-    for seed, (name, size) in enumerate(expected_shapes(parse_config(shape.config)).items()):
-        yield name, _random(seed, size)
+    for seed, (name, row) in enumerate(read_spec(shape.config).tensors().items()):
+        yield name, _random(seed, row.shape)
 
 
 @functools.partial(jax.jit, static_argnums=1)

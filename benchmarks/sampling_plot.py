@@ -1,6 +1,6 @@
 """Draws the results of `benchmarks.sampling`. It needs matplotlib, and no GPU.
 
-python -m benchmarks.sampling_plot sampling.json docs/sampling-benchmark.svg
+python -m benchmarks.sampling_plot sampling.json docs/benchmarks/sampling.svg
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Run quantized language models in JAX."""
 
 from jquant import nn
-from jquant.array import QuantizedArray
+from jquant.array import QuantizedArray, concatenate
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.reader import cache_path, load
 from jquant.checkpoint.writer import save
@@ -9,7 +9,6 @@ from jquant.formats.base import CheckpointWarning
 from jquant.language_model import LanguageModel
 from jquant.models.cache import KVCache
 from jquant.ops.api import matmul, take
-from jquant.packed.joining import concatenate
 from jquant.quantization.gptq import quantize_gptq
 from jquant.quantization.rounding import quantize
 from jquant.sampling import key, sample

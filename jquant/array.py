@@ -1,7 +1,7 @@
 """A quantized weight as one value."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
@@ -11,9 +11,10 @@ from jax.sharding import NamedSharding, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant.ops import transforms
-from jquant.packed import checks, meshes, packing, serialization, sharding
+from jquant.ops.api import matmul
+from jquant.packed import checks, joining, meshes, packing, serialization, sharding
 from jquant.packed.packing import Packing
-from jquant.packed.sharding import Split
+from jquant.packed.weight import PackedWeight, Split
 
 
 class Codes(NamedTuple):
@@ -35,18 +36,27 @@ class QuantizedArray:
     casts leave it alone, and it never turns into a dense array unless `dequantize` is called.
     """
 
-    # The leaf's name carries the layout version, so that a pytree checkpoint records it and tiles
-    # of another version cannot be restored into this one unnoticed.
+    # The fields of `PackedWeight`, under the names that pytree checkpoints record. The first has
+    # the layout version, so that tiles of another version cannot be restored unnoticed.
     _tiles_v1: jax.Array
     _order: jax.Array | None
     _packing: Packing = dataclasses.field(metadata={"static": True})
     _transposed: bool = dataclasses.field(default=False, metadata={"static": True})
     _split: Split | None = dataclasses.field(default=None, metadata={"static": True})
-    # Where `shard` has rearranged the tiles, a placeholder under a name such as "2x4": a pytree
-    # checkpoint then does not fit a weight that is arranged otherwise.
     _grid: dict[str, ArrayLike] | None = None
 
     __array_ufunc__ = None  # NumPy then leaves `array @ w.T` to __rmatmul__.
+
+    @property
+    def packed(self) -> PackedWeight:
+        """The same arrays, as the library's inner layers take them."""
+        static = self._packing, self._transposed, self._split
+        return PackedWeight(self._tiles_v1, self._order, *static, self._grid)
+
+    @classmethod
+    def from_packed(cls, w: PackedWeight) -> Self:
+        """Undoes `packed`."""
+        return cls(w.tiles, w.order, w.packing, w.transposed, w.split, w.grid)
 
     @classmethod
     def from_codes(
@@ -130,8 +140,7 @@ class QuantizedArray:
     @property
     def shape(self) -> tuple[int, ...]:
         """``[out, in]``, or ``[in, out]`` for ``w.T``, after the leading axes of a stack."""
-        n, k = self._packing.shape(self._tiles_v1)
-        return (*self._tiles_v1.shape[:-3], *((k, n) if self._transposed else (n, k)))
+        return self.packed.shape
 
     @property
     def ndim(self) -> int:
@@ -140,7 +149,7 @@ class QuantizedArray:
     @property
     def dtype(self) -> np.dtype:
         """The scales' dtype, and the default for `dequantize` and `jquant.take`."""
-        return jnp.dtype(self._packing.layout.scale_dtype)
+        return self.packed.dtype
 
     @property
     def bits(self) -> int:
@@ -154,7 +163,7 @@ class QuantizedArray:
     @property
     def nbytes(self) -> int:
         """The memory that the packed weight takes."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return self.packed.nbytes
 
     @property
     def T(self) -> Self:
@@ -164,7 +173,7 @@ class QuantizedArray:
     @property
     def sharding(self) -> Sharding:
         """Where the weight lives, with a spec over the axes of `shape`."""
-        return sharding.of(self)
+        return sharding.of(self.packed)
 
     def shard(self, named_sharding: NamedSharding) -> Self:
         """The same weight, spread over a mesh. Products with it then move no weight.
@@ -172,20 +181,18 @@ class QuantizedArray:
         The spec is over the axes of `shape`: ``P("model", None)`` splits the outputs of
         ``[out, in]``, and ``P(None, "model")`` its inputs, which must fall into whole groups.
         """
-        return sharding.shard(self, named_sharding)
+        return self.from_packed(sharding.shard(self.packed, named_sharding))
 
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
         """The dense weight: computed in float32, where 16-bit scales are exact, rounded once."""
         dtype = checks.check_float_dtype(self.dtype if dtype is None else dtype)
-        self._require_intact()
-        dense = transforms.dequantize(sharding.as_placed(self), dtype)
+        dense = transforms.dequantize(sharding.as_placed(self.packed.check_intact()), dtype)
         return dense.mT if self._transposed else dense
 
     def to_codes(self) -> Codes:
         """What `from_codes` takes, as ``[out, in]`` and ``[out, groups]`` even for ``w.T``."""
-        self._require_matrix("to_codes")
-        whole = sharding.joined(self)
-        codes = Codes(*packing.from_tiles(whole._tiles_v1, whole._order, whole._packing))
+        whole = sharding.unsharded(self.packed.check_matrix("to_codes"))
+        codes = Codes(*packing.from_tiles(whole.tiles, whole.order, whole.packing))
         if codes.g_idx is None or self.group_size is None or checks.is_traced(codes.g_idx):
             return codes
         consecutive = np.arange(len(codes.g_idx)) // self.group_size
@@ -193,28 +200,14 @@ class QuantizedArray:
 
     def to_stored(self) -> tuple[dict[str, jax.Array], dict[str, Any]]:
         """The packed arrays, and a description in JSON types, for `from_stored`."""
-        self._require_matrix("to_stored")
-        return serialization.describe(sharding.joined(self))
+        return serialization.describe(sharding.unsharded(self.packed.check_matrix("to_stored")))
 
     @classmethod
     def from_stored(cls, arrays: Mapping[str, Any], description: Mapping[str, Any]) -> Self:
-        """Rebuilds what `to_stored` gave, with no repacking. Raises ValueError if it is unsound."""
-        return cls(*serialization.read(arrays, description))
-
-    def _require_intact(self) -> None:
-        checks.check_packed(self._tiles_v1, self._order, self._packing)
-
-    def _require_matrix(self, operation: str) -> None:
-        self._require_intact()
-        if self.ndim != 2:
-            raise ValueError(
-                f"{operation} takes one weight, not a stack {list(self.shape)}: use jax.vmap or "
-                "jax.lax.scan, or pick one with jax.tree.map(lambda leaf: leaf[i], w)."
-            )
+        """Rebuilds what `to_stored` gave, with no repacking. Raises ValueError if it is damaged."""
+        return cls.from_packed(serialization.read(arrays, description))
 
     def __rmatmul__(self, x: ArrayLike) -> jax.Array:
-        from jquant.ops.api import matmul
-
         return matmul(x, self)
 
     def __matmul__(self, x: ArrayLike) -> jax.Array:
@@ -225,13 +218,21 @@ class QuantizedArray:
         raise TypeError("A QuantizedArray is not converted implicitly: call w.dequantize().")
 
     def __repr__(self) -> str:
-        groups = "one group per row" if self.group_size is None else f"groups of {self.group_size}"
-        facts = [f"{self.bits} bits", groups, f"{self.dtype} scales"]
-        facts += ["reordered"] * (self._order is not None) + ["transposed"] * self._transposed
-        facts += self._split.describe() if self._split else []
-        if getattr(self._tiles_v1, "ndim", 0) >= 3:  # jax.tree.map may have put anything there.
-            facts = [str(list(self.shape)), *facts, f"{self.nbytes / 1e6:.3g} MB"]
-        return f"QuantizedArray({', '.join(facts)})"
+        return repr(self.packed)
 
 
 serialization.register_for_export(QuantizedArray)
+
+
+def concatenate(weights: Iterable[QuantizedArray]) -> QuantizedArray:
+    """The rows of several weights ``[out, in]`` as one weight, so that one product serves them all.
+
+    Their inputs, bits, group size, scales' dtype and act-order must agree. No value changes.
+    """
+    if not isinstance(weights, Iterable) or not (weights := list(weights)):
+        raise ValueError(f"concatenate takes a list of weights, not empty; got {weights!r}.")
+    for w in weights:
+        if not isinstance(w, QuantizedArray):
+            raise TypeError(f"concatenate joins QuantizedArrays; got {type(w).__name__}.")
+    packed = [w.packed.check_matrix("concatenate") for w in weights]
+    return QuantizedArray.from_packed(joining.concatenate(packed))

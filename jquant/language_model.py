@@ -1,5 +1,6 @@
 """`LanguageModel`: the public face of the decoder, its cache, its tokenizer and generation."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
@@ -12,13 +13,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.writer import check_destination, save
+from jquant.generation import warm_up
 from jquant.generation.requests import Request, is_batch, make_requests
 from jquant.generation.scheduler import Token, stream_tokens
-from jquant.models import inputs, parallel, weights
+from jquant.models import inputs, weights
 from jquant.models.cache import KVCache
-from jquant.models.config import Config
 from jquant.models.decoder import Decoder, hidden_states, logits
-from jquant.models.loading import load_model
+from jquant.models.loading import StoredModel
+from jquant.models.spec import ModelSpec
 from jquant.quantization.recipe import GroupSize, Recipe
 from jquant.text.assets import Assets
 from jquant.text.tokenizer import Tokenizer
@@ -28,7 +30,7 @@ from pallas_kernels import Implementation
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class LanguageModel:
-    """A llama, mistral, qwen2 or qwen3 model, with dense or quantized weights.
+    """A causal language model, with dense or quantized weights.
 
     It is a pytree whose leaves are the weights: pass it to a jitted function as an argument,
     since a model that is closed over becomes a constant of the compiled program.
@@ -70,18 +72,24 @@ class LanguageModel:
             shardings: Overrides where single tensors go, as for `jquant.load`.
         """
         recipe = Recipe(bits, embedding_bits, group_size)
+        if group_size != "auto" and bits is None and embedding_bits is None:
+            raise ValueError(
+                f"group_size={group_size} has no effect without bits or embedding_bits: "
+                "give one of them too, or leave it out."
+            )
         dtype = None if dtype is None else inputs.check_dtype(dtype)
         inputs.check_implementation(implementation)
-        placement = Placement(mesh, shardings, parallel.preferred_sides)
-        decoder, assets = load_model(
-            source, recipe, dtype, revision, cache, placement, implementation
-        )
-        return cls(decoder, assets).with_implementation(implementation)
+        placement, stored = Placement(mesh, shardings), StoredModel(source, revision)
+        dtype = inputs.default_dtype(stored.spec) if dtype is None else dtype
+        meanwhile = warm_up.compiling_the_sampler(stored.spec.vocab_size, dtype, implementation)
+        with contextlib.nullcontext() if isinstance(source, Checkpoint) else meanwhile:
+            decoder = stored.load(recipe, dtype, cache, placement)
+        return cls(decoder, stored.assets).with_implementation(implementation)
 
     @property
-    def config(self) -> Config:
+    def config(self) -> ModelSpec:
         """The architecture: `vocab_size`, `context_limit`, `layers` and so on."""
-        return self.decoder.config
+        return self.decoder.spec
 
     @property
     def dtype(self) -> np.dtype:
@@ -112,8 +120,8 @@ class LanguageModel:
         `attention_mask` has the same shape, with 0 for padding, on either side. A padded row gets
         the logits that it would get alone; those at the padding are finite and mean nothing.
         """
-        ids, real = inputs.check_tokens(input_ids, attention_mask, self.config)
-        x = hidden_states(self.decoder, ids, real, self.init_cache(*ids.shape))[0]
+        ids, mask = inputs.check_tokens(input_ids, attention_mask, self.config)
+        x = hidden_states(self.decoder, ids, mask, self.init_cache(*ids.shape))[0]
         return logits(self.decoder.without_blocks(), x)
 
     def init_cache(self, batch: int, max_length: int) -> KVCache:
@@ -132,9 +140,9 @@ class LanguageModel:
         Returns:
             The logits ``[batch, time, vocab]``, and a cache that holds the new tokens too.
         """
-        ids, real = inputs.check_tokens(input_ids, attention_mask, self.config)
-        inputs.check_cache(cache, self.decoder, ids.shape, real)
-        x, cache = hidden_states(self.decoder, ids, real, cache)
+        ids, mask = inputs.check_tokens(input_ids, attention_mask, self.config)
+        inputs.check_cache(cache, self.decoder, ids.shape, mask)
+        x, cache = hidden_states(self.decoder, ids, mask, cache)
         return logits(self.decoder.without_blocks(), x), cache
 
     def generate(

@@ -15,7 +15,7 @@ from tests.support import tiny
 from tests.support.isolation import fresh_cache  # noqa: F401
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 OPTIONAL = ("flax", "equinox", "optax", "orbax")
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What a page leaves to its reader.
@@ -65,7 +65,7 @@ def test_the_reference_names_everything_public():
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", reference)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -10,26 +10,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jquant.array import QuantizedArray
 from jquant.packed import meshes, sharding
+from jquant.packed.weight import OUTPUTS
 
 Choice: TypeAlias = Sharding | PartitionSpec | None
 Shardings: TypeAlias = Mapping[str, Choice] | Callable[[str, tuple[int, ...]], Choice]
 Tensor: TypeAlias = QuantizedArray | jax.Array | np.ndarray
 
-OUTPUTS, INPUTS = 0, 1
-
 
 class Placement:
-    """Puts tensors on their devices. `jquant.load` documents `mesh` and `shardings`.
+    """Puts tensors on their devices. `jquant.load` documents `mesh` and `shardings`."""
 
-    `preferred` gives the axes of a matrix that a mesh should split, best first, from its name.
-    """
-
-    def __init__(
-        self,
-        mesh: Mesh | None = None,
-        shardings: Shardings | None = None,
-        preferred: Callable[[str], Sequence[int]] = lambda _: (OUTPUTS,),
-    ) -> None:
+    def __init__(self, mesh: Mesh | None = None, shardings: Shardings | None = None) -> None:
         if not isinstance(mesh, Mesh | None):
             raise TypeError(f"mesh must come from jax.make_mesh; got {type(mesh).__name__}.")
         if not (shardings is None or isinstance(shardings, Mapping) or callable(shardings)):
@@ -37,7 +28,7 @@ class Placement:
                 "shardings must map names or patterns, such as '*.up_proj.weight', to shardings, "
                 f"or be a function of a name and a shape; got {type(shardings).__name__}."
             )
-        self._mesh, self._shardings, self._preferred = mesh, shardings, preferred
+        self._mesh, self._shardings = mesh, shardings
         given = shardings.values() if isinstance(shardings, Mapping) else ()
         named = next((choice for choice in given if isinstance(choice, NamedSharding)), None)
         self._elsewhere = named and NamedSharding(named.mesh, PartitionSpec())
@@ -51,21 +42,24 @@ class Placement:
                     f"{max(names, default='')!r}; '*' stands for any text."
                 )
 
-    def __call__(self, name: str, tensor: Tensor) -> QuantizedArray | jax.Array:
-        target = self._target(name, tensor)
+    def __call__(
+        self, name: str, tensor: Tensor, sides: Sequence[int] = (OUTPUTS,)
+    ) -> QuantizedArray | jax.Array:
+        """`sides` are the axes of a matrix that a mesh may split, best first."""
+        target = self._target(name, tensor, sides)
         try:
             return _put(tensor, target)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
 
-    def _target(self, name: str, tensor: Tensor) -> Sharding | None:
+    def _target(self, name: str, tensor: Tensor, sides: Sequence[int]) -> Sharding | None:
         if isinstance(self._shardings, Mapping):
             fitting = (c for pattern, c in self._shardings.items() if _fits(name, pattern))
             choice = self._shardings.get(name, next(fitting, None))
         else:
             choice = None if self._shardings is None else self._shardings(name, tensor.shape)
         if choice is None:
-            return self._elsewhere if self._mesh is None else self._split(self._mesh, name, tensor)
+            return self._elsewhere if self._mesh is None else _split(self._mesh, tensor, sides)
         if isinstance(choice, PartitionSpec) and self._mesh is not None:
             return NamedSharding(self._mesh, choice)
         if not isinstance(choice, Sharding):
@@ -75,13 +69,14 @@ class Placement:
             )
         return choice
 
-    def _split(self, mesh: Mesh, name: str, tensor: Tensor) -> NamedSharding:
-        axis = meshes.model_axis(mesh)
-        for side in self._preferred(name) if tensor.ndim == 2 else ():
-            if _can_split(tensor, side, mesh.shape[axis]):
-                spec = (axis, None) if side == OUTPUTS else (None, axis)
-                return NamedSharding(mesh, PartitionSpec(*spec))
-        return NamedSharding(mesh, PartitionSpec())
+
+def _split(mesh: Mesh, tensor: Tensor, sides: Sequence[int]) -> NamedSharding:
+    axis = meshes.model_axis(mesh)
+    for side in sides if tensor.ndim == 2 else ():
+        if _can_split(tensor, side, mesh.shape[axis]):
+            spec = (axis, None) if side == OUTPUTS else (None, axis)
+            return NamedSharding(mesh, PartitionSpec(*spec))
+    return NamedSharding(mesh, PartitionSpec())
 
 
 def _fits(name: str, pattern: str) -> bool:
@@ -91,8 +86,9 @@ def _fits(name: str, pattern: str) -> bool:
 def _can_split(matrix: Tensor, side: int, count: int) -> bool:
     if not isinstance(matrix, QuantizedArray):
         return matrix.shape[side] % count == 0
-    by_outputs = (side == OUTPUTS) != matrix._transposed
-    return sharding.obstacle(matrix, (count, 1) if by_outputs else (1, count)) is None
+    by_outputs = (side == OUTPUTS) != matrix.packed.transposed
+    grid = (count, 1) if by_outputs else (1, count)
+    return sharding.why_not_divisible(matrix.packed, grid) is None
 
 
 def _put(tensor: Tensor, target: Sharding | None) -> Any:

@@ -1,6 +1,7 @@
 """Quantize a dense model, by rounding or with GPTQ, and save it."""
 
 import argparse
+import dataclasses
 import pathlib
 import sys
 import time
@@ -8,25 +9,20 @@ import warnings
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jquant.array import QuantizedArray
 from jquant.checkpoint import check_destination
-from jquant.checkpoint.reader import Reader
+from jquant.checkpoint.placement import Placement
 from jquant.cli.generate import parse_group_size
 from jquant.formats.registry import FORMATS
 from jquant.language_model import LanguageModel
-from jquant.layers.linear import Matrix
-from jquant.models import weights
 from jquant.models.calibration import BlockReport
-from jquant.models.config import Config, parse_config
 from jquant.models.inputs import DTYPES
-from jquant.quantization.recipe import auto_group_size
-from jquant.quantization.rounding import quantize
+from jquant.models.loading import StoredModel
+from jquant.models.spec import HEAD, ModelSpec
+from jquant.quantization.recipe import Recipe
 from jquant.quantization.solver import check_damping
 from jquant.tasks.quantizer import quantize_model
 from jquant.tasks.windows import calibration_windows, check_window
-from jquant.text.assets import Assets
 from jquant.text.corpus import join_documents, read_documents
 from pallas_kernels import BITS
 
@@ -73,18 +69,23 @@ def run(args: argparse.Namespace) -> None:
     method = args.method or ("rtn" if args.calibration is None else "gptq")
     _check_flags(args, method)
     documents = None if args.calibration is None else read_documents(args.calibration, args.field)
-    reader = _open_dense(args)
-    config, assets = parse_config(reader.config), Assets(reader.config, reader.files)
-    if args.group_size == "auto":
-        args.group_size = auto_group_size(config)
+    stored = StoredModel(args.model, args.revision)
+    if stored.format is not None:
+        raise ValueError(
+            f"{args.model} is already quantized (its format is {stored.format.name}). Start from "
+            "the dense model, or change the format alone with `jquant convert`."
+        )
+    settings = args.bits, args.embedding_bits, args.group_size, args.symmetric
+    recipe = stored.spec.settle(Recipe(*settings, float16_scales=args.format not in _ANY_SCALES))
 
     if method == "rtn":
-        model = _load(reader, config, assets, "float32", args)
+        model = _load(stored, recipe, "float32")
     else:
-        text = None if documents is None else join_documents(documents, assets)
-        check_window(args.window, config)
-        _check_format(config, args)
-        model = _calibrate(_load(reader, config, assets, _dtype(config, args)), text, args)
+        text = None if documents is None else join_documents(documents, stored.assets)
+        check_window(args.window, stored.spec)
+        _check_format(stored.spec, recipe, args.format)
+        dense = _load(stored, Recipe(None, None, None), _dtype(stored.spec, args))
+        model = _calibrate(dense, text, args)
     model.save_pretrained(args.out, format=args.format)
     _say(f"Saved {args.bits}-bit weights as {args.format} in {time.perf_counter() - start:.0f} s.")
     if args.format == "gptq" and not args.symmetric:
@@ -110,69 +111,26 @@ def _check_flags(args: argparse.Namespace, method: str) -> None:
         )
 
 
-def _open_dense(args: argparse.Namespace) -> Reader:
-    reader = Reader(args.model, revision=args.revision)
-    if reader.format is not None:
-        raise ValueError(
-            f"{args.model} is already quantized (its format is {reader.format.name}). Start from "
-            "the dense model, or change the format alone with `jquant convert`."
-        )
-    if not reader.config:
-        raise FileNotFoundError(f"{args.model} has no config.json, which a language model needs.")
-    return reader
-
-
-def _dtype(config: Config, args: argparse.Namespace) -> str:
+def _dtype(spec: ModelSpec, args: argparse.Namespace) -> str:
     """By default one that holds the weights exactly, since those that stay dense are saved."""
-    stored = config.stored_dtype if jax.default_backend() != "cpu" else None
+    stored = spec.stored_dtype if jax.default_backend() != "cpu" else None
     return args.dtype or (stored if stored in DTYPES else "float32")
 
 
-def _load(
-    reader: Reader,
-    config: Config,
-    assets: Assets,
-    dtype: str,
-    rounding: argparse.Namespace | None = None,
-) -> LanguageModel:
-    """Reads a tensor at a time, and rounds it at once if there are flags for that."""
-
-    def convert(name: str, tensor: Matrix) -> Matrix:
-        if isinstance(tensor, QuantizedArray):
-            raise ValueError(f"{name} is already quantized. Start from the dense model.")
-        return tensor if rounding is None else _round(name, tensor, rounding)
-
-    return LanguageModel(weights.build_decoder(config, reader.tensors(), dtype, convert), assets)
+def _load(stored: StoredModel, recipe: Recipe, dtype: str) -> LanguageModel:
+    return LanguageModel(stored.load(recipe, dtype, False, Placement()), stored.assets)
 
 
-def _round(name: str, tensor: jax.Array, args: argparse.Namespace) -> Matrix:
-    bits = args.embedding_bits if name in (weights.EMBEDDING, weights.HEAD) else args.bits
-    if bits is None or tensor.ndim != 2:
-        return tensor
-    settings = {"bits": bits, "group_size": args.group_size, "symmetric": args.symmetric}
-    try:
-        rounded = quantize(tensor, **settings)
-        if args.format in _ANY_SCALES or rounded.dtype == jnp.float16:
-            return rounded
-        scales = np.asarray(rounded.to_codes().scales, np.float32)
-        with np.errstate(over="ignore"):
-            fits = np.array_equal(scales.astype(np.float16), scales)
-        return rounded if fits else quantize(tensor.astype(jnp.float32), **settings)
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be quantized: {error}") from error
-
-
-def _check_format(config: Config, args: argparse.Namespace) -> None:
+def _check_format(spec: ModelSpec, recipe: Recipe, format: str) -> None:
     """Refuses before the calibration what the format would refuse after it."""
+    one_block = dataclasses.replace(spec, blocks=spec.blocks[:1])
     stand_ins = {
-        name: _round(name, jnp.zeros(shape, jnp.float16), args)
-        for name, shape in weights.expected_shapes(config).items()
-        if name.startswith("model.layers.0.")
-        or (name == weights.EMBEDDING and args.embedding_bits)
-        or (name == weights.HEAD and args.embedding_bits and not config.tied)
+        name: recipe.round(name, row.role, jnp.zeros(row.shape, jnp.float16))
+        for name, row in one_block.tensors().items()
+        if recipe.bits_for(row.role) and not (name == HEAD and spec.tied)
     }
     with warnings.catch_warnings(action="ignore"):
-        FORMATS[args.format].for_weights(stand_ins, None)
+        FORMATS[format].for_weights(stand_ins, None)
 
 
 def _calibrate(model: LanguageModel, text: str | None, args: argparse.Namespace) -> LanguageModel:
@@ -197,7 +155,7 @@ def _calibrate(model: LanguageModel, text: str | None, args: argparse.Namespace)
     own_scales = args.format in _ANY_SCALES and model.config.stored_dtype == "bfloat16"
     return quantize_model(
         model,
-        [ids[real] for ids, real in zip(*windows, strict=True)],
+        [ids[mask] for ids, mask in zip(*windows, strict=True)],
         bits=args.bits,
         group_size=args.group_size,
         symmetric=args.symmetric,

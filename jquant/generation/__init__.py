@@ -1,0 +1,1 @@
+"""From prompts to tokens: requests, the scheduler, and the device's decode steps."""

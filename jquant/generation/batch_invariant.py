@@ -34,7 +34,7 @@ def groups(decoder: Decoder, requests: dict[int, Request]) -> Iterator[dict[int,
 def draws(
     decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
 ) -> Iterator[steps.Draw]:
-    """As `steps.draws`, for one of `groups`. Rows past the requests are filling."""
+    """As `steps.draws`, for one of `groups`. Rows past the requests are copies of the last."""
     size = steps.cache_size(requests)
     width = _width(decoder, size)
     if width == 1:

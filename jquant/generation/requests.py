@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant import sampling
-from jquant.models.config import Config
+from jquant.models.spec import ModelSpec
 from jquant.text.assets import Assets
 
 # Each sampling setting, with the value that turns it off.
@@ -44,7 +44,7 @@ def is_batch(prompts: Any) -> bool:
 
 def make_requests(
     prompts: Any,
-    config: Config,
+    config: ModelSpec,
     assets: Assets,
     max_new_tokens: Any,
     seed: Any,
@@ -117,7 +117,7 @@ def _encode(prompt: Any, name: str, assets: Assets, chat: bool | None) -> list[i
     return ids
 
 
-def _check_ids(ids: list[int], name: str, config: Config) -> None:
+def _check_ids(ids: list[int], name: str, config: ModelSpec) -> None:
     if not ids:
         raise ValueError(f"{name} is empty once tokenized: give at least one token.")
     if len(ids) >= config.context_limit:
@@ -128,7 +128,7 @@ def _check_ids(ids: list[int], name: str, config: Config) -> None:
     _check_in_vocabulary(ids, name, config)
 
 
-def _check_in_vocabulary(ids: list[int], name: str, config: Config) -> None:
+def _check_in_vocabulary(ids: list[int], name: str, config: ModelSpec) -> None:
     if wrong := [i for i in ids if not 0 <= i < config.vocab_size]:
         raise ValueError(
             f"{name} holds token id {wrong[0]}, outside the vocabulary of {config.vocab_size}."
@@ -181,7 +181,7 @@ def _stops_per_request(stop: Any, count: int) -> list[Any]:
 
 
 def _split_stops(
-    stop: Any, assets: Assets, config: Config
+    stop: Any, assets: Assets, config: ModelSpec
 ) -> tuple[frozenset[int], tuple[str, ...]]:
     """Ids replace the model's own stop tokens, strings add to them, and ``[]`` removes them."""
     if stop is None:

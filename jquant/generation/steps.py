@@ -1,4 +1,4 @@
-"""The device's side of generation: a prefill, then a step for each token.
+"""The device's side of generation: a prefill, then a decode step for each token.
 
 Shapes come from a few buckets and every setting is a run-time value, so programs are reused.
 """
@@ -68,7 +68,7 @@ def draws(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) ->
 def first_draw(
     decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
 ) -> tuple[Draw, KVCache, Sampler]:
-    """The device waits until the first block is started, so all that can comes after it."""
+    """The prefill is started before anything else, since the device is idle until then."""
     x, cache = prefill(decoder, *_pad_prompts(requests))
     sampler, first = gather_settings(decoder, requests), jax.device_put(np.int32(0))
     scores = _last_logits(decoder.without_blocks(), x, cache.lengths)
@@ -102,9 +102,9 @@ def steps_per_call() -> int:
     return 1 if jax.default_backend() == "cpu" else _STEPS_ON_GPU
 
 
-def prefill(decoder: Decoder, ids: jax.Array, real: jax.Array) -> tuple[jax.Array, KVCache]:
+def prefill(decoder: Decoder, ids: jax.Array, mask: jax.Array) -> tuple[jax.Array, KVCache]:
     """Reads right-padded prompts into a cache of just their size."""
-    return hidden_states(decoder, ids, real, decoder.blank_cache(*ids.shape), is_prompt=True)
+    return hidden_states(decoder, ids, mask, decoder.shared_empty_cache(*ids.shape), is_prompt=True)
 
 
 def decode_step(
@@ -178,7 +178,7 @@ def gather_settings(decoder: Decoder, requests: Sequence[Request]) -> Sampler:
     def column(name: str) -> jax.Array:
         return jax.device_put(np.array([r.settings[name] for r in requests], np.float32))
 
-    vocab_size = decoder.config.vocab_size
+    vocab_size = decoder.spec.vocab_size
     top_k = np.array([min(r.settings["top_k"], vocab_size) for r in requests], np.int32)
     # On the host, since jnp.stack would compile a program for each number of requests.
     words = np.stack([jax.random.key_data(request.key) for request in requests])

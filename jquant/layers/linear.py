@@ -25,13 +25,13 @@ def linear(
     layer: Linear,
     implementation: Implementation | None,
     norm: jax.Array | None = None,
-    **steps: Any,
+    **options: Any,
 ) -> jax.Array:
-    """``x @ weight.T + bias`` in the dtype of x, with `norm` and other `steps` as for `matmul`."""
+    """``x @ weight.T + bias`` in the dtype of x, with `norm` and `options` as for `matmul`."""
     weight, bias = layer
     if isinstance(weight, QuantizedArray):
-        return matmul(x, weight.T, norm=norm, bias=bias, **steps, implementation=implementation)
-    fusion = Fusion(norm, bias, **steps)
+        return matmul(x, weight.T, norm=norm, bias=bias, **options, implementation=implementation)
+    fusion = Fusion(norm, bias, **options)
     return fusion.after(_dense_product(fusion.before(x), weight.astype(x.dtype)))
 
 

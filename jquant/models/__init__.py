@@ -1,1 +1,1 @@
-"""Language models: the decoder, its cache, generation and text."""
+"""The decoder: its spec, loading, tensor parallelism and calibration."""

@@ -1,23 +1,16 @@
-"""The keys and values of the tokens that a model has read."""
+"""A whole model's cache: one `LayerCache` for each block, of whatever kind its mixer uses."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jquant.models.config import Config
+from jquant.layers.cache import LayerCache
+from jquant.models import parallel
 from jquant.models.programs import program
 from jquant.packed import meshes
-
-
-class LayerCache(NamedTuple):
-    """A layer's keys, after rope, and values: each ``[batch, kv_heads, max_length, head_dim]``."""
-
-    keys: jax.Array
-    values: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -30,11 +23,11 @@ class KVCache:
 
     @property
     def batch(self) -> int:
-        return self.layers[0].keys.shape[0]
+        return jax.tree.leaves(self.layers[0])[0].shape[0]
 
     @property
     def max_length(self) -> int:
-        return self.layers[0].keys.shape[2]
+        return self.layers[0].max_length
 
     def __repr__(self) -> str:
         return f"KVCache(batch={self.batch}, max_length={self.max_length})"
@@ -42,15 +35,14 @@ class KVCache:
 
 @program(static_from=1, keep_unused=True)
 def empty_cache(
-    like: jax.Array, config: Config, batch: int, max_length: int, sharding: NamedSharding | None
+    like: jax.Array, shapes: tuple[LayerCache, ...], whole: NamedSharding | None
 ) -> KVCache:
-    """A cache with the dtype and the devices of `like`."""
-    empty = jnp.zeros((batch, config.kv_heads, max_length, config.head_dim), like.dtype)
-    lengths = jnp.zeros(batch, jnp.int32)
-    if sharding is not None:
-        empty = meshes.place(empty, sharding)
-        lengths = meshes.place(lengths, sharding.update(spec=jax.P()))
-    return KVCache(tuple(LayerCache(empty, empty) for _ in config.windows), lengths)
+    """Zeros of these shapes, on the devices of `like`: those of `whole`, if that is a mesh."""
+    layers = jax.tree.map(
+        lambda s: parallel.split_cache(jnp.zeros(s.shape, s.dtype), whole), shapes
+    )
+    lengths = jnp.zeros(len(jax.tree.leaves(layers)[0]), jnp.int32)
+    return KVCache(layers, lengths if whole is None else meshes.place(lengths, whole))
 
 
 def grow_cache(cache: KVCache, max_length: int) -> KVCache:
@@ -60,8 +52,7 @@ def grow_cache(cache: KVCache, max_length: int) -> KVCache:
     layers = []
     for layer in cache.layers:
         layers.append(grow_layer(layer, max_length))
-        layer.keys.delete()
-        layer.values.delete()
+        jax.tree.map(lambda array: array.delete(), layer)
     return KVCache(tuple(layers), cache.lengths)
 
 
@@ -70,17 +61,15 @@ def stack_caches(caches: Sequence[KVCache]) -> KVCache:
     layers = []
     for parts in zip(*(cache.layers for cache in caches), strict=True):
         layers.append(_stack_layers(parts))
-        for array in jax.tree.leaves(parts):
-            array.delete()
+        jax.tree.map(lambda array: array.delete(), parts)
     return KVCache(tuple(layers), jnp.concatenate([cache.lengths for cache in caches]))
 
 
 @jax.jit
 def _stack_layers(layers: Sequence[LayerCache]) -> LayerCache:
-    return LayerCache(*map(jnp.concatenate, zip(*layers, strict=True)))
+    return jax.tree.map(lambda *rows: jnp.concatenate(rows), *layers)
 
 
 @program(static_from=1)
 def grow_layer(layer: LayerCache, max_length: int) -> LayerCache:
-    padding = ((0, 0), (0, 0), (0, max_length - layer.keys.shape[2]), (0, 0))
-    return LayerCache(jnp.pad(layer.keys, padding), jnp.pad(layer.values, padding))
+    return layer.grow(max_length)

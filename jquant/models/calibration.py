@@ -15,20 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant.array import QuantizedArray
-from jquant.layers.attention import locate
-from jquant.layers.linear import Linear, embed, linear
-from jquant.models.assembly import Modules, assemble, take_apart
-from jquant.models.block import Block, attention_heads, gated_units
-from jquant.models.cache import LayerCache
-from jquant.models.config import Config
+from jquant.layers.linear import Linear, linear
+from jquant.layers.rope import locate
+from jquant.layers.sublayer import Block, Sublayer
 from jquant.models.decoder import Decoder
-from jquant.models.weights import module_path
+from jquant.models.joining import Modules, to_block, to_modules
+from jquant.models.spec import BlockSpec, ModelSpec
 from jquant.quantization.hessian import Moments, moments
 from jquant.quantization.solver import Scheme, solve
-from jquant.tasks.windows import Windows
 from pallas_kernels import rms_norm
-
-_BATCH_TOKENS = 2048
 
 
 class BlockReport(NamedTuple):
@@ -48,83 +43,76 @@ class BlockReport(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Some windows' two streams, ``[batch, time, hidden]``; `real` is False for padding."""
+    """Some windows' two streams, ``[batch, time, hidden]``; `mask` is False for padding."""
 
     dense: jax.Array
     quantized: jax.Array
-    real: jax.Array
-
-
-class _Branch(NamedTuple):
-    """Attention or the MLP, by their modules' names: ``x + writer(f(readers(norm(x))))``."""
-
-    norm: str
-    readers: tuple[str, ...]
-    writer: str
-
-
-_ATTENTION = _Branch("input_layernorm", ("q_proj", "k_proj", "v_proj"), "o_proj")
-_MLP = _Branch("post_attention_layernorm", ("gate_proj", "up_proj"), "down_proj")
+    mask: jax.Array
 
 
 def calibrate(
-    dense: Decoder, start: Decoder, windows: Windows, scheme: Scheme, damping: float | None
+    dense: Decoder,
+    start: Decoder,
+    windows: Sequence[tuple[np.ndarray, np.ndarray]],
+    scheme: Scheme,
+    damping: float | None,
 ) -> Iterator[tuple[Block, BlockReport]]:
-    """Yields each block of `dense`, quantized. `start` has the embedding that they will follow."""
-    size = max(1, _BATCH_TOKENS // windows.ids.shape[1])
+    """Yields each block of `dense`, quantized. `start` has the embedding that they will follow.
+
+    `windows` holds batches of ids ``[batch, time]``, each with a mask that is False for padding.
+    """
+    tokens = sum(int(mask.sum()) for _, mask in windows)
     batches = [
-        Batch(_embed(dense, ids), _embed(start, ids), jnp.asarray(real))
-        for ids, real in windows.batches(size)
+        Batch(dense.embed(ids), start.embed(ids), mask) for ids, mask in jax.device_put(windows)
     ]
-    for index, block in enumerate(dense.blocks):
-        modules = take_apart(block, dense.config)
-        fit = _BlockFit(modules, index, dense.config, scheme, damping, windows.tokens)
-        for branch in _ATTENTION, _MLP:
-            fit.fit_readers(branch, batches)
-            fit.fit_writer(branch, batches)
-        error = np.sqrt(np.sum([_squared_error(batch) for batch in batches]) / windows.tokens)
+    for index, (block, spec) in enumerate(zip(dense.blocks, dense.spec.blocks, strict=True)):
+        modules = to_modules(block, spec)
+        fit = _BlockFit(modules, index, dense.spec, scheme, damping, tokens)
+        for part in spec.sublayers:
+            fit.fit_readers(part, batches)
+            fit.fit_writer(part, batches)
+        error = np.sqrt(np.sum([_squared_error(batch) for batch in batches]) / tokens)
         report = BlockReport(index, fit.errors, float(error))
-        yield assemble(_with_weights(modules, fit.packed)), report
+        yield to_block(_with_weights(modules, fit.packed), spec), report
 
 
 @dataclasses.dataclass
 class _BlockFit:
-    """One block on its way. `rounded` runs the quantized stream, with dense copies of the codes."""
+    """A block being quantized. `rounded` runs the quantized stream, with dequantized weights."""
 
     dense: Modules
     index: int
-    config: Config
+    model: ModelSpec
     scheme: Scheme
     damping: float | None
     tokens: int
 
     def __post_init__(self) -> None:
-        self.rounded = self.dense
+        self.spec, self.rounded = self.model.blocks[self.index], self.dense
         self.packed: dict[str, QuantizedArray] = {}
         self.errors: dict[str, float] = {}
 
-    def fit_readers(self, branch: _Branch, batches: Sequence[Batch]) -> None:
+    def fit_readers(self, part: Sublayer, batches: Sequence[Batch]) -> None:
         """Quantizes the layers that read the normed stream."""
-        gain = self.dense[branch.norm]
-        total = _no_moments(len(gain), len(gain))
+        norm = self.dense[part.norm]
+        total = _no_moments(len(norm), len(norm))
         for batch in batches:
-            total = _add_reader_moments(total, batch, gain, self.config.norm_epsilon)
-        self._fit(branch.readers, _through(total, self._weights(branch.readers)))
+            total = _add_reader_moments(total, batch, norm, self.model.norm_epsilon)
+        self._fit(part.readers, _through(total, self._weights(part.readers)))
 
-    def fit_writer(self, branch: _Branch, batches: list[Batch]) -> None:
-        """Quantizes the layer that adds to the stream, and moves `batches` past the branch."""
-        layer = self.dense[branch.writer]
-        window = self.config.windows[self.index] if branch is _ATTENTION else None
+    def fit_writer(self, part: Sublayer, batches: list[Batch]) -> None:
+        """Quantizes the layer that adds to the stream, and moves `batches` past the sublayer."""
+        layer, scale = self.dense[part.writer], self.spec.residual_scale
         total, inputs = _no_moments(*layer.weight.shape[::-1]), []
         for i, batch in enumerate(batches):
-            dense_input = _inner(self.dense, batch.dense, branch, self.config, window)
-            batches[i] = batch._replace(dense=_write(batch.dense, dense_input, layer))
-            inputs.append(_inner(self.rounded, batch.quantized, branch, self.config, window))
-            total = _add_writer_moments(total, batches[i], inputs[i], layer)
-        self._fit((branch.writer,), total)
-        layer = self.rounded[branch.writer]
+            dense_input = _writer_input(self.dense, batch.dense, part, self.spec)
+            batches[i] = batch._replace(dense=_write(batch.dense, dense_input, layer, scale))
+            inputs.append(_writer_input(self.rounded, batch.quantized, part, self.spec))
+            total = _add_writer_moments(total, batches[i], inputs[i], layer, scale)
+        self._fit((part.writer,), total)
+        layer = self.rounded[part.writer]
         for i, batch in enumerate(batches):
-            batches[i] = batch._replace(quantized=_write(batch.quantized, inputs[i], layer))
+            batches[i] = batch._replace(quantized=_write(batch.quantized, inputs[i], layer, scale))
 
     def _weights(self, names: tuple[str, ...]) -> tuple[jax.Array, ...]:
         return tuple(self.dense[name].weight for name in names)
@@ -133,7 +121,7 @@ class _BlockFit:
         weights = self._weights(names)
         solutions = solve(weights, total, self.tokens, self.damping, self.scheme)
         for name, weight, solution in zip(names, weights, solutions, strict=True):
-            if not solution.sound:
+            if not solution.is_finite:
                 raise self._overflow(names, total)
             self.packed[name], self.errors[name] = solution.pack(self.scheme), float(solution.error)
             rounded = solution.rounded.astype(weight.dtype)
@@ -148,36 +136,27 @@ class _BlockFit:
             problem = "gets NaN or infinity as input. Check the weights before it"
             if weights[0].dtype == jnp.float16:
                 problem += ", or use the dtype float32, in case activations overflow float16"
-        return ValueError(f"{module_path(self.index, (broken or names)[0])} {problem}.")
+        module = self.spec.modules()[(broken or names)[0]]
+        return ValueError(f"{self.model.path(self.index, module)} {problem}.")
 
 
 def _with_weights(modules: Modules, weights: dict) -> Modules:
     return {**modules, **{name: modules[name]._replace(weight=w) for name, w in weights.items()}}
 
 
-def _embed(decoder: Decoder, ids: np.ndarray) -> jax.Array:
-    return embed(decoder.embedding, jnp.asarray(ids), decoder.dtype, decoder.implementation)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _inner(
-    modules: Modules, x: jax.Array, branch: _Branch, config: Config, window: int | None
-) -> jax.Array:
-    """The input of the branch's writer. Padding comes last, so no real token sees it."""
-    block = assemble(modules, join=False)
-    if branch == _MLP:
-        return gated_units(block, x, config, None)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _writer_input(modules: Modules, x: jax.Array, part: Sublayer, spec: BlockSpec) -> jax.Array:
+    """Padding comes last, so no token sees it."""
     batch, time, _ = x.shape
-    empty = jnp.zeros((batch, config.kv_heads, time, config.head_dim), x.dtype)
-    positions = locate(
-        jnp.zeros(batch, jnp.int32), jnp.ones((batch, time), bool), config.frequencies
-    ).as_prompt()
-    return attention_heads(block, x, LayerCache(empty, empty), positions, config, window, None)[0]
+    cache = jax.tree.map(jnp.zeros_like, spec.mixer.cache_shapes(batch, time, x.dtype))
+    offset = jnp.broadcast_to(jnp.arange(time), (batch, time))
+    positions = locate(offset, None, spec.mixer.frequencies).as_prompt()
+    return part.writer_input(to_block(modules, spec, join=False), x, cache, positions, None)[0]
 
 
-@jax.jit
-def _write(x: jax.Array, inputs: jax.Array, layer: Linear) -> jax.Array:
-    return x + linear(inputs, layer, None)
+@functools.partial(jax.jit, static_argnums=3)
+def _write(x: jax.Array, inputs: jax.Array, layer: Linear, scale: float) -> jax.Array:
+    return x + linear(inputs, layer, None) * scale
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -186,10 +165,10 @@ def _no_moments(inputs: int, outputs: int) -> Moments:
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
-def _add_reader_moments(total: Moments, batch: Batch, gain: jax.Array, epsilon: float) -> Moments:
-    """The drift is that of the inputs themselves, which are fewer than the outputs."""
+def _add_reader_moments(total: Moments, batch: Batch, norm: jax.Array, epsilon: float) -> Moments:
+    """Sums the drift of the inputs, which are fewer than the outputs; `_through` converts it."""
     dense, quantized = (
-        jnp.where(batch.real[..., None], rms_norm(x.astype(jnp.float32), gain, epsilon), 0)
+        jnp.where(batch.mask[..., None], rms_norm(x.astype(jnp.float32), norm, epsilon), 0)
         for x in (batch.dense, batch.quantized)
     )
     return jax.tree.map(jnp.add, total, moments(quantized, dense - quantized))
@@ -201,12 +180,14 @@ def _through(total: Moments, weights: tuple[jax.Array, ...]) -> Moments:
     return total._replace(drift=total.drift @ jnp.concatenate(weights).astype(jnp.float32).T)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _add_writer_moments(total: Moments, batch: Batch, inputs: jax.Array, layer: Linear) -> Moments:
-    """The dense stream is past the layer, and the other before it: its whole error is a miss."""
-    misses = batch.dense.astype(jnp.float32) - _write(batch.quantized, inputs, layer)
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=0)
+def _add_writer_moments(
+    total: Moments, batch: Batch, inputs: jax.Array, layer: Linear, scale: float
+) -> Moments:
+    """The dense stream is already past the layer, which is to close the whole gap to it."""
+    gap = (batch.dense.astype(jnp.float32) - _write(batch.quantized, inputs, layer, scale)) / scale
     weight = _token_weights(batch)
-    return jax.tree.map(jnp.add, total, moments(inputs * weight, misses * weight))
+    return jax.tree.map(jnp.add, total, moments(inputs * weight, gap * weight))
 
 
 def _token_weights(batch: Batch) -> jax.Array:
@@ -215,7 +196,7 @@ def _token_weights(batch: Batch) -> jax.Array:
     Without this, the few tokens whose states are hundreds of times the usual size rule the sums.
     """
     squares = jnp.sum(batch.dense.astype(jnp.float32) ** 2, axis=-1)
-    return jnp.where(batch.real & (squares != 0), jax.lax.rsqrt(squares), 0)[..., None]
+    return jnp.where(batch.mask & (squares != 0), jax.lax.rsqrt(squares), 0)[..., None]
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""One decoder for llama, mistral, qwen2 and qwen3.
+"""The one decoder, which runs any `ModelSpec`.
 
 Each stage is jit-compiled by itself. Under an outer jit, a block is thus traced once however many
 layers there are; with none, it is also compiled once. Layers are not stacked for a scan, because
@@ -11,13 +11,15 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jquant.layers.attention import Positions, locate
+from jquant.layers.cache import LayerCache
 from jquant.layers.linear import Linear, Matrix, embed, linear
+from jquant.layers.rope import Frequencies, Positions, locate
+from jquant.layers.sublayer import Block
 from jquant.models import parallel
-from jquant.models.block import Block, run_block, run_block_in_place
+from jquant.models.block import run_block, run_block_in_place
 from jquant.models.cache import KVCache, empty_cache
-from jquant.models.config import Config
 from jquant.models.programs import program
+from jquant.models.spec import ModelSpec
 from pallas_kernels import Implementation, rms_norm
 
 
@@ -30,7 +32,7 @@ class Decoder:
     blocks: tuple[Block, ...]
     norm: jax.Array
     head: Matrix | None
-    config: Config = dataclasses.field(metadata={"static": True})
+    spec: ModelSpec = dataclasses.field(metadata={"static": True})
     implementation: Implementation | None = dataclasses.field(metadata={"static": True})
 
     @property
@@ -38,16 +40,25 @@ class Decoder:
         """The type of the activations and the cache."""
         return self.norm.dtype
 
+    def cache_shapes(self, batch: int, max_length: int) -> tuple[LayerCache, ...]:
+        shapes = functools.cache(lambda mixer: mixer.cache_shapes(batch, max_length, self.dtype))
+        return tuple(shapes(block.mixer) for block in self.spec.blocks)
+
     def empty_cache(self, batch: int, max_length: int) -> KVCache:
         """A cache on the devices that the weights are on."""
-        sharding = parallel.cache_sharding(self.norm, self.config, batch)
-        return empty_cache(self.norm, self.config, batch, max_length, sharding)
+        shapes = self.cache_shapes(batch, max_length)
+        return empty_cache(self.norm, shapes, parallel.replicated_like(self.norm))
 
-    def blank_cache(self, batch: int, max_length: int) -> KVCache:
-        """As `empty_cache`, but all layers share one's buffers: it must not be donated."""
-        config = dataclasses.replace(self.config, windows=self.config.windows[:1])
-        one = dataclasses.replace(self, config=config).empty_cache(batch, max_length)
-        return KVCache(one.layers * self.config.layers, one.lengths)
+    def shared_empty_cache(self, batch: int, max_length: int) -> KVCache:
+        """As `empty_cache`, but layers of one shape share their buffers: it must not be donated."""
+        shapes = self.cache_shapes(batch, max_length)
+        distinct = tuple(dict.fromkeys(shapes))
+        cache = empty_cache(self.norm, distinct, parallel.replicated_like(self.norm))
+        return KVCache(tuple(cache.layers[distinct.index(s)] for s in shapes), cache.lengths)
+
+    def embed(self, ids: jax.Array) -> jax.Array:
+        x = embed(self.embedding, ids, self.dtype, self.implementation)
+        return x if self.spec.embedding_scale == 1 else x * self.spec.embedding_scale
 
     def without_blocks(self) -> "Decoder":
         """What the first and last stages need: fewer arguments make a cheaper call."""
@@ -57,7 +68,7 @@ class Decoder:
 def hidden_states(
     decoder: Decoder,
     ids: jax.Array,
-    real: jax.Array | None,
+    mask: jax.Array | None,
     cache: KVCache,
     *,
     donate: bool = False,
@@ -68,7 +79,7 @@ def hidden_states(
     Args:
         decoder: The weights.
         ids: Token ids.
-        real: False for padding; None if there is none.
+        mask: False for padding; None if there is none.
         cache: The earlier tokens.
         donate: Whether to write into the buffers of `cache`, which must not be used again.
         is_prompt: Promises that `cache` is empty and has room, and that any padding comes last.
@@ -76,46 +87,51 @@ def hidden_states(
     Returns:
         ``[batch, time, hidden]``, NaN for a token that the cache has no room for; and the cache.
     """
-    config, layers = decoder.config, []
+    specs, layers = decoder.spec.blocks, []
+    ropes = tuple(dict.fromkeys(spec.mixer.frequencies for spec in specs))
     x, positions, lengths = embed_tokens(
-        decoder.without_blocks(), ids, real, cache.lengths, cache.max_length
+        decoder.without_blocks(), ids, mask, cache.lengths, cache.max_length, ropes
     )
-    positions = positions.as_prompt() if is_prompt else positions
+    positions = [each.as_prompt() if is_prompt else each for each in positions]
     run = run_block_in_place if donate else run_block
-    for block, layer, window in zip(decoder.blocks, cache.layers, config.windows, strict=True):
-        x, layer = run(block, x, layer, positions, config, window, decoder.implementation)
+    for block, layer, spec in zip(decoder.blocks, cache.layers, specs, strict=True):
+        at = positions[ropes.index(spec.mixer.frequencies)]
+        x, layer = run(block, x, layer, at, spec, decoder.implementation)
         layers.append(layer)
     return x, KVCache(tuple(layers), lengths)
 
 
 @program(static_from=4)
 def embed_tokens(
-    decoder: Decoder, ids: jax.Array, real: jax.Array | None, lengths: jax.Array, max_length: int
-) -> tuple[jax.Array, Positions, jax.Array]:
-    """The first block's input, the tokens' positions, and the rows' lengths after them."""
-    stage = functools.partial(_embed_tokens, max_length=max_length)
+    decoder: Decoder,
+    ids: jax.Array,
+    mask: jax.Array | None,
+    lengths: jax.Array,
+    max_length: int,
+    ropes: tuple[Frequencies, ...],
+) -> tuple[jax.Array, list[Positions], jax.Array]:
+    """The first block's input, the positions for each rope, and the rows' lengths afterwards."""
+
+    def stage(
+        decoder: Decoder, ids: jax.Array, mask: jax.Array | None, lengths: jax.Array
+    ) -> tuple[jax.Array, list[Positions], jax.Array]:
+        is_token = jnp.ones(ids.shape, bool) if mask is None else mask
+        x = decoder.embed(jnp.where(is_token, ids, 0))
+        offset = lengths[:, None] + jnp.cumsum(is_token, axis=1, dtype=jnp.int32) - is_token
+        x = jnp.where((is_token & (offset >= max_length))[..., None], jnp.nan, x)
+        positions = [locate(offset, mask, frequencies) for frequencies in ropes]
+        return x, positions, lengths + is_token.sum(axis=1, dtype=jnp.int32)
+
     x, positions, lengths = parallel.automatically(
-        stage, decoder, ids, real, lengths, like=(ids, ids, lengths)
+        stage, decoder, ids, mask, lengths, like=(ids, ids, lengths)
     )
     return x, positions, parallel.replicate(lengths, decoder.norm)
-
-
-def _embed_tokens(
-    decoder: Decoder, ids: jax.Array, real: jax.Array | None, lengths: jax.Array, max_length: int
-) -> tuple[jax.Array, Positions, jax.Array]:
-    is_padded, real = real is not None, jnp.ones(ids.shape, bool) if real is None else real
-    x = embed(decoder.embedding, jnp.where(real, ids, 0), decoder.dtype, decoder.implementation)
-    positions = locate(lengths, real, decoder.config.frequencies)
-    assert positions.offset is not None
-    overflows = real & (positions.offset >= max_length)
-    x = jnp.where(overflows[..., None], jnp.nan, x)
-    positions = positions if is_padded else positions._replace(real=None)
-    return x, positions, lengths + real.sum(axis=1, dtype=jnp.int32)
 
 
 @jax.jit
 def logits(decoder: Decoder, x: jax.Array) -> jax.Array:
     """``[..., vocab]`` from the last block's output ``[..., hidden]``."""
-    head = decoder.embedding if decoder.head is None else decoder.head
-    x = rms_norm(x, decoder.norm, decoder.config.norm_epsilon)
-    return parallel.to_logits(x, head, lambda x, w: linear(x, Linear(w), decoder.implementation))
+    head, spec = decoder.embedding if decoder.head is None else decoder.head, decoder.spec
+    x = rms_norm(x, decoder.norm, spec.norm_epsilon)
+    y = parallel.to_logits(x, head, lambda x, w: linear(x, Linear(w), decoder.implementation))
+    return y if spec.logits_divisor == 1 else y / spec.logits_divisor

@@ -1,5 +1,6 @@
 """Checks on the arguments of a model's methods. Values are checked only where they are concrete."""
 
+import collections
 import numbers
 from typing import Any, get_args
 
@@ -7,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jquant.layers.cache import LayerCache
 from jquant.models.cache import KVCache
-from jquant.models.config import Config
 from jquant.models.decoder import Decoder
+from jquant.models.spec import ModelSpec
 from jquant.packed import checks
 from pallas_kernels import Implementation
 
@@ -26,11 +28,11 @@ def check_dtype(dtype: Any) -> np.dtype:
     return jnp.dtype(name)
 
 
-def default_dtype(config: Config) -> np.dtype:
+def default_dtype(spec: ModelSpec) -> np.dtype:
     """float32 on a CPU, where 16-bit arithmetic is slow; elsewhere the model's own 16-bit type."""
     if jax.default_backend() == "cpu":
         return jnp.dtype("float32")
-    return jnp.dtype("float16" if config.stored_dtype == "float16" else "bfloat16")
+    return jnp.dtype("float16" if spec.stored_dtype == "float16" else "bfloat16")
 
 
 def check_implementation(implementation: Any) -> Implementation | None:
@@ -47,7 +49,7 @@ def check_size(name: str, value: Any) -> int:
     return int(value)
 
 
-def check_tokens(input_ids: Any, attention_mask: Any, config: Config) -> tuple[Any, Any]:
+def check_tokens(input_ids: Any, attention_mask: Any, spec: ModelSpec) -> tuple[Any, Any]:
     """The ids as int32 and the mask, if any, as bool."""
     ids = _as_array("input_ids", input_ids)
     if ids.ndim != 2 or ids.size == 0:
@@ -57,39 +59,42 @@ def check_tokens(input_ids: Any, attention_mask: Any, config: Config) -> tuple[A
         )
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"input_ids must be integers; got {ids.dtype}.")
-    real = None if attention_mask is None else _check_mask(attention_mask, ids.shape)
-    if not checks.is_traced(ids) and not checks.is_traced(real):
-        used = np.asarray(ids) if real is None else np.asarray(ids)[np.asarray(real)]
-        if (wrong := used[(used < 0) | (used >= config.vocab_size)]).size:
+    mask = None if attention_mask is None else _check_mask(attention_mask, ids.shape)
+    if not checks.is_traced(ids) and not checks.is_traced(mask):
+        used = np.asarray(ids) if mask is None else np.asarray(ids)[np.asarray(mask)]
+        if (wrong := used[(used < 0) | (used >= spec.vocab_size)]).size:
             raise ValueError(
-                f"input_ids holds {wrong[0]}, outside the vocabulary of {config.vocab_size}."
+                f"input_ids holds {wrong[0]}, outside the vocabulary of {spec.vocab_size}."
             )
-    return ids.astype(np.int32), real
+    return ids.astype(np.int32), mask
 
 
-def check_cache(cache: Any, decoder: Decoder, shape: tuple[int, ...], real: Any) -> None:
+def check_cache(cache: Any, decoder: Decoder, shape: tuple[int, ...], mask: Any) -> None:
     """Checks that `cache` is this model's, and has room for ids of this shape."""
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must come from model.init_cache; got {type(cache).__name__}.")
-    config, keys, (batch, time) = decoder.config, cache.layers[0].keys, shape
-    found = len(cache.layers), keys.shape[1], keys.shape[3], keys.dtype.name
-    wanted = config.layers, config.kv_heads, config.head_dim, decoder.dtype.name
-    if found != wanted:
+    (batch, time), wanted = shape, decoder.cache_shapes(cache.batch, cache.max_length)
+    if (found := _describe(cache.layers)) != _describe(wanted):
         raise ValueError(
-            f"The cache is another model's: its (layers, kv_heads, head_dim, dtype) are {found}, "
-            f"not {wanted}. Make one with this model's init_cache."
+            f"The cache is another model's: it holds {found}, not {_describe(wanted)}. "
+            "Make one with this model's init_cache."
         )
     if cache.batch != batch:
         raise ValueError(f"input_ids has a batch of {batch}, but the cache has {cache.batch}.")
-    if checks.is_traced(real):
+    if checks.is_traced(mask):
         return
     held = 0 if checks.is_traced(cache.lengths) else np.asarray(cache.lengths)
-    needed = np.max(held + (time if real is None else np.asarray(real).sum(axis=1)))
+    needed = np.max(held + (time if mask is None else np.asarray(mask).sum(axis=1)))
     if needed > cache.max_length:
         raise ValueError(
             f"The cache has max_length {cache.max_length}, but {needed} tokens would be in it. "
             "Make a longer one with init_cache."
         )
+
+
+def _describe(layers: tuple[LayerCache, ...]) -> str:
+    kinds = collections.Counter((array.shape, array.dtype) for array in jax.tree.leaves(layers))
+    return ", ".join(f"{n} arrays of {dtype}{list(shape)}" for (shape, dtype), n in kinds.items())
 
 
 def _check_mask(attention_mask: Any, shape: tuple[int, ...]) -> checks.AnyArray:

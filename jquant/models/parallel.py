@@ -12,16 +12,8 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jquant.array import QuantizedArray
-from jquant.checkpoint.placement import INPUTS, OUTPUTS
 from jquant.layers.linear import Matrix
-from jquant.models.config import Config
 from jquant.packed import checks, meshes
-
-
-def preferred_sides(name: str) -> tuple[int, int]:
-    """The axes of the matrix `name` to split, best first."""
-    is_last = name.endswith(("o_proj.weight", "down_proj.weight"))
-    return (INPUTS, OUTPUTS) if is_last else (OUTPUTS, INPUTS)
 
 
 def replicated_like(array: jax.Array) -> NamedSharding | None:
@@ -32,15 +24,15 @@ def replicated_like(array: jax.Array) -> NamedSharding | None:
     return NamedSharding(placed.mesh, PartitionSpec())
 
 
-def cache_sharding(weight: jax.Array, config: Config, batch: int) -> NamedSharding | None:
-    """Splits a cache's batch and heads over the mesh of `weight`, where they divide."""
-    if (whole := replicated_like(weight)) is None:
-        return None
+def split_cache(array: jax.Array, whole: NamedSharding | None) -> jax.Array:
+    """Splits ``[batch, heads, ...]`` over the mesh of `whole`, along the axes that divide."""
+    if whole is None:
+        return array
     mesh, heads = whole.mesh, (meshes.model_axis(whole.mesh),)
     rows = tuple(axis for axis in mesh.axis_names if axis not in heads)
-    sizes = (batch, rows), (config.kv_heads, heads)
+    sizes = zip(array.shape, (rows, heads), strict=False)
     fitting = (() if size % meshes.count_devices(mesh, axes) else axes for size, axes in sizes)
-    return whole.update(spec=meshes.spec_of(fitting, mesh.axis_names))
+    return meshes.place(array, whole.update(spec=meshes.spec_of(fitting, mesh.axis_names)))
 
 
 def replicate(tree: Any, weight: jax.Array) -> Any:

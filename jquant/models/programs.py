@@ -70,7 +70,7 @@ def program(
     Args:
         static_from: The first static argument; all later ones are static too.
         result_like: From the arguments, a pytree with the structure of the result. Give it for a
-            program with kernels, whose trace is then kept in the `trace_cache`.
+            program with kernels, whose trace is then cached in the `trace_cache`.
         **options: For `jax.jit`.
     """
 

@@ -1,4 +1,4 @@
-"""Keeps traced programs beside JAX's compilation cache, if that is on.
+"""Caches traced programs beside JAX's compilation cache, if that is on.
 
 JAX finds a compiled program by its lowered text, so each process must first trace and lower it.
 For the kernels that takes seconds. Here `jax.export` saves that text, under a digest of all that
@@ -42,7 +42,7 @@ _IMPORTED_AT = time.time()
 
 
 def platform_for(arrays: Any) -> str | None:
-    """The platform to keep a call's trace for, if it can be kept.
+    """The platform to cache a call's trace for; None if it cannot be cached.
 
     An exported program has no derivative, and is for one device of one platform.
     """

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,55 +11,15 @@ from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.layers.linear import Linear, Matrix
-from jquant.models.assembly import Modules, assemble, take_apart
-from jquant.models.config import Config
 from jquant.models.decoder import Decoder
+from jquant.models.joining import Modules, to_block, to_modules
+from jquant.models.spec import EMBEDDING, HEAD, NORM, ModelSpec
 
-EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 _FLOAT_TYPES = ("float16", "bfloat16", "float32")
 
 
-def module_path(layer: int, field: str) -> str:
-    """The torch path of one of a layer's modules, such as ``model.layers.0.mlp.up_proj``."""
-    if field.endswith("layernorm"):
-        return f"model.layers.{layer}.{field}"
-    parent = "mlp" if field in ("gate_proj", "up_proj", "down_proj") else "self_attn"
-    return f"model.layers.{layer}.{parent}.{field}"
-
-
-def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    """Every tensor of the architecture, with a head even if it is tied."""
-    table = (config.vocab_size, config.hidden_size)
-    shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, NORM: table[1:], HEAD: table}
-    for layer in range(config.layers):
-        for field, shape in _module_shapes(config).items():
-            shapes[f"{module_path(layer, field)}.weight"] = shape
-            if field in config.biased:
-                shapes[f"{module_path(layer, field)}.bias"] = shape[:1]
-    return shapes
-
-
-def _module_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    hidden, wide = config.hidden_size, config.intermediate_size
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    block: dict[str, tuple[int, ...]] = {
-        "input_layernorm": (hidden,),
-        "q_proj": (queries, hidden),
-        "k_proj": (keys, hidden),
-        "v_proj": (keys, hidden),
-        "o_proj": (hidden, queries),
-        "post_attention_layernorm": (hidden,),
-        "gate_proj": (wide, hidden),
-        "up_proj": (wide, hidden),
-        "down_proj": (hidden, wide),
-    }
-    if config.qk_norm:
-        block |= {"q_norm": (config.head_dim,), "k_norm": (config.head_dim,)}
-    return block
-
-
 def build_decoder(
-    config: Config,
+    spec: ModelSpec,
     tensors: Iterable[tuple[str, Matrix]],
     dtype: DTypeLike,
     convert: Callable[[str, Matrix], Matrix],
@@ -68,58 +29,55 @@ def build_decoder(
     Each goes through ``convert(name, tensor)`` as it arrives, so that only the results are held.
     Those that are dense are cast to `dtype`.
     """
-    shapes, found = expected_shapes(config), {}
+    shapes, found = {name: row.shape for name, row in spec.tensors().items()}, {}
     for name, tensor in tensors:
         if name not in shapes:
-            _check_unused(name, tensor, shapes, config)
+            _check_unused(name, tensor, shapes, spec)
             continue
         _check_tensor(name, tensor, shapes[name])
         tensor = convert(name, tensor)
         found[name] = tensor if isinstance(tensor, QuantizedArray) else jnp.asarray(tensor, dtype)
-    if config.tied:
+    if spec.tied:
         _tie(found)
-    if missing := [n for n in shapes if n not in found and not (config.tied and n == HEAD)]:
+    if missing := [n for n in shapes if n not in found and not (spec.tied and n == HEAD)]:
         more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
         raise ValueError(
             f"The checkpoint lacks {', '.join(missing[:3])}{more}, which the "
-            f"{config.model_type} model in its config.json needs."
+            f"{spec.model_type} model in its config.json needs."
         )
-    blocks = tuple(assemble(_pop_layer(found, config, i)) for i in range(config.layers))
-    return Decoder(
-        found[EMBEDDING], blocks, jnp.asarray(found[NORM]), found.get(HEAD), config, None
-    )
+    blocks = tuple(to_block(_pop_block(found, spec, i), b) for i, b in enumerate(spec.blocks))
+    return Decoder(found[EMBEDDING], blocks, jnp.asarray(found[NORM]), found.get(HEAD), spec, None)
 
 
 def named_tensors(decoder: Decoder) -> dict[str, Matrix]:
     """The decoder's weights by their torch names. A tied head has no entry."""
     tensors = {EMBEDDING: decoder.embedding, NORM: decoder.norm, HEAD: decoder.head}
-    for layer, block in enumerate(decoder.blocks):
-        for field, value in take_apart(block, decoder.config).items():
-            path = module_path(layer, field)
+    for layer, (block, spec) in enumerate(zip(decoder.blocks, decoder.spec.blocks, strict=True)):
+        modules = to_modules(block, spec).values()
+        for module, value in zip(spec.modules().values(), modules, strict=True):
+            path = decoder.spec.path(layer, module)
             pair = value if isinstance(value, Linear) else (value, None)
             tensors[f"{path}.weight"], tensors[f"{path}.bias"] = pair
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-def as_stored(tensor: Matrix, config: Config) -> Matrix:
+def as_stored(tensor: Matrix, spec: ModelSpec) -> Matrix:
     """A dense tensor back in the dtype that the config names, if that changes no value."""
-    if isinstance(tensor, QuantizedArray) or config.stored_dtype not in _FLOAT_TYPES:
+    if isinstance(tensor, QuantizedArray) or spec.stored_dtype not in _FLOAT_TYPES:
         return tensor
-    narrowed = tensor.astype(config.stored_dtype)
+    narrowed = tensor.astype(spec.stored_dtype)
     return narrowed if jnp.array_equal(narrowed.astype(tensor.dtype), tensor) else tensor
 
 
-def _pop_layer(found: dict[str, Matrix], config: Config, layer: int) -> Modules:
-    """Takes a layer's tensors out of `found`, so that those that get joined are not held twice."""
-
-    def pop(field: str) -> Linear | Matrix:
-        path = module_path(layer, field)
+def _pop_block(found: dict[str, Matrix], spec: ModelSpec, layer: int) -> Modules:
+    """Takes a block's tensors out of `found`, so that those that get joined are not held twice."""
+    modules: dict[str, Any] = {}
+    for name, module in spec.blocks[layer].modules().items():
+        path = spec.path(layer, module)
         weight, bias = found.pop(f"{path}.weight"), found.pop(f"{path}.bias", None)
-        if not field.endswith("_proj"):
-            return weight
-        return Linear(weight, None if bias is None else jnp.asarray(bias))
-
-    return {field: pop(field) for field in _module_shapes(config)}
+        bias = None if bias is None else jnp.asarray(bias)
+        modules[name] = Linear(weight, bias) if module.role == "linear" else weight
+    return modules
 
 
 def _check_tensor(name: str, tensor: Matrix, shape: tuple[int, ...]) -> None:
@@ -132,7 +90,7 @@ def _check_tensor(name: str, tensor: Matrix, shape: tuple[int, ...]) -> None:
 
 
 def _check_unused(
-    name: str, tensor: Matrix, shapes: Mapping[str, tuple[int, ...]], config: Config
+    name: str, tensor: Matrix, shapes: Mapping[str, tuple[int, ...]], spec: ModelSpec
 ) -> None:
     """Refuses a tensor that the model has no place for, unless it cannot affect the logits."""
     if name.endswith("rotary_emb.inv_freq"):  # Old transformers saved this table.
@@ -143,11 +101,11 @@ def _check_unused(
         return
     if name.startswith(("model.", "lm_head.")):
         raise ValueError(
-            f"The checkpoint holds {name}, but the {config.model_type} model in its config.json "
+            f"The checkpoint holds {name}, but the {spec.model_type} model in its config.json "
             f"has no such tensor{', and this bias is not zero' if is_bias else ''}. "
             "Ignoring it would give wrong logits: check that the config belongs to these weights."
         )
-    warnings.warn(f"{name} is no part of a {config.model_type} model; ignored.", stacklevel=2)
+    warnings.warn(f"{name} is no part of a {spec.model_type} model; ignored.", stacklevel=2)
 
 
 def _tie(found: dict[str, Matrix]) -> None:

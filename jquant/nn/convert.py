@@ -9,6 +9,7 @@ import jax
 
 from jquant.nn.weights import Rounder
 from jquant.packed import checks
+from jquant.quantization.recipe import Recipe
 
 Model = TypeVar("Model")
 
@@ -34,10 +35,8 @@ def quantize_model(
         embedding_bits: For embeddings; None leaves them dense.
         where: Takes a layer's path, such as ``"blocks.0.up"``, and the layer. False leaves it.
     """
-    bits, embedding_bits = (
-        b if b is None else checks.check_bits(b) for b in (bits, embedding_bits)
-    )
-    rounder = Rounder(bits, embedding_bits, checks.check_group_size(group_size), symmetric, where)
+    recipe = Recipe(bits, embedding_bits, checks.check_group_size(group_size), symmetric)
+    rounder = Rounder(recipe, where)
     converted = importlib.import_module(f"jquant.nn.{_framework(model)}").convert(model, rounder)
     if not rounder.made:
         raise ValueError(

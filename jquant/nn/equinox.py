@@ -74,11 +74,11 @@ def convert(model: Any, rounder: Rounder) -> Any:
             return node
         path, dtype = jax.tree_util.keystr(keys, simple=True, separator="."), node.weight.dtype
         if type(node) is eqx.nn.Embedding:
-            weight = rounder(path, node, node.weight, rounder.embedding_bits)
+            weight = rounder(path, node, node.weight, "embedding")
             return node if weight is None else Embedding(weight, dtype=dtype)
         if "scalar" in (node.in_features, node.out_features):
             return node
-        weight = rounder(path, node, node.weight, rounder.bits)
+        weight = rounder(path, node, node.weight, "linear")
         return node if weight is None else Linear(weight, node.bias, param_dtype=dtype)
 
     return jax.tree.map_with_path(replace, model, is_leaf=_is_dense_layer)

@@ -96,7 +96,7 @@ def convert(model: nnx.Module, rounder: Rounder) -> nnx.Module:
     def replace(keys: Sequence[Any], node: Any) -> Any:
         path = ".".join(map(str, keys))
         if type(node) is nnx.Embed:
-            weight = rounder(path, node, node.embedding.get_value(), rounder.embedding_bits)
+            weight = rounder(path, node, node.embedding.get_value(), "embedding")
             return node if weight is None else Embed(weight, dtype=node.dtype)
         if type(node) is nnx.Linear or (type(node) is nnx.LinearGeneral and not node.batch_axis):
             return _convert_linear(path, node, rounder)
@@ -109,7 +109,7 @@ def _convert_linear(path: str, layer: Any, rounder: Rounder) -> nnx.Module:
     general, kernel = type(layer) is nnx.LinearGeneral, layer.kernel.get_value()
     ins, outs = (f if general else (f,) for f in (layer.in_features, layer.out_features))
     shape = (*kernel.shape[: -len(ins + outs)], math.prod(ins), math.prod(outs))
-    weight = rounder(path, layer, kernel, rounder.bits, lambda k: jnp.reshape(k, shape).mT)
+    weight = rounder(path, layer, kernel, "linear", lambda k: jnp.reshape(k, shape).mT)
     if weight is None:
         return layer
     options = {"dtype": layer.dtype, "param_dtype": kernel.dtype}

@@ -1,7 +1,6 @@
 """What the Flax and Equinox layers share: rounding a layer's weight, and applying it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,48 +9,34 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantizedArray
-from jquant.packed import checks, sharding
-from jquant.quantization.rounding import quantize
+from jquant.packed import checks
+from jquant.quantization.recipe import Recipe, Role
 
 
 @dataclasses.dataclass
 class Rounder:
     """The settings of `quantize_model`, and the weights that it has made so far."""
 
-    bits: int | None
-    embedding_bits: int | None
-    group_size: int | None
-    symmetric: bool
+    recipe: Recipe
     where: Callable[[str, Any], bool] | None
     # By the id of the dense weight, which is held too, so that its id stays its own.
-    made: dict[tuple[int, int], tuple[Any, QuantizedArray]] = dataclasses.field(
-        default_factory=dict
-    )
+    made: dict[tuple[int, int], tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
     def __call__(
         self,
         path: str,
         layer: Any,
         dense: jax.Array,
-        bits: int | None,
+        role: Role,
         arrange: Callable[[jax.Array], jax.Array] = jnp.asarray,
     ) -> QuantizedArray | None:
         """``arrange(dense)``, which is ``[..., out, in]``, quantized; None to leave the layer."""
+        bits = self.recipe.bits_for(role)
         if bits is None or (self.where is not None and not self.where(path, layer)):
             return None
         if (key := (id(dense), bits)) not in self.made:  # Tied layers share one copy.
-            try:
-                rounded = functools.partial(self._round, bits)
-                self.made[key] = dense, sharding.quantize_in_place_of(arrange(dense), rounded)
-            except ValueError as error:
-                raise ValueError(f"{path or 'The layer'} cannot be quantized: {error}") from error
+            self.made[key] = dense, self.recipe.round(path or "The layer", role, arrange(dense))
         return self.made[key][1]
-
-    def _round(self, bits: int, dense: jax.Array) -> QuantizedArray:
-        if dense.ndim <= 2:
-            return quantize(dense, bits=bits, group_size=self.group_size, symmetric=self.symmetric)
-        layers = [self._round(bits, layer) for layer in dense]
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
 
 
 def check_layer(weight: Any, bias: ArrayLike | None = None) -> None:
@@ -60,7 +45,7 @@ def check_layer(weight: Any, bias: ArrayLike | None = None) -> None:
             f"weight must be a QuantizedArray [out, in]; got {type(weight).__name__}. Make one "
             "with jquant.quantize, or convert a whole model with jquant.nn.quantize_model."
         )
-    if weight._transposed:
+    if weight.packed.transposed:
         raise ValueError("weight must be [out, in], as in PyTorch: pass w, not w.T.")
     if bias is not None:
         meaning = f"one for each output of the weight {list(weight.shape)}"

@@ -2,22 +2,29 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jquant.array import QuantizedArray
 from jquant.ops import transforms
 from jquant.ops.fusion import fused_matmul
 from jquant.packed import checks, meshes, sharding
+from jquant.packed.weight import PackedWeight
 from pallas_kernels import Fusion, Implementation, as_ids
+
+
+class Quantized(Protocol):
+    """A `jquant.QuantizedArray`."""
+
+    @property
+    def packed(self) -> PackedWeight: ...
 
 
 def matmul(
     x: ArrayLike,
-    w: QuantizedArray,
+    w: Quantized,
     *,
     norm: ArrayLike | None = None,
     epsilon: float = 1e-6,
@@ -29,8 +36,8 @@ def matmul(
 ) -> jax.Array:
     """Computes ``x @ w`` without building the dense weight. Call it as ``matmul(x, weight.T)``.
 
-    The options are the steps that a transformer puts around a product, in the order listed. Each
-    is computed in float32, and the kernel may do it without a launch of its own.
+    The options are the operations that a transformer puts around a product, in the order listed.
+    Each is computed in float32, and the kernel may do it without a launch of its own.
 
     Args:
         x: Activations ``[..., in]``. The kernel takes float16 and bfloat16.
@@ -46,31 +53,30 @@ def matmul(
     Returns:
         ``[..., out]`` in the dtype of ``x``, summed in float32. Gradients reach all but ``w``.
     """
-    _check_weight("matmul", w)
-    if isinstance(x, QuantizedArray):
+    weight = _check_weight("matmul", w)
+    if _is_quantized(x):
         raise TypeError("x must be dense: only w may be quantized. Pass x.dequantize().")
     x = meshes.without_stale_mesh(jnp.asarray(x))
-    if not w._transposed:
+    if not weight.transposed:
         raise ValueError(
-            f"w is {list(w.shape)}, which is [out, in] as in PyTorch, and is multiplied along its "
-            "inputs: write x @ w.T, or matmul(x, w.T)."
+            f"w is {list(weight.shape)}, which is [out, in] as in PyTorch, and is multiplied along "
+            "its inputs: write x @ w.T, or matmul(x, w.T)."
         )
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x must be float16, bfloat16 or float32; got {x.dtype}.")
-    if x.shape[-1:] != w.shape[:1]:
+    if x.shape[-1:] != weight.shape[:1]:
         raise ValueError(
-            f"x is {list(x.shape)}, but w.T is {list(w.shape)}: "
-            f"the last axis of x must have {w.shape[0]} features."
+            f"x is {list(x.shape)}, but w.T is {list(weight.shape)}: "
+            f"the last axis of x must have {weight.shape[0]} features."
         )
-    fusion = _check_steps(x, w, norm, epsilon, bias, bool(gated), residual)
-    operands = x, sharding.as_placed(w)
+    fusion = _check_fusion(x, weight, norm, epsilon, bias, bool(gated), residual)
     if fusion.is_empty:
-        return transforms.matmul(*operands, bool(batch_invariant), implementation)
-    return fused_matmul(*operands, fusion, bool(batch_invariant), implementation)
+        return transforms.matmul(x, weight, bool(batch_invariant), implementation)
+    return fused_matmul(x, weight, fusion, bool(batch_invariant), implementation)
 
 
 def take(
-    w: QuantizedArray,
+    w: Quantized,
     ids: ArrayLike,
     *,
     dtype: DTypeLike | None = None,
@@ -88,18 +94,15 @@ def take(
     Returns:
         ``[*ids.shape, width]``, with the same bits as those rows of ``w.dequantize(dtype)``.
     """
-    _check_weight("take", w)
-    if w._transposed:
+    if (weight := _check_weight("take", w)).transposed:
         raise ValueError("take reads rows of a weight [out, in]: pass w, not w.T.")
-    dtype = checks.check_float_dtype(w.dtype if dtype is None else dtype)
-    return transforms.take(
-        meshes.without_stale_mesh(as_ids(ids)), sharding.as_placed(w), dtype, implementation
-    )
+    dtype = checks.check_float_dtype(weight.dtype if dtype is None else dtype)
+    return transforms.take(meshes.without_stale_mesh(as_ids(ids)), weight, dtype, implementation)
 
 
-def _check_steps(
+def _check_fusion(
     x: jax.Array,
-    w: QuantizedArray,
+    w: PackedWeight,
     norm: ArrayLike | None,
     epsilon: Any,
     bias: ArrayLike | None,
@@ -113,7 +116,7 @@ def _check_steps(
         raise ValueError(f"epsilon must be a Python number, 0 or more; got {epsilon!r}.")
     result = *x.shape[:-1], n // 2 if gated else n
     return Fusion(
-        _check_operand("norm", norm, (k,), "a gain for each input"),
+        _check_operand("norm", norm, (k,), "a weight for each input"),
         _check_operand("bias", bias, (n,), "one for each output of w"),
         _check_operand("residual", residual, result, "the shape of the result"),
         float(epsilon),
@@ -133,10 +136,14 @@ def _check_operand(
     return array if array.dtype.itemsize == 2 else array.astype(jnp.float32)
 
 
-def _check_weight(operation: str, w: Any) -> None:
-    if not isinstance(w, QuantizedArray):
+def _is_quantized(value: Any) -> bool:
+    return isinstance(getattr(value, "packed", None), PackedWeight)
+
+
+def _check_weight(operation: str, w: Quantized) -> PackedWeight:
+    if not _is_quantized(w):
         raise TypeError(
             f"{operation} needs a QuantizedArray as w; got {type(w).__name__}. "
             "Make one with jquant.quantize."
         )
-    w._require_matrix(operation)
+    return sharding.as_placed(w.packed.check_matrix(operation))

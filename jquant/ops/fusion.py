@@ -1,28 +1,26 @@
-"""A product with steps around it: inside the kernel where it can, else composed in jnp."""
+"""A product with a norm, bias, gate or residual: inside the kernel where it can, else in jnp."""
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax.custom_batching import custom_vmap
 
 from jquant.ops import per_device, transforms
+from jquant.packed.weight import PackedWeight
 from pallas_kernels import Fusion, Implementation
-
-if TYPE_CHECKING:
-    from jquant.array import QuantizedArray
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def fused_matmul(
     x: jax.Array,
-    w: "QuantizedArray",
+    w: PackedWeight,
     fusion: Fusion,
     batch_invariant: bool,
     implementation: Implementation | None,
 ) -> jax.Array:
-    def composed(x: jax.Array, w: "QuantizedArray", fusion: Fusion) -> jax.Array:
+    def composed(x: jax.Array, w: PackedWeight, fusion: Fusion) -> jax.Array:
         x = fusion.before(x, batch_invariant)
         return fusion.after(transforms.matmul(x, w, batch_invariant, implementation))
 

@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jquant.packed import meshes, packing, sharding
+from jquant.packed import meshes, packing
+from jquant.packed.weight import PackedWeight
 from pallas_kernels import (
     TILE_K,
     Fusion,
@@ -26,12 +27,9 @@ from pallas_kernels import (
     weight_dtype,
 )
 
-if TYPE_CHECKING:
-    from jquant.array import QuantizedArray
-
 
 def product(
-    x: jax.Array, w: "QuantizedArray", batch_invariant: bool, implementation: Implementation | None
+    x: jax.Array, w: PackedWeight, batch_invariant: bool, implementation: Implementation | None
 ) -> jax.Array:
     """``x @ w.T``, straight from the tiles."""
     if _is_symbolic(count := math.prod(x.shape[:-1]), "matmul", implementation):
@@ -39,32 +37,32 @@ def product(
         return dense_product(x, unpacked(w, dtype, implementation), w)
     gemm = functools.partial(
         packed_gemm,
-        layout=w._packing.layout,
+        layout=w.packing.layout,
         n=_span(w)[0],
         batch_invariant=batch_invariant,
         implementation=implementation,
     )
     rows = _kernel_inputs(x.reshape(count, x.shape[-1]), w, implementation)
-    y = w._packing.outputs.collect(call_unvarying(gemm, rows, w._tiles_v1))
+    y = w.packing.outputs.collect(call_unvarying(gemm, rows, w.tiles))
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
-def can_fuse(x: jax.Array, w: "QuantizedArray") -> bool:
+def can_fuse(x: jax.Array, w: PackedWeight) -> bool:
     """Whether `fused_product` applies: to a weight with no gaps, away from any mesh."""
-    n, k = w._packing.shape(w._tiles_v1)
+    n, k = w.out_in
     return (
         jax.sharding.get_abstract_mesh().empty
-        and meshes.find_mesh(x, w._tiles_v1) is None
-        and not (w._packing.outputs.have_gaps(n) or w._packing.inputs.have_gaps(k))
+        and meshes.find_mesh(x, w.tiles) is None
+        and not (w.packing.outputs.have_gaps(n) or w.packing.inputs.have_gaps(k))
         and not jax.export.is_symbolic_dim(x.size)
     )
 
 
 def fused_product(
-    x: jax.Array, w: "QuantizedArray", fusion: Fusion, implementation: Implementation | None
+    x: jax.Array, w: PackedWeight, fusion: Fusion, implementation: Implementation | None
 ) -> jax.Array:
-    """`product` with steps around it, of which the kernel does what it can."""
-    if w._order is not None:  # The gain is in the inputs' order, so the norm comes first.
+    """`product` with the operations of `fusion`, of which the kernel does those that it can."""
+    if w.order is not None:  # The norm's weight is in the inputs' order, so the norm comes first.
         x, fusion = fusion.before(x), dataclasses.replace(fusion, gain=None)
 
     def as_rows(array: jax.Array) -> jax.Array:
@@ -72,47 +70,45 @@ def fused_product(
 
     if fusion.residual is not None:
         fusion = dataclasses.replace(fusion, residual=as_rows(fusion.residual))
-    rows, layout = _kernel_inputs(as_rows(x), w, implementation), w._packing.layout
-    y = packed_gemm(rows, w._tiles_v1, layout, _span(w)[0], fusion, implementation=implementation)
+    rows, layout = _kernel_inputs(as_rows(x), w, implementation), w.packing.layout
+    y = packed_gemm(rows, w.tiles, layout, _span(w)[0], fusion, implementation=implementation)
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
-def unpacked(
-    w: "QuantizedArray", dtype: DTypeLike, implementation: Implementation | None
-) -> jax.Array:
+def unpacked(w: PackedWeight, dtype: DTypeLike, implementation: Implementation | None) -> jax.Array:
     """The dense matrix that the kernels see: with any gaps, and in the packed order."""
     # The gather kernel is only a matter of speed here: it does not take every size and dtype.
     options = _gather_options(w, dtype, "xla" if implementation == "xla" else None)
-    return call_unvarying(functools.partial(packed_gather, None, **options), w._tiles_v1)
+    return call_unvarying(functools.partial(packed_gather, None, **options), w.tiles)
 
 
-def dense_product(x: jax.Array, matrix: jax.Array, w: "QuantizedArray") -> jax.Array:
+def dense_product(x: jax.Array, matrix: jax.Array, w: PackedWeight) -> jax.Array:
     """``x @ w.T`` from `unpacked`, in operations that JAX can transpose."""
     rows = _arrange_inputs(x, w).astype(matrix.dtype)
     y = jnp.einsum("...k,nk->...n", rows, matrix, precision="highest")
-    return w._packing.outputs.collect(y.astype(x.dtype))
+    return w.packing.outputs.collect(y.astype(x.dtype))
 
 
 def lookup(
-    ids: jax.Array, w: "QuantizedArray", dtype: DTypeLike, implementation: Implementation | None
+    ids: jax.Array, w: PackedWeight, dtype: DTypeLike, implementation: Implementation | None
 ) -> jax.Array:
     """The rows `ids` of `w`."""
-    outputs, (height, width), flat = w._packing.outputs, _span(w), ids.ravel()
-    if outputs.have_gaps(n := w._packing.shape(w._tiles_v1)[0]):
+    outputs, (height, width), flat = w.packing.outputs, _span(w), ids.ravel()
+    if outputs.have_gaps(n := w.out_in[0]):
         row, valid = resolve_ids(flat, n)
         flat = jnp.where(valid, outputs.slot_of(row), height)
     if _is_symbolic(ids.size, "take", implementation):
-        rows = reference_gather(flat, w._tiles_v1, w._packing.layout, height, dtype)[:, :width]
+        rows = reference_gather(flat, w.tiles, w.packing.layout, height, dtype)[:, :width]
     else:
         gather = functools.partial(packed_gather, **_gather_options(w, dtype, implementation))
-        rows = call_unvarying(gather, flat, w._tiles_v1)
+        rows = call_unvarying(gather, flat, w.tiles)
     rows = _restore_inputs(rows, w)
     return rows.reshape(*ids.shape, rows.shape[-1])
 
 
-def dense(w: "QuantizedArray", dtype: DTypeLike) -> jax.Array:
+def dense(w: PackedWeight, dtype: DTypeLike) -> jax.Array:
     """All rows of `w`."""
-    return _restore_inputs(w._packing.outputs.collect(unpacked(w, dtype, None).T).T, w)
+    return _restore_inputs(w.packing.outputs.collect(unpacked(w, dtype, None).T).T, w)
 
 
 def widened(x: jax.Array) -> jax.Array:
@@ -120,21 +116,21 @@ def widened(x: jax.Array) -> jax.Array:
     return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
 
 
-def _span(w: "QuantizedArray") -> tuple[int, int]:
+def _span(w: PackedWeight) -> tuple[int, int]:
     """The shape of the matrix that the kernels see: with gaps, and in the packed order."""
-    w._require_intact()
-    n, k = w._packing.shape(w._tiles_v1)
-    positions = w._packing.inputs.span(k) if w._order is None else w._tiles_v1.shape[1] * TILE_K
-    return w._packing.outputs.span(n), positions
+    w.check_intact()
+    n, k = w.out_in
+    positions = w.packing.inputs.span(k) if w.order is None else w.tiles.shape[1] * TILE_K
+    return w.packing.outputs.span(n), positions
 
 
-def _order(w: "QuantizedArray") -> jax.Array:
-    assert w._order is not None
-    return w._order if w._order.ndim == 1 else w._order[0].ravel()
+def _order(w: PackedWeight) -> jax.Array:
+    assert w.order is not None
+    return w.order if w.order.ndim == 1 else w.order[0].ravel()
 
 
 def _kernel_inputs(
-    rows: jax.Array, w: "QuantizedArray", implementation: Implementation | None
+    rows: jax.Array, w: PackedWeight, implementation: Implementation | None
 ) -> jax.Array:
     """As `_arrange_inputs`, but perhaps by a kernel, which has no derivative."""
     reorder = functools.partial(reorder_inputs, implementation=implementation)
@@ -142,31 +138,31 @@ def _kernel_inputs(
 
 
 def _arrange_inputs(
-    x: jax.Array, w: "QuantizedArray", sort: Callable[..., jax.Array] = packing.sort_inputs
+    x: jax.Array, w: PackedWeight, sort: Callable[..., jax.Array] = packing.sort_inputs
 ) -> jax.Array:
-    if w._order is None:
-        return w._packing.inputs.spread(x)
-    if sharding.holds_some_inputs(w):
+    if w.order is None:
+        return w.packing.inputs.spread(x)
+    if w.holds_some_inputs:
         x = lax.all_gather(x, _input_axes(w), axis=x.ndim - 1, tiled=True)
     return sort(x, _order(w))
 
 
-def _restore_inputs(rows: jax.Array, w: "QuantizedArray") -> jax.Array:
-    if w._order is None:
-        return w._packing.inputs.collect(rows)
-    rows = packing.restore_inputs(rows, _order(w), sharding.split_of(w).in_features)
-    if not sharding.holds_some_inputs(w):
+def _restore_inputs(rows: jax.Array, w: PackedWeight) -> jax.Array:
+    if w.order is None:
+        return w.packing.inputs.collect(rows)
+    rows = packing.restore_inputs(rows, _order(w), w.spread.in_features)
+    if not w.holds_some_inputs:
         return rows
     last = rows.ndim - 1
     share = lax.psum_scatter(widened(rows), _input_axes(w), scatter_dimension=last, tiled=True)
     return share.astype(rows.dtype)
 
 
-def _input_axes(w: "QuantizedArray") -> meshes.Axes:
+def _input_axes(w: PackedWeight) -> meshes.Axes:
     """The axes over which the other shares of an ordered weight lie."""
-    split, mesh = sharding.split_of(w), jax.sharding.get_abstract_mesh()
+    split, mesh = w.spread, jax.sharding.get_abstract_mesh()
     axes = tuple(axis for axis in split.inputs if axis in mesh.manual_axes)
-    if meshes.count_devices(mesh, axes) * w._packing.shape(w._tiles_v1)[1] != split.in_features:
+    if meshes.count_devices(mesh, axes) * w.out_in[1] != split.in_features:
         raise ValueError(
             f"This reordered weight was sharded with its inputs over {split.inputs}, but "
             "shard_map splits them otherwise. Give w.shard and shard_map the same mesh and spec."
@@ -175,9 +171,9 @@ def _input_axes(w: "QuantizedArray") -> meshes.Axes:
 
 
 def _gather_options(
-    w: "QuantizedArray", dtype: DTypeLike, implementation: Implementation | None
+    w: PackedWeight, dtype: DTypeLike, implementation: Implementation | None
 ) -> dict[str, Any]:
-    layout = w._packing.layout
+    layout = w.packing.layout
     return {"layout": layout, "shape": _span(w), "dtype": dtype, "implementation": implementation}
 
 

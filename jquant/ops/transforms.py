@@ -7,7 +7,7 @@ compiler can split a kernel, so `shard_map` does it: weights stay put, and activ
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +17,18 @@ from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
 from jquant.ops import per_device
-from jquant.packed import meshes, sharding
+from jquant.packed import meshes
 from jquant.packed.meshes import Axes
+from jquant.packed.weight import PackedWeight
 from pallas_kernels import Implementation, open_axes, resolve_ids, split_rows, weight_dtype
 
-if TYPE_CHECKING:
-    from jquant.array import QuantizedArray
-
 # Takes activations, ids or None, and a weight. A stack of weights comes with a stack of those.
-Operation = Callable[[Any, "QuantizedArray"], jax.Array]
+Operation = Callable[[Any, PackedWeight], jax.Array]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def matmul(
-    x: jax.Array, w: "QuantizedArray", batch_invariant: bool, implementation: Implementation | None
+    x: jax.Array, w: PackedWeight, batch_invariant: bool, implementation: Implementation | None
 ) -> jax.Array:
     on_one = functools.partial(
         per_device.product, batch_invariant=batch_invariant, implementation=implementation
@@ -44,33 +42,31 @@ def matmul(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def take(
-    ids: jax.Array, w: "QuantizedArray", dtype: DTypeLike, implementation: Implementation | None
+    ids: jax.Array, w: PackedWeight, dtype: DTypeLike, implementation: Implementation | None
 ) -> jax.Array:
     on_one = functools.partial(per_device.lookup, dtype=dtype, implementation=implementation)
     return _batchable(functools.partial(_lookup, on_one))(ids, w)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def dequantize(w: "QuantizedArray", dtype: DTypeLike) -> jax.Array:
+def dequantize(w: PackedWeight, dtype: DTypeLike) -> jax.Array:
     return _matrix(lambda _, w: per_device.dense(w, dtype), w)
 
 
 # The backward pass dequantizes again, so no dense weight is saved for it.
 @functools.partial(jax.checkpoint, static_argnums=2)
-def _tangent(
-    dx: jax.Array, w: "QuantizedArray", implementation: Implementation | None
-) -> jax.Array:
+def _tangent(dx: jax.Array, w: PackedWeight, implementation: Implementation | None) -> jax.Array:
     dtype = weight_dtype(dx.dtype, w.dtype)
     matrix = _matrix(lambda _, w: per_device.unpacked(w, dtype, implementation), w)
     share = _Share.of(w, dx)
 
-    def on_each_device(dx: jax.Array, matrix: jax.Array, w: "QuantizedArray") -> jax.Array:
+    def on_each_device(dx: jax.Array, matrix: jax.Array, w: PackedWeight) -> jax.Array:
         dx = lax.pcast(dx, share.outputs, to="varying")
         return _sum(per_device.dense_product(dx, matrix, w), share.inputs)
 
-    # No kernel runs here, so the compiler keeps the other axes: a vmap's rows may lie along them.
+    # No kernel runs here, so the other mesh axes are left to the compiler, which a vmap may need.
     rows, split = share.typed_rows(dx)[:-1], [share.outputs, share.inputs]
-    # Sending dx out transposes to a sum across devices, which is to be in float32.
+    # The backward pass turns this broadcast of dx into a sum across devices: make that float32.
     arrays = (per_device.widened(dx) if any(split) else dx, [*rows, share.inputs]), (matrix, split)
     dy = share.run(on_each_device, arrays, [*rows, share.outputs], sum([*rows, *split], ()))
     return dy.astype(dx.dtype)
@@ -81,7 +77,7 @@ def _batchable(f: Operation) -> Operation:
     batchable = custom_vmap(f)
 
     @batchable.def_vmap
-    def rule(size: int, is_mapped: Any, x: Any, w: "QuantizedArray") -> tuple[jax.Array, bool]:
+    def rule(size: int, is_mapped: Any, x: Any, w: PackedWeight) -> tuple[jax.Array, bool]:
         if not any(jax.tree.leaves(is_mapped[1])):
             depth = w.ndim - 2
             return jnp.moveaxis(batchable(jnp.moveaxis(x, 0, depth), w), depth, 0), True
@@ -94,24 +90,24 @@ def _batchable(f: Operation) -> Operation:
     return batchable
 
 
-def _over_stack(f: Operation, x: Any, w: "QuantizedArray") -> jax.Array:
+def _over_stack(f: Operation, x: Any, w: PackedWeight) -> jax.Array:
     return f(x, w) if w.ndim == 2 else lax.map(lambda layer: _over_stack(f, *layer), (x, w))
 
 
-def _product(product: Operation, x: jax.Array, w: "QuantizedArray") -> jax.Array:
+def _product(product: Operation, x: jax.Array, w: PackedWeight) -> jax.Array:
     share = _Share.of(w, x)
 
-    def on_each_device(x: jax.Array, w: "QuantizedArray") -> jax.Array:
+    def on_each_device(x: jax.Array, w: PackedWeight) -> jax.Array:
         return _sum(_over_stack(product, x, w), share.inputs)
 
     rows = share.rows(x, x.ndim - 1)
     return share.run(on_each_device, [(x, [*rows, share.inputs])], [*rows, share.outputs])
 
 
-def _lookup(lookup: Operation, ids: jax.Array, w: "QuantizedArray") -> jax.Array:
+def _lookup(lookup: Operation, ids: jax.Array, w: PackedWeight) -> jax.Array:
     share, n = _Share.of(w, ids), w.shape[-2]
 
-    def from_the_owner(ids: jax.Array, w: "QuantizedArray") -> jax.Array:
+    def from_the_owner(ids: jax.Array, w: PackedWeight) -> jax.Array:
         row, valid = resolve_ids(ids, n)
         found = lookup(jnp.where(valid, row % w.shape[0], n), w)
         mine = row // w.shape[0] == lax.axis_index(share.outputs)
@@ -122,10 +118,10 @@ def _lookup(lookup: Operation, ids: jax.Array, w: "QuantizedArray") -> jax.Array
     return share.run(f, [(ids, rows)], [*rows, share.inputs])
 
 
-def _matrix(dense: Operation, w: "QuantizedArray") -> jax.Array:
+def _matrix(dense: Operation, w: PackedWeight) -> jax.Array:
     """A dense matrix, split as `w` is."""
 
-    def spread(_: None, w: "QuantizedArray") -> jax.Array:
+    def spread(_: None, w: PackedWeight) -> jax.Array:
         share = _Share.of(w)
         return share.run(functools.partial(_over_stack, dense, None), [], share.dimensions)
 
@@ -140,26 +136,26 @@ def _sum(x: jax.Array, axes: Axes) -> jax.Array:
 class _Share:
     """A weight, and the axes that split it and that no enclosing `shard_map` has taken."""
 
-    w: "QuantizedArray"
+    w: PackedWeight
     mesh: AbstractMesh | None
     stack: list[Axes]
     outputs: Axes = ()
     inputs: Axes = ()
 
     @classmethod
-    def of(cls, w: "QuantizedArray", *others: jax.Array) -> Self:
-        *stack, typed_outputs, typed_inputs, _ = meshes.typed_axes(w._tiles_v1)
-        if (mesh := meshes.find_mesh(w._tiles_v1, *others)) is None:
+    def of(cls, w: PackedWeight, *others: jax.Array) -> Self:
+        *stack, typed_outputs, typed_inputs, _ = meshes.typed_axes(w.tiles)
+        if (mesh := meshes.find_mesh(w.tiles, *others)) is None:
             return cls(w, None, stack)
 
         def settle(recorded: Axes, typed: Axes) -> Axes:
-            """An explicit axis shows in the type, which has the last word."""
+            """The axes that `shard` recorded, unless the array's type names other explicit axes."""
             agree = tuple(axis for axis in recorded if axis in mesh.explicit_axes) == typed
             return tuple(axis for axis in recorded if axis in mesh.axis_names) if agree else typed
 
-        split = sharding.split_of(w)
+        split = w.spread
         outputs, inputs = settle(split.outputs, typed_outputs), settle(split.inputs, typed_inputs)
-        w = dataclasses.replace(w, _split=split._replace(outputs=outputs, inputs=inputs))
+        w = w.replace(split=split._replace(outputs=outputs, inputs=inputs))
         free = (tuple(a for a in axes if a not in mesh.manual_axes) for axes in (outputs, inputs))
         return cls(w, mesh, stack, *free)
 
@@ -197,7 +193,7 @@ class _Share:
         if not free:
             with jax.sharding.use_abstract_mesh(self.mesh):
                 return f(*(array for array, _ in arrays), self.w)
-        leaves, tree = jax.tree.flatten(dataclasses.replace(self.w, _grid=None))
+        leaves, tree = jax.tree.flatten(self.w.replace(grid=None))
         first, rank = len(arrays), self.w.ndim + 1
         arrays = [
             *arrays,

@@ -1,0 +1,1 @@
+"""A quantized weight as plain data: packing, padding, sharding and serialization."""

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant.packed.packing import Packing
-from pallas_kernels import BITS, SCALE_DTYPES, TILE_K
+from pallas_kernels import BITS, SCALE_DTYPES
 
 AnyArray = jax.Array | np.ndarray
 
@@ -77,27 +76,6 @@ def check_float_dtype(dtype: Any) -> np.dtype:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a floating-point type; got {jnp.dtype(dtype)}.")
     return jax.dtypes.canonicalize_dtype(dtype)
-
-
-def check_packed(tiles: Any, order: Any, packing: Packing) -> None:
-    """Checks that nothing that maps over a pytree has cast or cut a weight's leaves."""
-    if (dtype := getattr(tiles, "dtype", type(tiles).__name__)) != np.uint32:
-        raise TypeError(
-            f"This QuantizedArray's packed codes are {dtype}, not uint32: they were cast, updated "
-            "or filtered out with the rest of a pytree. Codes cannot be cast or trained. Cast only "
-            "floating-point leaves, and differentiate the first part of jquant.nn.partition(tree)."
-        )
-    whole = tiles.ndim >= 3 and tiles.shape[-1] == packing.layout.words
-    whole = whole and packing.outputs.fit(tiles.shape[-3]) and packing.inputs.fit(tiles.shape[-2])
-    if whole and order is not None:
-        pieces = order.shape[-2] if order.ndim == tiles.ndim else 1
-        whole = pieces * order.shape[-1] == tiles.shape[-2] * TILE_K
-    if not whole:
-        raise ValueError(
-            f"This QuantizedArray's packed codes {list(tiles.shape)} were cut where they cannot "
-            "be. To spread a weight over devices, call w.shard(named_sharding), and give "
-            "shard_map the same spec."
-        )
 
 
 def refuse_gradient(scales: AnyArray) -> AnyArray:

@@ -1,85 +1,69 @@
 """Joins weights that read the same input into one, and parts them again."""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant.array import QuantizedArray
-from jquant.packed import checks, meshes, sharding
+from jquant.packed import checks, meshes, packing, sharding
 from jquant.packed.padding import Pieces
+from jquant.packed.weight import PackedWeight
 from pallas_kernels import TILE_N
 
 
-def concatenate(weights: Iterable[QuantizedArray]) -> QuantizedArray:
-    """The rows of several weights ``[out, in]`` as one weight, so that one product serves them all.
-
-    Their inputs, bits, group size, scales' dtype and act-order must agree. No value changes.
-    """
-    weights = _check_weights(weights)
-    if reason := obstacle(weights):
+def concatenate(weights: Sequence[PackedWeight]) -> PackedWeight:
+    """See `jquant.concatenate`."""
+    if any(w.transposed for w in weights):
+        raise ValueError("concatenate joins the rows of weights [out, in]: pass w, not w.T.")
+    weights = [sharding.as_placed(w) for w in weights]
+    if reason := why_not_joinable(weights):
         raise ValueError(f"These weights cannot be concatenated: {reason}.")
-    weights = [sharding.joined(w) for w in weights]
-    first = weights[0]
+    first, *_ = weights = [sharding.unsharded(w) for w in weights]
     if all(is_whole_tiles(w) for w in weights[:-1]):
-        tiles = jnp.concatenate([w._tiles_v1 for w in weights])
-        return _with_rows(first, tiles, sum(w.shape[0] for w in weights))
-    codes, scales, zeros, g_idx = zip(*(w.to_codes() for w in weights), strict=True)
-    parts = map(jnp.concatenate, (codes, scales, zeros))
-    options = {"bits": first.bits, "group_size": first.group_size, "g_idx": g_idx[0]}
-    return QuantizedArray.from_codes(*parts, **options)  # type: ignore[arg-type]
+        tiles = jnp.concatenate([w.tiles for w in weights])
+    else:
+        unpacked = (packing.from_tiles(w.tiles, w.order, w.packing)[:3] for w in weights)
+        parts = [jnp.concatenate(part) for part in zip(*unpacked, strict=True)]
+        tiles = packing.to_tiles(parts, first.order, first.packing, first.shape[1], False)
+    return _with_rows(first, tiles, sum(w.shape[0] for w in weights))
 
 
-def obstacle(weights: Sequence[QuantizedArray]) -> str | None:
-    """Why `concatenate` cannot join these weights, if it cannot."""
+def why_not_joinable(weights: Sequence[PackedWeight]) -> str | None:
+    """Why `concatenate` cannot join these weights; None if it can."""
     if meshes.find_mesh(*jax.tree.leaves(weights)) is not None:
         return "they lie on a mesh. Concatenate them first, and shard the result"
-    first, *others = map(sharding.joined, weights)
+    first, *others = map(sharding.unsharded, weights)
     for w in others:
         if _format(w) != _format(first):
             return f"{first} and {w} differ in their inputs, bits, groups or scales"
-        if w._order is first._order:
+        if w.order is first.order:
             continue
-        if checks.is_traced(w._order) or checks.is_traced(first._order):
+        if checks.is_traced(w.order) or checks.is_traced(first.order):
             return "their act-orders cannot be compared under jit. Concatenate them outside it"
-        if not np.array_equal(w._order, first._order):  # type: ignore[arg-type]
+        if not np.array_equal(w.order, first.order):  # type: ignore[arg-type]
             return "their inputs are grouped in different orders (g_idx)"
     return None
 
 
-def is_whole_tiles(w: QuantizedArray) -> bool:
+def is_whole_tiles(w: PackedWeight) -> bool:
     """Whether the rows of `w` can be joined to others, and parted again, with no repacking."""
     return w.shape[0] % TILE_N == 0
 
 
-def split(w: QuantizedArray, sizes: Sequence[int]) -> list[QuantizedArray]:
+def split(w: PackedWeight, sizes: Sequence[int]) -> list[PackedWeight]:
     """Undoes `concatenate`, for weights of whole tiles with these numbers of rows."""
-    w = sharding.joined(w)
-    cuts = tuple(n // TILE_N for n in itertools.accumulate(sizes[:-1]))
-    parts = jnp.split(w._tiles_v1, cuts)
-    return list(map(functools.partial(_with_rows, w), parts, sizes))
+    w = sharding.unsharded(w)
+    parts = jnp.split(w.tiles, tuple(n // TILE_N for n in itertools.accumulate(sizes[:-1])))
+    return [_with_rows(w, tiles, n) for tiles, n in zip(parts, sizes, strict=True)]
 
 
-def _with_rows(w: QuantizedArray, tiles: jax.Array, n: int) -> QuantizedArray:
-    packing = dataclasses.replace(w._packing, outputs=Pieces.of(n, TILE_N))
-    return dataclasses.replace(w, _tiles_v1=tiles, _packing=packing)
+def _with_rows(w: PackedWeight, tiles: jax.Array, n: int) -> PackedWeight:
+    plan = dataclasses.replace(w.packing, outputs=Pieces.of(n, TILE_N))
+    return w.replace(tiles=tiles, packing=plan)
 
 
-def _format(w: QuantizedArray) -> tuple[object, ...]:
-    return w.shape[1], w.bits, w.group_size, w.dtype
-
-
-def _check_weights(weights: Iterable[QuantizedArray]) -> list[QuantizedArray]:
-    if not isinstance(weights, Iterable) or not (weights := list(weights)):
-        raise ValueError(f"concatenate takes a list of weights, not empty; got {weights!r}.")
-    for w in weights:
-        if not isinstance(w, QuantizedArray):
-            raise TypeError(f"concatenate joins QuantizedArrays; got {type(w).__name__}.")
-        w._require_matrix("concatenate")
-        if w._transposed:
-            raise ValueError("concatenate joins the rows of weights [out, in]: pass w, not w.T.")
-    return [sharding.as_placed(w) for w in weights]
+def _format(w: PackedWeight) -> tuple[object, ...]:
+    return w.shape[1], w.packing.layout.bits, w.packing.group_size, w.dtype

@@ -1,9 +1,9 @@
 """From codes, scales, zero points and groups to the kernels' tiles, and back.
 
-The kernels want consecutive inputs to share their constants, in runs of 16 to 128. So the inputs
-are sorted by group, and each group gets the same number of positions, a multiple of 16. For
-ordinary groups that changes nothing. Otherwise (act-order, or an odd group size) an `order` array
-names the input at each position; positions left over name the input one past the last.
+The kernels want scale blocks: 16 to 128 consecutive inputs that share a scale and a zero point. So
+the inputs are sorted by group, and each group gets the same number of positions, a multiple of 16.
+For ordinary groups that changes nothing. Otherwise (act-order, or an odd group size) an `order`
+array names the input at each position; unused positions hold `in_features`, which is no input.
 """
 
 import dataclasses
@@ -75,9 +75,9 @@ def count_groups(in_features: int, group_size: int | None) -> int:
     return 1 if group_size is None else -(-in_features // group_size)
 
 
-def run_for(stride: int | None) -> int:
-    """The longest run that stays inside a group."""
-    return next(run for run in SCALE_BLOCKS if (stride or TILE_K) % run == 0)
+def scale_block_for(stride: int | None) -> int:
+    """The longest scale block that stays inside a group."""
+    return next(size for size in SCALE_BLOCKS if (stride or TILE_K) % size == 0)
 
 
 def plan(
@@ -101,13 +101,13 @@ def plan(
             inputs = np.argsort(g_idx, kind="stable")
             gaps = np.arange(groups) * stride - (np.cumsum(sizes) - sizes)
             order[np.arange(k) + gaps[g_idx[inputs]]] = inputs
-    layout = Layout(bits, run_for(stride), scale_dtype)
+    layout = Layout(bits, scale_block_for(stride), scale_dtype)
     return Packing.whole(layout, group_size, stride, shape, positions), order
 
 
 def to_tiles(
     parts: Sequence[jax.Array | np.ndarray],
-    order: np.ndarray | None,
+    order: jax.Array | np.ndarray | None,
     packing: Packing,
     in_features: int,
     from_words: bool,
@@ -131,14 +131,14 @@ def _to_tiles(
     source, scales, zeros = (a.T if flip else a for a, flip in zip(parts, transposed, strict=True))
     layout = packing.layout
     positions = in_features if order is None else len(order)
-    run_starts = np.arange(0, positions, layout.run)
-    group_of_run = np.minimum(run_starts // (packing.stride or positions), scales.shape[1] - 1)
+    starts = np.arange(0, positions, layout.run)
+    groups = np.minimum(starts // (packing.stride or positions), scales.shape[1] - 1)
 
     def pack_block(*blocks: jax.Array) -> jax.Array:
         source, scales, zeros = (block.reshape(-1, block.shape[-1]) for block in blocks)
         codes = unpack_fields(source, layout.bits)[:, :in_features] if from_words else source
         codes = sort_inputs(codes.astype(jnp.uint8), order)
-        return pack(codes, scales[:, group_of_run], zeros[:, group_of_run], layout)
+        return pack(codes, scales[:, groups], zeros[:, groups], layout)
 
     by_tile = (
         pad_to_multiple(matrix, TILE_N, axis=0).reshape(-1, TILE_N, matrix.shape[1])
@@ -154,7 +154,7 @@ def from_tiles(
     """Codes ``[out, in]``, scales and zero points ``[out, groups]``, and any group indices."""
     n, k = packing.shape(tiles)
     stride = packing.stride or k
-    first_runs = np.arange(count_groups(k, packing.group_size)) * stride // packing.layout.run
+    first_blocks = np.arange(count_groups(k, packing.group_size)) * stride // packing.layout.run
 
     def codes_of(block: jax.Array) -> jax.Array:
         codes = unpack(block, packing.layout)[0]
@@ -163,7 +163,7 @@ def from_tiles(
     codes = map_blocks(codes_of, tiles, most=_BLOCK_WEIGHTS // (TILE_N * k)).reshape(-1, k)
     _, scales, zeros = unpack(tiles, packing.layout)
     g_idx = None if order is None else _positions(order, k) // stride
-    return codes[:n], scales[:n, first_runs], zeros[:n, first_runs], g_idx
+    return codes[:n], scales[:n, first_blocks], zeros[:n, first_blocks], g_idx
 
 
 def sort_inputs(x: jax.Array, order: jax.Array | None) -> jax.Array:

@@ -78,17 +78,17 @@ class Pieces(NamedTuple):
 def recut(tiles: jax.Array, layout: Layout, axis: int, old: Pieces, new: Pieces) -> jax.Array:
     """Repacks the outputs (`axis` 0) or inputs (1) from `old` pieces into `new` ones.
 
-    Inputs must be cut between runs, unless a row has the same constants throughout.
+    Inputs must be cut between scale blocks, unless a row has one scale throughout.
     """
     if tiles.ndim > 3:
         return jax.lax.map(lambda layer: recut(layer, layout, axis, old, new), tiles)
     index = np.arange(old.length(tiles.shape[axis]))
     source = np.full(len(index) // new.size * new.slots, tiles.shape[axis] * old.tile, np.int32)
     source[new.slot_of(index)] = old.slot_of(index)  # type: ignore[arg-type]
-    of_constants = source if axis == 0 else source[:: layout.run] // layout.run
+    of_scales = source if axis == 0 else source[:: layout.run] // layout.run
 
     def repack(block: jax.Array) -> jax.Array:
-        parts = zip(unpack(block, layout), (source, of_constants, of_constants), strict=True)
+        parts = zip(unpack(block, layout), (source, of_scales, of_scales), strict=True)
         moved = (jnp.take(part, at, axis, mode="fill", fill_value=0) for part, at in parts)
         return pack(*moved, layout)
 

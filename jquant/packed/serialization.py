@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,32 +11,27 @@ import numpy as np
 from jquant.packed import checks, packing
 from jquant.packed.packing import Packing
 from jquant.packed.padding import Pieces
-from jquant.packed.sharding import Split
+from jquant.packed.weight import PackedWeight, Split
 from pallas_kernels import LAYOUT_VERSION, SCALE_BLOCKS, TILE_K, Layout, load_runtime
 
-if TYPE_CHECKING:
-    from jquant.array import QuantizedArray
 
-
-def describe(w: "QuantizedArray") -> tuple[dict[str, jax.Array], dict[str, Any]]:
+def describe(w: PackedWeight) -> tuple[dict[str, jax.Array], dict[str, Any]]:
     """See `QuantizedArray.to_stored`. `w` is in one piece."""
-    arrays = {"tiles": w._tiles_v1} | ({} if w._order is None else {"order": w._order})
+    arrays = {"tiles": w.tiles} | ({} if w.order is None else {"order": w.order})
     return arrays, {
         "layout_version": LAYOUT_VERSION,
-        "shape": list(w._packing.shape(w._tiles_v1)),
-        "bits": w.bits,
-        "group_size": w.group_size,
-        "stride": w._packing.stride,
-        "scale_dtype": w._packing.layout.scale_dtype,
-        "ordered": w._order is not None,
-        "transposed": w._transposed,
+        "shape": list(w.out_in),
+        "bits": w.packing.layout.bits,
+        "group_size": w.packing.group_size,
+        "stride": w.packing.stride,
+        "scale_dtype": w.packing.layout.scale_dtype,
+        "ordered": w.order is not None,
+        "transposed": w.transposed,
     }
 
 
-def read(
-    arrays: Mapping[str, Any], description: Mapping[str, Any]
-) -> tuple[jax.Array, jax.Array | None, Packing, bool]:
-    """The tiles, order, packing and transposition of what `describe` gave."""
+def read(arrays: Mapping[str, Any], description: Mapping[str, Any]) -> PackedWeight:
+    """Undoes `describe`."""
     if (version := description.get("layout_version")) != LAYOUT_VERSION:
         raise ValueError(
             f"The weight has layout version {version!r}; this jquant reads version "
@@ -49,7 +44,7 @@ def read(
     except (KeyError, TypeError) as error:
         raise ValueError(f"The packed weight is incomplete or malformed: {error!r}.") from error
     tiles, order = jax.device_put((tiles, order))
-    return tiles, order, plan, transposed
+    return PackedWeight(tiles, order, plan, transposed)
 
 
 def register_for_export(cls: type) -> None:
@@ -79,13 +74,17 @@ def _checked_packing(tiles: Any, order: Any, description: Mapping[str, Any]) -> 
     group_size, stride = checks.check_group_size(description["group_size"]), description["stride"]
     groups = packing.count_groups(k, group_size)
     if groups == 1:
-        sound = stride is None and order is None
+        is_consistent = stride is None and order is None
     else:
-        sound = stride > 0 and stride % min(SCALE_BLOCKS) == 0
-        sound &= stride == group_size if order is None else (groups - 1) * stride < len(order)
-    if not sound or min(n, k) < 1:
+        is_consistent = stride > 0 and stride % min(SCALE_BLOCKS) == 0
+        is_consistent &= (
+            stride == group_size if order is None else (groups - 1) * stride < len(order)
+        )
+    if not is_consistent or min(n, k) < 1:
         raise ValueError(f"The packed weight's description contradicts itself: {description}.")
-    layout = Layout(description["bits"], packing.run_for(stride), description["scale_dtype"])
+    layout = Layout(
+        description["bits"], packing.scale_block_for(stride), description["scale_dtype"]
+    )
     shape = layout.shape(n, k if order is None else len(order))
     checks.check_shape("tiles", tiles, shape, f"a weight [{n}, {k}] in {layout}")
     if tiles.dtype != np.uint32 or (order is not None and order.dtype != np.int32):

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,120 +11,83 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jquant.packed import checks, meshes, padding
 from jquant.packed.meshes import Axes
 from jquant.packed.padding import Pieces
+from jquant.packed.weight import PackedWeight
 from pallas_kernels import TILE_K, TILE_N
 
-if TYPE_CHECKING:
-    from jquant.array import QuantizedArray
 
-Weight = TypeVar("Weight", bound="QuantizedArray")
-
-
-class Split(NamedTuple):
-    """How a weight is spread. Under `jit`, an array does not tell its automatic axes: this does.
-
-    Attributes:
-        outputs, inputs: The mesh axes that split each.
-        in_features, k_tiles: The inputs of the whole weight, and its tiles along them in one piece.
-    """
-
-    outputs: Axes
-    inputs: Axes
-    in_features: int
-    k_tiles: int
-
-    def describe(self) -> list[str]:
-        sides = ("outputs", self.outputs), ("inputs", self.inputs)
-        return [f"{side} split over {' and '.join(axes)}" for side, axes in sides if axes]
-
-
-def split_of(w: "QuantizedArray") -> Split:
-    return w._split or Split((), (), w._packing.shape(w._tiles_v1)[1], w._tiles_v1.shape[-2])
-
-
-def of(w: "QuantizedArray") -> Sharding:
+def of(w: PackedWeight) -> Sharding:
     """See `QuantizedArray.sharding`."""
-    placed = w._tiles_v1.sharding
+    placed = w.tiles.sharding
     if not isinstance(placed, NamedSharding):
         return placed
     dimensions = _swap(w, meshes.axes_by_dimension(placed.spec, w.ndim))
     return placed.update(spec=meshes.spec_of(dimensions, placed.mesh.axis_names))
 
 
-def as_placed(w: Weight) -> Weight:
+def as_placed(w: PackedWeight) -> PackedWeight:
     """`w` with the axes that it has now, if they show: `jax.device_put` may have moved it."""
-    tiles = w._tiles_v1
+    tiles = w.tiles
     placed = None if checks.is_traced(tiles) else getattr(tiles, "sharding", None)
     if not isinstance(placed, NamedSharding):
         is_sound = meshes.without_stale_mesh(tiles) is tiles
         return w if is_sound else jax.tree.map(meshes.without_stale_mesh, w)
     outputs, inputs = meshes.axes_by_dimension(placed.spec, w.ndim)[-2:]
-    return dataclasses.replace(w, _split=split_of(w)._replace(outputs=outputs, inputs=inputs))
+    return w.replace(split=w.spread._replace(outputs=outputs, inputs=inputs))
 
 
-def shard(w: Weight, sharding: NamedSharding) -> Weight:
+def shard(w: PackedWeight, sharding: NamedSharding) -> PackedWeight:
     """See `QuantizedArray.shard`."""
-    w._require_intact()
+    w.check_intact()
     *stack, outputs, inputs = _swap(w, _check_spec(w, sharding))
     mesh = sharding.mesh
     grid = meshes.count_devices(mesh, outputs), meshes.count_devices(mesh, inputs)
-    if reason := obstacle(w, grid):
+    if reason := why_not_divisible(w, grid):
         raise ValueError(f"{w} cannot be sharded as {sharding.spec}: {reason}.")
-    split = split_of(w)._replace(outputs=outputs, inputs=inputs)
+    split = w.spread._replace(outputs=outputs, inputs=inputs)
     cut = functools.partial(_recut, grid=grid)
-    w = jax.eval_shape(cut, w) if isinstance(w._tiles_v1, jax.ShapeDtypeStruct) else cut(w)
+    w = jax.eval_shape(cut, w) if isinstance(w.tiles, jax.ShapeDtypeStruct) else cut(w)
     target = sharding.update(spec=meshes.spec_of([*stack, outputs, inputs], mesh.axis_names))
     w = jax.tree.map(lambda leaf: meshes.place(leaf, target), w)
-    return dataclasses.replace(w, _split=split)
+    return w.replace(split=split)
 
 
-def obstacle(w: "QuantizedArray", grid: tuple[int, int]) -> str | None:
-    """Why `w` cannot be cut into this many pieces along its outputs and inputs, if it cannot."""
-    n, k = w._packing.shape(w._tiles_v1)
+def why_not_divisible(w: PackedWeight, grid: tuple[int, int]) -> str | None:
+    """Why `w` cannot be cut into this many pieces along its outputs and inputs; None if it can."""
+    n, k = w.out_in
     for side, size, count in ("outputs", n, grid[0]), ("inputs", k, grid[1]):
         if size % count:
             return (
                 f"its {size} {side} do not divide among {count} devices. Split its other axis, "
                 "or use a number of devices that divides them"
             )
-    if grid[1] > 1 and w._order is None and w.group_size and k // grid[1] % w.group_size:
+    group_size = w.packing.group_size
+    if grid[1] > 1 and w.order is None and group_size and k // grid[1] % group_size:
         return (
             f"each of {grid[1]} devices would get {k // grid[1]} inputs, which splits a group of "
-            f"{w.group_size}. Split its outputs instead, or quantize it with a group_size that "
+            f"{group_size}. Split its outputs instead, or quantize it with a group_size that "
             f"divides {k // grid[1]}"
         )
     return None
 
 
-def quantize_in_place_of(dense: jax.Array, quantize: Callable[[jax.Array], Weight]) -> Weight:
-    """``quantize(dense)``, spread over a mesh as `dense` is, if it is."""
-    placed = None if checks.is_traced(dense) else getattr(dense, "sharding", None)
-    w = quantize(meshes.replicated(dense))
-    return w.shard(placed) if isinstance(placed, NamedSharding) else w
-
-
-def joined(w: Weight) -> Weight:
+def unsharded(w: PackedWeight) -> PackedWeight:
     """`w` in one piece, and whole on each of its devices."""
-    if holds_some_inputs(w):
+    if w.holds_some_inputs:
         raise ValueError(
             "Inside shard_map, a reordered weight that is split along its inputs has no codes of "
             "its own. Read them outside."
         )
-    if w._split is not None:
-        w = dataclasses.replace(_recut(w, ()), _split=None)
+    if w.split is not None:
+        w = _recut(w, ()).replace(split=None)
     return jax.tree.map(meshes.replicated, w)
 
 
-def holds_some_inputs(w: "QuantizedArray") -> bool:
-    """Whether `w` is one device's share of an ordered weight: its inputs lie all over the row."""
-    return w._order is not None and w._packing.shape(w._tiles_v1)[1] < split_of(w).in_features
-
-
-def _swap(w: "QuantizedArray", dimensions: list[Axes]) -> list[Axes]:
+def _swap(w: PackedWeight, dimensions: list[Axes]) -> list[Axes]:
     """Between the order of ``w.shape`` and that of the tiles."""
-    return [*dimensions[:-2], dimensions[-1], dimensions[-2]] if w._transposed else dimensions
+    return [*dimensions[:-2], dimensions[-1], dimensions[-2]] if w.transposed else dimensions
 
 
-def _check_spec(w: "QuantizedArray", sharding: Any) -> list[Axes]:
+def _check_spec(w: PackedWeight, sharding: Any) -> list[Axes]:
     if not isinstance(sharding, NamedSharding):
         raise TypeError(
             f"shard takes a NamedSharding(mesh, spec); got {type(sharding).__name__}. To move a "
@@ -146,9 +108,9 @@ def _check_spec(w: "QuantizedArray", sharding: Any) -> list[Axes]:
     return dimensions
 
 
-def _recut(w: Weight, grid: tuple[int, ...]) -> Weight:
+def _recut(w: PackedWeight, grid: tuple[int, ...]) -> PackedWeight:
     """`w` as `grid` pieces along its outputs and inputs, or as it was built for ``()``."""
-    old, split, tiles, order = w._packing, split_of(w), w._tiles_v1, w._order
+    old, split, tiles, order = w.packing, w.spread, w.tiles, w.order
     (n, k), (n_pieces, k_pieces) = old.shape(tiles), grid or (1, 1)
     outputs, inputs = Pieces.of(n // n_pieces, TILE_N), Pieces.of(k // k_pieces, TILE_K)
     if outputs != old.outputs:
@@ -163,10 +125,9 @@ def _recut(w: Weight, grid: tuple[int, ...]) -> Weight:
         tiles = padding.recut(meshes.replicated(tiles), old.layout, 1, old.inputs, inputs)
     rearranged = outputs.have_gaps(n) or (order is None and inputs.have_gaps(k))
     placeholder = np.zeros((*tiles.shape[:-3], n_pieces, k_pieces, 1), np.uint8)
-    return dataclasses.replace(
-        w,
-        _tiles_v1=tiles,
-        _order=order,
-        _packing=dataclasses.replace(old, outputs=outputs, inputs=inputs),
-        _grid={f"{n_pieces}x{k_pieces}": placeholder} if rearranged else None,
+    return w.replace(
+        tiles=tiles,
+        order=order,
+        packing=dataclasses.replace(old, outputs=outputs, inputs=inputs),
+        grid={f"{n_pieces}x{k_pieces}": placeholder} if rearranged else None,
     )

@@ -1,1 +1,1 @@
-"""Choosing codes and scales for one dense matrix."""
+"""Choosing codes and scales for one matrix, and the recipe for which matrices get what."""

@@ -1,4 +1,4 @@
-"""The search for each group's range: clipping a few weights makes the steps finer for the rest."""
+"""The search for each group's range: clipping a few weights makes the grid finer for the rest."""
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +26,16 @@ def search_grid(
         Scales and float32 zero points, ``[groups, out]``.
     """
     high = groups.max(axis=1)
-    # A step of room below 0 rules out a zero point of 0, which GPTQ version 1 cannot store.
+    # Keep one level below 0, since GPTQ version 1 cannot store a zero point of 0.
     low = jnp.minimum(groups.min(axis=1), -high / (2**bits - 2))
 
     def loss(share: jax.Array) -> jax.Array:
         scale, zero = fit_grid(share * low, share * high, bits, symmetric, scale_dtype)
         scale, zero = scale.astype(jnp.float32)[:, None], zero[:, None]
-        steps = groups / scale + zero - nearest_codes(groups, scale, zero, bits)
+        errors = groups / scale + zero - nearest_codes(groups, scale, zero, bits)
         # In units of the group's range, so that no square overflows or vanishes.
         unit = scale[:, 0] / jnp.maximum(high - low, jnp.finfo(jnp.float32).tiny)
-        return jnp.sum(cost[..., None] * steps**2, axis=1) * unit**2
+        return jnp.sum(cost[..., None] * errors**2, axis=1) * unit**2
 
     shares = jnp.asarray(np.linspace(1, _LEAST_SHARE[bits], _CANDIDATES, dtype=np.float32))
     share = shares[jnp.argmin(lax.map(loss, shares), axis=0)]

@@ -50,7 +50,7 @@ def quantize_gptq(
 
     tokens = math.prod(inputs.shape[:-1])
     (solution,) = solve((dense,), _measure(dense, inputs, dense_inputs), tokens, damping, scheme)
-    if not checks.is_traced(solution.sound) and not solution.sound:
+    if not checks.is_traced(solution.is_finite) and not solution.is_finite:
         for name, x in ("dense", dense), ("inputs", inputs), ("dense_inputs", dense_inputs):
             if x is not None and not jnp.isfinite(x).all():
                 raise ValueError(f"{name} holds NaN or infinity, which cannot be quantized.")

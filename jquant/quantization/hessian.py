@@ -25,10 +25,10 @@ class Moments(NamedTuple):
     drift: jax.Array
 
 
-def moments(inputs: jax.Array, misses: jax.Array) -> Moments:
-    """``X^T X`` and ``X^T misses``. A GPU may round the factors to tf32, for its tensor cores."""
+def moments(inputs: jax.Array, errors: jax.Array) -> Moments:
+    """``X^T X`` and ``X^T errors``. A GPU may round the factors to tf32, for its tensor cores."""
     x = inputs.reshape(-1, inputs.shape[-1]).astype(jnp.float32)
-    return Moments(x.T @ x, x.T @ misses.reshape(len(x), -1).astype(jnp.float32))
+    return Moments(x.T @ x, x.T @ errors.reshape(len(x), -1).astype(jnp.float32))
 
 
 def default_damping(inputs: int, tokens: int) -> float:
@@ -46,7 +46,7 @@ def factorize(hessian: jax.Array, damping: jax.Array) -> tuple[jax.Array, jax.Ar
     backward = hessian[::-1, ::-1]
     ridge = (jnp.diag(backward) + 1) / 2
 
-    def unsound(state: _State) -> jax.Array:
+    def has_failed(state: _State) -> jax.Array:
         tries, used, lower = state
         # Exact arithmetic gives no pivot below the damping: a smaller one is rounding noise.
         return (tries < _TRIES) & ~jnp.all(jnp.diag(lower) ** 2 > used * ridge / 2)
@@ -57,5 +57,5 @@ def factorize(hessian: jax.Array, damping: jax.Array) -> tuple[jax.Array, jax.Ar
         return tries + 1, used, lax.linalg.cholesky(backward + jnp.diag(used * ridge))
 
     start = jnp.int32(0), jnp.maximum(damping, _LEAST_DAMPING), jnp.zeros_like(hessian)
-    _, used, lower = lax.while_loop(unsound, attempt, start)
+    _, used, lower = lax.while_loop(has_failed, attempt, start)
     return lower[::-1, ::-1], used

@@ -1,69 +1,75 @@
-"""Which of a model's weights to round as it loads, and how."""
+"""Which of a model's weights are quantized, and how."""
 
 import dataclasses
-import functools
-from typing import Literal, NoReturn
+from collections.abc import Collection
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
 
 from jquant.array import QuantizedArray
-from jquant.layers.linear import Matrix
-from jquant.models.config import Config
-from jquant.models.weights import EMBEDDING, HEAD
-from jquant.packed import checks, sharding
+from jquant.packed import checks, meshes
 from jquant.quantization.rounding import quantize
 from pallas_kernels import BITS
 
 GroupSize = int | Literal["auto"] | None
+# "embedding" includes the output head. "dense" is never quantized: norms and biases.
+Role = Literal["linear", "embedding", "dense"]
 _AUTO_GROUP_SIZES = (128, 64, 32)
-
-
-def auto_group_size(config: Config) -> int:
-    """The largest usual size that divides every layer's inputs; else 32, with short last groups."""
-    inputs = config.hidden_size, config.intermediate_size, config.heads * config.head_dim
-    fitting = (size for size in _AUTO_GROUP_SIZES if all(k % size == 0 for k in inputs))
-    return next(fitting, _AUTO_GROUP_SIZES[-1])
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """`bits` is for the linear layers, `embedding_bits` for the embedding and the head."""
+    """The widths for linear layers and for embeddings, where None leaves them dense.
+
+    With `float16_scales`, bfloat16 weights get float16 scales if their own would not convert
+    exactly, for the formats that hold no other type.
+    """
 
     bits: int | None
     embedding_bits: int | None
     group_size: GroupSize
+    symmetric: bool = False
+    float16_scales: bool = False
 
     def __post_init__(self) -> None:
         for name, bits in ("bits", self.bits), ("embedding_bits", self.embedding_bits):
             if bits is not None and (bits not in BITS or isinstance(bits, float)):
                 raise ValueError(f"{name} must be one of {BITS}, or None; got {bits!r}.")
-        if self.group_size == "auto":
-            return
-        checks.check_group_size(self.group_size)
-        if self.bits is None and self.embedding_bits is None:
-            raise ValueError(
-                f"group_size={self.group_size} has no effect without bits or embedding_bits: "
-                "give one of them too, or leave it out."
-            )
+        if self.group_size != "auto":
+            checks.check_group_size(self.group_size)
 
-    def apply(self, config: Config, name: str, tensor: Matrix) -> Matrix:
-        """`tensor`, quantized if the recipe covers it."""
-        is_table = name in (EMBEDDING, HEAD)
-        bits = self.embedding_bits if is_table else self.bits
-        if isinstance(tensor, QuantizedArray):
-            if self.bits is not None or bits is not None:
-                option = "embedding_bits" if self.bits is None else "bits"
-                self.refuse(option, f"{name} has {tensor.bits} bits")
-            return tensor
-        if bits is None or tensor.ndim != 2:
-            return tensor
-        group_size = auto_group_size(config) if self.group_size == "auto" else self.group_size
+    def bits_for(self, role: Role) -> int | None:
+        return {"linear": self.bits, "embedding": self.embedding_bits, "dense": None}[role]
+
+    def for_inputs(self, in_features: Collection[int]) -> Self:
+        """Makes "auto" the largest usual group size that divides them all, or else 32."""
+        fitting = (size for size in _AUTO_GROUP_SIZES if all(k % size == 0 for k in in_features))
+        chosen = next(fitting, _AUTO_GROUP_SIZES[-1])
+        return dataclasses.replace(self, group_size=chosen) if self.group_size == "auto" else self
+
+    def round(self, name: str, role: Role, dense: jax.Array) -> QuantizedArray | jax.Array:
+        """`dense` ``[..., out, in]``, quantized if its role has a width, and sharded as it was."""
+        if (bits := self.bits_for(role)) is None:
+            return dense
+        placed = None if checks.is_traced(dense) else getattr(dense, "sharding", None)
         try:
-            rounded = functools.partial(quantize, bits=bits, group_size=group_size)
-            return sharding.quantize_in_place_of(tensor, rounded)
+            w = self._round(meshes.replicated(dense), bits)
+            return w.shard(placed) if isinstance(placed, NamedSharding) else w
         except ValueError as error:
             raise ValueError(f"{name} cannot be quantized: {error}") from error
 
-    def refuse(self, option: str, evidence: str) -> NoReturn:
-        raise ValueError(
-            f"{option}={getattr(self, option)} was given, but the checkpoint is already quantized "
-            f"({evidence}). Leave {option} out to run it as it is stored."
-        )
+    def _round(self, dense: jax.Array, bits: int) -> QuantizedArray:
+        if dense.ndim > 2:
+            layers = [self._round(layer, bits) for layer in dense]
+            return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+        size = checks.check_group_size(self.group_size)
+        w = quantize(dense, bits=bits, group_size=size, symmetric=self.symmetric)
+        if not self.float16_scales or w.dtype == jnp.float16:
+            return w
+        scales = np.asarray(w.to_codes().scales, np.float32)
+        with np.errstate(over="ignore"):
+            is_exact = np.array_equal(scales.astype(np.float16), scales)
+        return w if is_exact else self._round(dense.astype(jnp.float32), bits)

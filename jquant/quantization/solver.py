@@ -1,6 +1,6 @@
 """From a weight and the moments of its inputs to codes and scales.
 
-The loss is ``|wanted outputs - X Q^T|^2 + damping * |W - Q|^2``. Its least over all real Q is at
+The loss is ``|wanted outputs - X Q^T|^2 + damping * |W - Q|^2``. Its minimum, for unrounded Q, is at
 ``target = W + H^-1 drift``, with H the damped Hessian, and what is left is GPTQ's loss around that
 target. So one solve corrects a layer for the errors before it, the aim of GPTAQ and Qronos too.
 """
@@ -48,7 +48,7 @@ class Solution(NamedTuple):
         codes, scales, zeros, g_idx: As for `QuantizedArray.from_codes`.
         rounded: The float32 matrix that they stand for.
         error: The norm of the outputs' rounding error, relative to that of the outputs.
-        sound: False if anything overflowed, or was not finite to begin with.
+        is_finite: False if anything overflowed, or was not finite to begin with.
     """
 
     codes: jax.Array
@@ -57,7 +57,7 @@ class Solution(NamedTuple):
     g_idx: jax.Array | None
     rounded: jax.Array
     error: jax.Array
-    sound: jax.Array
+    is_finite: jax.Array
 
     def pack(self, scheme: Scheme) -> QuantizedArray:
         return QuantizedArray.from_codes(
@@ -102,8 +102,8 @@ def _solve(
     unit = jnp.where(energy.any(), energy.mean(), 1)
     factor, _ = factorize(moments.hessian[order][:, order] / unit, damping)
     # cho_solve wants L L^T, which is R R^T with both axes reversed.
-    step = cho_solve((factor[::-1, ::-1], True), moments.drift[order[::-1]] / unit)[::-1]
-    target = dense[order] + step
+    shift = cho_solve((factor[::-1, ::-1], True), moments.drift[order[::-1]] / unit)[::-1]
+    target = dense[order] + shift
 
     # An input's error costs its squared pivot: the part that later inputs cannot make up for.
     by_group = restore if scheme.static_groups else inputs
@@ -114,7 +114,7 @@ def _solve(
 
     rounded = (codes - zeros[group]) * wide[group]
     lost, whole = (jnp.sum((factor.T @ x) ** 2, axis=0) for x in (target - rounded, target))
-    sound = jnp.isfinite(unit) & jnp.isfinite(target).all() & jnp.isfinite(rounded).all()
+    is_finite = jnp.isfinite(unit) & jnp.isfinite(target).all() & jnp.isfinite(rounded).all()
     codes, rounded = codes[restore], rounded[restore]
     ends = np.cumsum([len(w) for w in weights]).tolist()
     return tuple(
@@ -125,7 +125,7 @@ def _solve(
             None if scheme.static_groups or not scheme.act_order else group[restore],
             rounded[:, part].T,
             jnp.sqrt(lost[part].sum() / jnp.maximum(whole[part].sum(), 1e-30)),
-            sound,
+            is_finite,
         )
         for part in map(slice, [0, *ends], ends)
     )

@@ -60,13 +60,13 @@ def _round_rows(
     zero: jax.Array,
     bits: int,
 ) -> jax.Array:
-    """One block's rounded weights. A step is elementwise, and so needs few kernel launches."""
+    """One block's rounded weights. An iteration is elementwise, so it launches few kernels."""
 
     def nearest(x: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
         return (nearest_codes(x, scale, zero, bits) - zero) * scale
 
-    def step(i: jax.Array, moved: jax.Array) -> jax.Array:
+    def round_row(i: jax.Array, moved: jax.Array) -> jax.Array:
         # The feedback is strictly lower triangular: rows up to i stay as they are.
         return moved + feedback[:, i, None] * (w[i] - nearest(moved[i], scale[i], zero[i]))
 
-    return nearest(lax.fori_loop(0, len(w), step, moved), scale, zero)
+    return nearest(lax.fori_loop(0, len(w), round_row, moved), scale, zero)

@@ -1,0 +1,1 @@
+"""Jobs on a whole `LanguageModel`: evaluating it, and quantizing it with calibration."""

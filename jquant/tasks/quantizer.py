@@ -11,13 +11,15 @@ from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.language_model import LanguageModel
-from jquant.layers.linear import Matrix
 from jquant.models.calibration import BlockReport, calibrate
 from jquant.models.decoder import Decoder
-from jquant.quantization.recipe import GroupSize, Recipe, auto_group_size
-from jquant.quantization.rounding import quantize
+from jquant.models.spec import EMBEDDING, HEAD
+from jquant.packed import checks
+from jquant.quantization.recipe import GroupSize, Recipe
 from jquant.quantization.solver import Scheme, check_damping
 from jquant.tasks.windows import calibration_windows
+
+_BATCH_TOKENS = 2048
 
 
 def quantize_model(
@@ -55,22 +57,24 @@ def quantize_model(
         on_block: Called with each block's errors as soon as it is done.
     """
     _check_dense(model)
-    Recipe(bits, embedding_bits, group_size)  # Checks them.
+    recipe = model.config.settle(Recipe(bits, embedding_bits, group_size, symmetric))
     check_damping(damping)
     if (scale_dtype := jnp.dtype(scale_dtype)) not in (jnp.float16, jnp.bfloat16):
         raise ValueError(f"scale_dtype must be float16 or bfloat16; got {scale_dtype}.")
-    size = auto_group_size(model.config) if group_size == "auto" else group_size
+    size = checks.check_group_size(recipe.group_size)
     scheme = Scheme(bits, size, bool(symmetric), bool(act_order), bool(static_groups), scale_dtype)
     windows = calibration_windows(model, calibration, samples, window, seed)
-    if windows.tokens < (widest := max(model.config.hidden_size, model.config.intermediate_size)):
+    widest = max(row.shape[-1] for row in model.config.tensors().values() if row.role == "linear")
+    if windows.tokens < widest:
         warnings.warn(
             f"The calibration text has only {windows.tokens} tokens, for layers with up to "
             f"{widest} inputs, so the result will be little better than rounding. Give more text.",
             stacklevel=2,
         )
 
-    start, blocks = _round_tables(model.decoder, embedding_bits, scheme), []
-    for block, report in calibrate(model.decoder, start, windows, scheme, damping):
+    batches = list(windows.batches(max(1, _BATCH_TOKENS // windows.ids.shape[1])))
+    start, blocks = _round_embeddings(model.decoder, recipe, scale_dtype), []
+    for block, report in calibrate(model.decoder, start, batches, scheme, damping):
         blocks.append(block)
         if on_block is not None:
             on_block(report)
@@ -91,16 +95,13 @@ def _check_dense(model: LanguageModel) -> None:
             )
 
 
-def _round_tables(decoder: Decoder, bits: int | None, scheme: Scheme) -> Decoder:
-    if bits is None:
+def _round_embeddings(decoder: Decoder, recipe: Recipe, scale_dtype: DTypeLike) -> Decoder:
+    if recipe.embedding_bits is None:
         return decoder
-
-    def rounded(table: Matrix) -> QuantizedArray:
-        # `quantize` takes its scales' type from the weight's.
-        dense = jnp.asarray(
-            table, jnp.bfloat16 if scheme.scale_dtype == jnp.bfloat16 else "float32"
-        )
-        return quantize(dense, bits=bits, group_size=scheme.group_size, symmetric=scheme.symmetric)
-
-    head = None if decoder.head is None else rounded(decoder.head)
-    return dataclasses.replace(decoder, embedding=rounded(decoder.embedding), head=head)
+    # Rounding takes its scales' type from the weight's.
+    dtype = jnp.bfloat16 if scale_dtype == jnp.bfloat16 else jnp.float32
+    embedding, head = (
+        None if table is None else recipe.round(name, "embedding", jnp.asarray(table, dtype))
+        for name, table in ((EMBEDDING, decoder.embedding), (HEAD, decoder.head))
+    )
+    return dataclasses.replace(decoder, embedding=embedding, head=head)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ import tqdm
 
 from jquant.language_model import LanguageModel
 from jquant.models import inputs
-from jquant.models.config import Config
+from jquant.models.spec import ModelSpec
 from jquant.text.corpus import join_documents, read_documents
 
 WINDOW = 512
@@ -46,7 +46,7 @@ class Windows(NamedTuple):
         return map(Windows, *(np.split(x, count) for x in padded))
 
 
-def check_window(window: int | None, *configs: Config) -> int:
+def check_window(window: int | None, *configs: ModelSpec) -> int:
     """The window's length: by default `WINDOW`, or the context limit if that is less."""
     limit = min(config.context_limit for config in configs)
     if window is None:

@@ -23,7 +23,7 @@ def main(port, rank, folder):
     mesh = jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Auto,))
     # One host alone writes the repack cache: loading must not wait for the other to.
     model = jquant.LanguageModel.from_pretrained(folder / "model", mesh=mesh, cache=rank == 0)
-    tiles = model.decoder.blocks[0].gate_up_proj[1].weight._tiles_v1
+    tiles = model.decoder.blocks[0].gate_up_proj[1].weight.packed.tiles
     np.savez(
         folder / f"{rank}.npz",
         held=sum(shard.data.size for shard in tiles.addressable_shards) / tiles.size,

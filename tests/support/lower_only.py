@@ -56,7 +56,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def on_a_pretended_gpu(pytestconfig):
-    from jquant.layers import attention
+    from jquant.layers import contiguous_cache
     from tests.pallas_kernels.sampling import oracle
 
     folder = pathlib.Path(pytestconfig.getoption("lower_only"))
@@ -67,7 +67,7 @@ def on_a_pretended_gpu(pytestconfig):
         patch.setattr(target, "local_gpu", lambda: card)
         patch.setattr(jax, "default_backend", lambda: "gpu")
         patch.setattr(dispatch, "lax", choose_cuda)
-        patch.setattr(attention, "_cudnn_obstacle", lambda *_: "there is no GPU")
+        patch.setattr(contiguous_cache, "_why_not_cudnn", lambda *_: "there is no GPU")
         for name in "assert_array_equal", "assert_allclose":
             patch.setattr(np.testing, name, lambda *_, **__: None)
         for name in "chi_square", "independence":

@@ -1,7 +1,7 @@
 import pytest
 
-from jquant.models.config import parse_config
-from jquant.quantization.recipe import auto_group_size
+from jquant.models.families import read_spec
+from jquant.quantization.recipe import Recipe
 from tests.support import tiny
 
 
@@ -34,7 +34,7 @@ from tests.support import tiny
 )
 def test_what_would_give_wrong_logits_is_refused_by_name(changes, message):
     with pytest.raises(ValueError, match=message):
-        parse_config(tiny.config() | changes)
+        read_spec(tiny.config() | changes)
 
 
 def test_both_dialects_mean_the_same():
@@ -42,7 +42,7 @@ def test_both_dialects_mean_the_same():
     old = tiny.config(rope_theta=5e5, rope_scaling=scaling, torch_dtype="bfloat16")
     new = tiny.config(rope_parameters={**scaling, "rope_theta": 5e5}, dtype="bfloat16")
     del new["rope_theta"], new["torch_dtype"]
-    assert parse_config(old) == parse_config(new) != parse_config(tiny.config(rope_theta=5e5))
+    assert read_spec(old) == read_spec(new) != read_spec(tiny.config(rope_theta=5e5))
 
 
 @pytest.mark.parametrize(
@@ -57,12 +57,12 @@ def test_both_dialects_mean_the_same():
     ],
 )
 def test_windows_follow_transformers(config, windows):
-    assert parse_config(config).windows == windows
+    assert read_spec(config).windows == windows
 
 
 @pytest.mark.parametrize(
     ("hidden", "wide", "expected"), [(256, 512, 128), (576, 1536, 64), (128, 224, 32), (72, 64, 32)]
 )
 def test_auto_group_size(hidden, wide, expected):
-    config = parse_config(tiny.config(hidden_size=hidden, intermediate_size=wide))
-    assert auto_group_size(config) == expected
+    config = read_spec(tiny.config(hidden_size=hidden, intermediate_size=wide))
+    assert config.settle(Recipe(4, None, "auto")).group_size == expected

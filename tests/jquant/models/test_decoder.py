@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jquant.layers import attention
-from jquant.models.cache import LayerCache
+from jquant.layers import contiguous_cache, rope
 from tests.support import reference_model, tiny
 from tests.support.reference_model import relative_error
 
@@ -129,12 +128,12 @@ def test_a_full_cache_raises_or_gives_nan_under_jit(model, expected):
 
 def test_long_inputs_attend_in_blocks(monkeypatch):
     q, k, v = np.random.default_rng(0).normal(size=(3, 1, 50, 2, 8)).astype(np.float32)
-    monkeypatch.setattr(attention, "_MOST_SCORES", 2 * 50 * 13)
+    monkeypatch.setattr(contiguous_cache, "_MOST_SCORES", 2 * 50 * 13)
 
     def run(q, k, v):
-        cache = LayerCache(*jnp.zeros((2, 1, 2, 50, 8)))
-        positions = attention.locate(jnp.zeros(1, int), jnp.ones((1, 50), bool), (0.0,) * 4)
-        return attention.attend(q, k, v, cache, positions, 20)[0]
+        cache = contiguous_cache.ContiguousCache(*jnp.zeros((2, 1, 2, 50, 8)))
+        positions = rope.locate(jnp.arange(50)[None], None, (0.0,) * 4)
+        return cache.attend(q, k, v, positions, 20, 8**-0.5, None)[0]
 
     assert "50,1,50]" not in str(jax.make_jaxpr(run)(q, k, v))
     assert (

@@ -7,7 +7,7 @@ import pytest
 
 import jquant
 from jquant.generation import steps
-from jquant.layers import attention
+from jquant.layers import rope
 from jquant.models import block
 from tests.jquant.models import test_smollm
 from tests.support import goldens, reference_model, tiny
@@ -51,12 +51,12 @@ def test_a_fused_block_is_four_products_and_attention():
     config = CONFIG | {"num_attention_heads": 2, "head_dim": 64, "intermediate_size": 256}
     model = tiny.model(config, **QUANTIZED, dtype="bfloat16", implementation="mosaic_gpu")
     x, layer = np.zeros((1, 1, 128), model.dtype), model.init_cache(1, 256).layers[0]
-    at = attention.locate(np.zeros(1, np.int32), np.ones((1, 1), bool), model.config.frequencies)
+    at = rope.locate(np.zeros((1, 1), np.int32), None, model.config.frequencies)
 
     def run(weights, *arrays):
-        return block.run_block(weights, *arrays, model.config, None, "mosaic_gpu")
+        return block.run_block(weights, *arrays, model.config.blocks[0], "mosaic_gpu")
 
-    arguments = model.decoder.blocks[0], x, layer, at._replace(real=None)
+    arguments = model.decoder.blocks[0], x, layer, at
     names = kernel_names(run, *arguments).replace("stable", "").split()
     assert sorted(names) == ["decode_attention", *["dequant_gemm_vector"] * 4]
     assert "stablehlo.rsqrt" not in lower_for_cuda(run, *arguments)

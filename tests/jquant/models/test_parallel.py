@@ -169,7 +169,7 @@ def test_orbax_restores_pieces_only_as_they_were_cut(tmp_path):
     weight, mesh = random_weight(100, 128), make_mesh()
     whole = weight.pack()
     w = whole.shard(NamedSharding(mesh, P("data")))
-    assert w._tiles_v1.shape == whole._tiles_v1.shape  # Only the rows' places differ.
+    assert w.packed.tiles.shape == whole.packed.tiles.shape  # Only the rows' places differ.
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "cut", {"w": w})
         checkpointer.save(tmp_path / "whole", {"w": whole})

@@ -1,3 +1,6 @@
+import functools
+
+import huggingface_hub
 import pytest
 
 import jquant
@@ -5,11 +8,18 @@ import jquant
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def load(**options):
+@functools.cache
+def download():
+    """Skips if huggingface_hub itself cannot get the model, so that no error of ours is hidden."""
     try:
-        return jquant.LanguageModel.from_pretrained(MODEL, **options)
+        huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.safetensors", "config.json"])
     except OSError as error:
         pytest.skip(f"{MODEL} cannot be downloaded: {error}")
+
+
+def load(**options):
+    download()
+    return jquant.LanguageModel.from_pretrained(MODEL, **options)
 
 
 def test_4_bit_greedy_output_names_paris():

@@ -35,7 +35,7 @@ def test_the_reference_and_the_accelerator_formulation(m):
     weight = random_weight(64, 256, scale_dtype="bfloat16")
     w, x = weight.pack(), random_activations(m, 256, dtype="float16")
     for gemm in reference.gemm, jax.jit(xla._on_accelerator, static_argnums=2):
-        y = gemm(x, w._tiles_v1, w._packing.layout)
+        y = gemm(x, w.packed.tiles, w.packed.packing.layout)
         assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["float16"]
 
 

@@ -84,7 +84,7 @@ def test_sharding_loses_nothing(name, spec):
     mesh, whole = make_mesh(), WEIGHTS[name].pack()
     w, exact = sharded(name, mesh, spec)
     assert (w.shape, w.sharding.spec, w.T.sharding.spec) == (exact.shape, spec, P(*spec[::-1]))
-    assert w._tiles_v1.addressable_shards[0].data.size * 4 <= w._tiles_v1.size
+    assert w.packed.tiles.addressable_shards[0].data.size * 4 <= w.packed.tiles.size
     np.testing.assert_array_equal(w.dequantize("float32"), exact.astype("f4"))
     again = w.T.shard(NamedSharding(mesh, P("data", None))).T
     assert again.sharding.spec == P(None, "data")
@@ -230,7 +230,7 @@ def test_the_cuda_lowering_runs_kernels_on_each_share(where):
     assert len(kernels) == 4  # The reordering of x, the product, and two gathers.
     for line in (line for line in kernels if "reorder_inputs" not in line):
         shape = re.search(r"tensor<([\dx]+)xui32>", line)[1].split("x")
-        assert 8 * math.prod(map(int, shape)) == w._tiles_v1.size
+        assert 8 * math.prod(map(int, shape)) == w.packed.tiles.size
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,139 @@
+"""A cache that gives each sequence one row of slots, and grouped-query attention over it."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jquant.layers.rope import Positions
+from jquant.packed import meshes
+from pallas_kernels import (
+    SINCE_AMPERE,
+    Implementation,
+    compute_capability,
+    decode_attention,
+    has_attention_kernel,
+    has_gpu,
+    hide_unseen,
+    rotate,
+    warn_of_slow_path,
+    write_cache,
+)
+
+einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+_MOST_SCORES = 2**26  # 256 MiB of float32; longer inputs attend a block of queries at a time.
+_LONG_PROMPT = 1024  # From here on, writing the scores out costs more than setting cuDNN up.
+
+
+class ContiguousCache(NamedTuple):
+    """A `LayerCache`. Keys, after rope, and values are ``[batch, kv_heads, slots, head_dim]``."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    @property
+    def max_length(self) -> int:
+        return self.keys.shape[2]
+
+    def grow(self, max_length: int) -> ContiguousCache:
+        padding = ((0, 0), (0, 0), (0, max_length - self.max_length), (0, 0))
+        return ContiguousCache(jnp.pad(self.keys, padding), jnp.pad(self.values, padding))
+
+    def attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        positions: Positions,
+        window: int | None,
+        scale: float,
+        implementation: Implementation | None,
+    ) -> tuple[jax.Array, ContiguousCache]:
+        """Uses cuDNN for a long prompt, our kernel for one token, and jnp for the rest."""
+        batch, time, _, _ = q.shape
+        offset, mask, cos, sin = positions
+        on_mesh = meshes.find_mesh(q, self.keys) is not None
+        if offset is None:
+            if time >= _LONG_PROMPT and implementation != "xla" and has_gpu():
+                if (reason := _why_not_cudnn(q, on_mesh)) is None:
+                    q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+                    return self._by_cudnn(q, k, v, window, scale)
+                warn_of_slow_path("Attention over a long prompt", reason)
+            offset = jnp.broadcast_to(jnp.arange(time, dtype=jnp.int32), (batch, time))
+        if time == 1 and mask is None and not on_mesh:
+            qkv = jnp.concatenate([q, k, v], axis=2)[:, 0]
+            if implementation == "mosaic_gpu" and not has_attention_kernel(qkv, self.keys):
+                implementation = None  # The products can still use theirs, so warn and go on.
+            arrays = qkv, self.keys, self.values, offset[:, 0], cos[:, 0], sin[:, 0]
+            mixed, keys, values = decode_attention(
+                *arrays, window=window, scale=scale, implementation=implementation
+            )
+            return mixed[:, None], ContiguousCache(keys, values)
+        if time == 1 and implementation != "xla":
+            reason = "does not run on a mesh" if on_mesh else "takes no attention_mask"
+            warn_of_slow_path("decode_attention", f"the kernel {reason}")
+
+        slots = offset if mask is None else jnp.where(mask, offset, self.max_length)
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        cache = ContiguousCache(
+            write_cache(self.keys, k, slots), write_cache(self.values, v, slots)
+        )
+        return cache._by_jnp(q, offset, window, scale), cache
+
+    def _by_cudnn(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, window: int | None, scale: float
+    ) -> tuple[jax.Array, ContiguousCache]:
+        reach = None if window is None or window >= q.shape[1] else (window - 1, 0)
+        causal = functools.partial(
+            jax.nn.dot_product_attention, scale=scale, is_causal=True, local_window_size=reach
+        )
+        by_cudnn = functools.partial(causal, implementation="cudnn")
+        keys, values = (
+            lax.dynamic_update_slice_in_dim(stored, new.swapaxes(1, 2), 0, axis=2)
+            for stored, new in zip(self, (k, v), strict=True)
+        )
+        mixed = lax.platform_dependent(q, k, v, cuda=by_cudnn, default=causal)
+        return mixed, ContiguousCache(keys, values)
+
+    def _by_jnp(
+        self, q: jax.Array, offset: jax.Array, window: int | None, scale: float
+    ) -> jax.Array:
+        (batch, time, heads, head_dim), kv_heads = q.shape, self.keys.shape[1]
+
+        def mix(q: jax.Array, offset: jax.Array) -> jax.Array:
+            grouped = q.reshape(*q.shape[:2], kv_heads, heads // kv_heads, head_dim)
+            scores = einsum("btkgd,bksd->bktgs", grouped, self.keys) * scale
+            weights = jax.nn.softmax(hide_unseen(scores, offset[:, None, :, None, None], window))
+            mixed = einsum("bktgs,bksd->bktgd", weights.astype(q.dtype), self.values)
+            return mixed.swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
+
+        block = max(1, _MOST_SCORES // max(1, batch * heads * self.max_length))
+        if time <= block:
+            return mix(q, offset)
+        by_block = [_split_time(array, -(-time // block)) for array in (q, offset)]
+        # Without the checkpoint, a gradient would keep every block's scores.
+        mixed = lax.map(jax.checkpoint(lambda inputs: mix(*inputs)), by_block)
+        return mixed.swapaxes(0, 1).reshape(batch, -1, heads, head_dim)[:, :time]
+
+
+def _why_not_cudnn(q: jax.Array, on_mesh: bool) -> str | None:
+    """Why cuDNN cannot read this prompt; None if it can."""
+    if on_mesh:
+        return "cuDNN is not used on a mesh"
+    if compute_capability() not in SINCE_AMPERE:
+        return f"cuDNN is not used on sm_{compute_capability()}"
+    if q.dtype not in (jnp.float16, jnp.bfloat16):
+        return f"cuDNN takes float16 and bfloat16, not {q.dtype}"
+    if q.shape[-1] % 8 or q.shape[-1] > 128:
+        return f"cuDNN takes a head_dim that is a multiple of 8, up to 128, not {q.shape[-1]}"
+    return None
+
+
+def _split_time(x: jax.Array, blocks: int) -> jax.Array:
+    """``[batch, time, ...]`` as ``[blocks, batch, time / blocks, ...]``, padded with zeros."""
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % blocks)] + [(0, 0)] * (x.ndim - 2))
+    return x.reshape(len(x), blocks, -1, *x.shape[2:]).swapaxes(0, 1)
