@@ -38,6 +38,9 @@ class Module(NamedTuple):
 class Block(types.SimpleNamespace):
     """One block's weights, as attributes with their modules' names. It is a pytree."""
 
+    def _replace(self, **weights: Any) -> "Block":
+        return Block(**vars(self) | weights)
+
     def tree_flatten(self) -> tuple[Any, tuple[str, ...]]:
         return vars(self).values(), tuple(vars(self))
 

@@ -1,6 +1,6 @@
 """From a weight and the moments of its inputs to codes and scales.
 
-The loss is ``|wanted outputs - X Q^T|^2 + damping * |W - Q|^2``. Its minimum, for unrounded Q, is at
+The loss is ``|wanted outputs - X Q^T|^2 + damping * |W - Q|^2``. Before rounding, it is least at
 ``target = W + H^-1 drift``, with H the damped Hessian, and what is left is GPTQ's loss around that
 target. So one solve corrects a layer for the errors before it, the aim of GPTAQ and Qronos too.
 """
