@@ -14,7 +14,7 @@ import jquant
 import pallas_kernels
 from benchmarks import timing
 from benchmarks.runner import Case, require
-from pallas_kernels.bits import pack_fields
+from pallas_kernels import pack_fields
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pallas_kernels.attention.api import decode_attention
 from pallas_kernels.attention.api import has_kernel as has_attention_kernel
 from pallas_kernels.attention.reference import hide_unseen, rotate
 from pallas_kernels.attention.reference import write as write_cache
-from pallas_kernels.bits import pack_fields, pad_to_multiple, unpack_fields
-from pallas_kernels.blocks import map_blocks
+from pallas_kernels.blockwise import map_blocks
+from pallas_kernels.dense_product import weight_dtype
 from pallas_kernels.dispatch import Implementation, KernelUnavailableError
 from pallas_kernels.gather.api import dequant_gather, packed_gather
 from pallas_kernels.gather.ids import as_ids
@@ -17,18 +17,18 @@ from pallas_kernels.gather.reference import tiled_rows as reference_gather
 from pallas_kernels.gemm.api import packed_gemm, reorder_inputs
 from pallas_kernels.gemm.config import FEW_ROWS
 from pallas_kernels.gemm.fusion import Fusion, rms_norm
-from pallas_kernels.gemm.layout import BITS, SCALE_DTYPES, TILE_K, TILE_N, Layout, pack, unpack
-from pallas_kernels.gemm.layout import RUNS as SCALE_BLOCKS
-from pallas_kernels.gemm.layout import VERSION as LAYOUT_VERSION
-from pallas_kernels.gemm.xla import weight_dtype
 from pallas_kernels.gptq.api import gptq_gemm
-from pallas_kernels.integers import cdiv
-from pallas_kernels.manual import call_unvarying, open_axes, split_rows
+from pallas_kernels.layout.bits import pack_fields, unpack_fields
+from pallas_kernels.layout.tiles import BITS, SCALE_DTYPES, TILE_K, TILE_N, Layout, pack, unpack
+from pallas_kernels.layout.tiles import RUNS as SCALE_BLOCKS
+from pallas_kernels.layout.tiles import VERSION as LAYOUT_VERSION
 from pallas_kernels.notices import SlowPathWarning, UntestedJaxWarning, warn_of_slow_path
 from pallas_kernels.notices import give as give_warnings
 from pallas_kernels.notices import recording as recording_warnings
 from pallas_kernels.sampling.api import sample_logits, top_p_sampling
 from pallas_kernels.sampling.arguments import as_keys, check_setting
+from pallas_kernels.shard_mapping import call_unvarying, open_axes, split_rows
+from pallas_kernels.sizes import cdiv, pad_to_multiple
 from pallas_kernels.target import (
     SINCE_AMPERE,
     compute_capability,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 from typing import Any, Literal, NoReturn, TypeVar, get_args
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -74,6 +75,13 @@ def dispatch(
         return jax.tree.map(lambda result: _refuse_p.bind(result, message=message), xla(*args))
 
     return lax.platform_dependent(*args, cuda=on_kernel, default=refuse)
+
+
+def dtype_obstacle(x: jax.Array) -> str | None:
+    """Why tensor cores cannot take these activations, if they cannot."""
+    if x.dtype in (jnp.float16, jnp.bfloat16):
+        return None
+    return f"the kernel takes float16 or bfloat16 activations, not {x.dtype}"
 
 
 def _setup_obstacle(capabilities: Container[int]) -> str | None:

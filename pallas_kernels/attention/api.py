@@ -17,7 +17,7 @@ from pallas_kernels import target
 from pallas_kernels.attention import plan, reference, xla
 from pallas_kernels.attention.xla import Arrays
 from pallas_kernels.dispatch import Implementation, dispatch
-from pallas_kernels.manual import call_unvarying
+from pallas_kernels.shard_mapping import call_unvarying
 
 
 def decode_attention(

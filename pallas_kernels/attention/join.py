@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels import lanes
-from pallas_kernels.integers import cdiv
-from pallas_kernels.lane_fields import divide, u32
+from pallas_kernels.mosaic import per_thread
+from pallas_kernels.mosaic.bit_fields import divide, u32
+from pallas_kernels.sizes import cdiv
 
 
 def join(means: jax.Array, log_masses: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -29,18 +29,23 @@ def join(means: jax.Array, log_masses: jax.Array, dtype: DTypeLike) -> jax.Array
     count, padded_group = means.size // splits, log_masses.shape[-1]
 
     def kernel(means_gmem: Any, log_masses_gmem: Any, out_gmem: Any) -> None:
-        index = lax.axis_index("block").astype(u32) * u32(lanes.THREADS) + lanes.lane_ids()
+        index = (
+            lax.axis_index("block").astype(u32) * u32(per_thread.THREADS) + per_thread.lane_ids()
+        )
         element = jnp.minimum(index, u32(count - 1))
         key_head, head = divide(divide(element, head_dim)[0], group)
         own_head = key_head * u32(padded_group) + head
-        logs = [lanes.load(log_masses_gmem, i, own_head)[0] for i in range(splits)]
-        parts = [lanes.load(means_gmem, i, element)[0] for i in range(splits)]
+        logs = [per_thread.load(log_masses_gmem, i, own_head)[0] for i in range(splits)]
+        parts = [per_thread.load(means_gmem, i, element)[0] for i in range(splits)]
         peak = functools.reduce(lax.max, logs)
         masses = [lax.exp2(log - peak) for log in logs]
         total = functools.reduce(lax.add, map(lax.mul, masses, parts))
         mean = total / functools.reduce(lax.add, masses)
-        lanes.store(out_gmem, lanes.spread(0, u32), element, [mean], index < u32(count))
+        per_thread.store(out_gmem, per_thread.spread(0, u32), element, [mean], index < u32(count))
 
-    out_type, grid = jax.ShapeDtypeStruct((1, count), dtype), {"block": cdiv(count, lanes.THREADS)}
-    launch = lanes.launch(kernel, out_type, grid, "join_attention")
+    out_type, grid = (
+        jax.ShapeDtypeStruct((1, count), dtype),
+        {"block": cdiv(count, per_thread.THREADS)},
+    )
+    launch = per_thread.launch(kernel, out_type, grid, "join_attention")
     return launch(lax.collapse(means, 1), lax.collapse(log_masses, 1)).reshape(means.shape[1:])

@@ -28,7 +28,7 @@ from pallas_kernels.attention.plan import TILE, Plan
 from pallas_kernels.attention.share import Share
 from pallas_kernels.attention.softmax import MATRIX, Sums
 from pallas_kernels.attention.stream import Stream
-from pallas_kernels.gemm.indexing import SLAB, SWIZZLED, Index, loop, store
+from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, loop, store
 
 
 @functools.partial(jax.jit, static_argnames=("window", "plan", "scale"))

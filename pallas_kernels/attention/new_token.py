@@ -9,8 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.reference import turn_pairs
 from pallas_kernels.attention.share import Share
-from pallas_kernels.gemm.indexing import SLAB, Index
-from pallas_kernels.integers import cdiv
+from pallas_kernels.mosaic.helpers import SLAB, Index
+from pallas_kernels.sizes import cdiv
 
 # Vectors by features, in blocks of 8 by 32. The warps lie side by side, so a thread holds a
 # sixteenth of a vector's features, and with each one the feature that rope pairs it with.

@@ -3,7 +3,7 @@
 import dataclasses
 
 from pallas_kernels import target
-from pallas_kernels.integers import cdiv
+from pallas_kernels.sizes import cdiv
 
 TILE = 64  # Tokens in a step: the rows of one wgmma.
 HEAD_DIMS = (64, 128, 256)

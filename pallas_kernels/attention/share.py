@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.attention.plan import TILE
-from pallas_kernels.gemm.indexing import Index, divide
+from pallas_kernels.mosaic.helpers import Index, divide
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.plan import TILE
-from pallas_kernels.gemm.indexing import SLAB
+from pallas_kernels.mosaic.helpers import SLAB
 
 MATRIX = plgpu.Layout.WGMMA
 _HEADS = MATRIX.reduce(0)

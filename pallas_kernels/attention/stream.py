@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.attention.new_token import VECTORS, repeat, slabs
 from pallas_kernels.attention.plan import TILE
 from pallas_kernels.attention.share import Share
-from pallas_kernels.gemm.indexing import SLAB, Index, divide, store, tma_buffer, views
+from pallas_kernels.mosaic.helpers import SLAB, Index, divide, store, tma_buffer, views
 
 
 class Stream:

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels import target
-from pallas_kernels.blocks import map_blocks
+from pallas_kernels.blockwise import map_blocks
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gather import reference
 from pallas_kernels.gather.ids import as_ids
-from pallas_kernels.gemm.layout import BITS, SCALE_DTYPES, TILE_N, Layout
-from pallas_kernels.gemm.reference import dequantize
-from pallas_kernels.integers import cdiv
-from pallas_kernels.manual import call_unvarying
+from pallas_kernels.layout.tiles import BITS, SCALE_DTYPES, TILE_N, Layout, dequantize
+from pallas_kernels.shard_mapping import call_unvarying
+from pallas_kernels.sizes import cdiv
 
 # Below this many ids both paths are all launch time, and jnp can fuse with what follows.
 _KERNEL_FROM_IDS = 4

@@ -16,11 +16,11 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels import lanes
 from pallas_kernels.gather.ids import resolve
-from pallas_kernels.gemm.layout import LANES, TILE_K, TILE_N, Layout, as_scales
-from pallas_kernels.integers import cdiv
-from pallas_kernels.lane_fields import divide, field, load_bits, load_word, u32
+from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout, as_scales
+from pallas_kernels.mosaic import per_thread
+from pallas_kernels.mosaic.bit_fields import divide, field, load_bits, load_word, u32
+from pallas_kernels.sizes import cdiv
 
 # From the tables' refs, a row, a column and a count: float32 steps and the scale that they share.
 Reader = Callable[..., tuple[list[jax.Array], jax.Array]]
@@ -63,26 +63,29 @@ def _gather(
     """A piece is `count` adjacent elements of the output."""
     rows, width = shape
     total = len(ids) * width // count
-    each = int(np.clip(total // (lanes.THREADS * _BLOCKS_TO_FILL), 1, _MOST_PIECES))
+    each = int(np.clip(total // (per_thread.THREADS * _BLOCKS_TO_FILL), 1, _MOST_PIECES))
 
     def kernel(ids_gmem: Any, *refs: Any) -> None:
         *table_refs, out_gmem = refs
-        first = lax.axis_index("block").astype(u32) * u32(each * lanes.THREADS) + lanes.lane_ids()
+        first = (
+            lax.axis_index("block").astype(u32) * u32(each * per_thread.THREADS)
+            + per_thread.lane_ids()
+        )
         writes = []
         for i in range(each):  # Every load starts before the first store.
-            piece = first + u32(i * lanes.THREADS)
+            piece = first + u32(i * per_thread.THREADS)
             position, column = divide(jnp.minimum(piece, u32(total - 1)), width // count)
             column *= u32(count)
-            row, valid = resolve(lanes.load(ids_gmem, 0, position)[0], rows)
+            row, valid = resolve(per_thread.load(ids_gmem, 0, position)[0], rows)
             steps, scale = read(*table_refs, row.astype(u32), column, count)
             scale = jnp.where(valid, scale.astype(jnp.float32), np.float32("nan"))
             writes.append((position, column, [step * scale for step in steps], piece < u32(total)))
         for write in writes:
-            lanes.store(out_gmem, *write)
+            per_thread.store(out_gmem, *write)
 
-    grid = {"block": cdiv(total, each * lanes.THREADS)}
+    grid = {"block": cdiv(total, each * per_thread.THREADS)}
     out_type = jax.ShapeDtypeStruct((len(ids), width), dtype)
-    return lanes.launch(kernel, out_type, grid, "dequant_gather")(ids[None], *tables)
+    return per_thread.launch(kernel, out_type, grid, "dequant_gather")(ids[None], *tables)
 
 
 def _read_stored(
@@ -99,7 +102,7 @@ def _read_stored(
     for first in range(0, count, per_load):
         word = load_bits(packed_gmem, row, (column + u32(first)) * u32(bits), per_load * bits)
         steps += [field(word, i * bits, bits, minus=zero) for i in range(per_load)]
-    return steps, lanes.load(scales_gmem, row, divide(column, group_size)[0])[0]
+    return steps, per_thread.load(scales_gmem, row, divide(column, group_size)[0])[0]
 
 
 def _read_tiled(

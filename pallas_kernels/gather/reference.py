@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.bits import unpack_fields
 from pallas_kernels.gather.ids import resolve
-from pallas_kernels.gemm.layout import LANES, TILE_N, Layout, as_scales, row_codes
-from pallas_kernels.gemm.reference import apply_constants
-from pallas_kernels.integers import cdiv
+from pallas_kernels.layout.bits import unpack_fields
+from pallas_kernels.layout.tiles import LANES, TILE_N, Layout, apply_constants, as_scales, row_codes
+from pallas_kernels.sizes import cdiv
 
 
 @functools.partial(jax.jit, static_argnames=("hidden", "bits"))

@@ -6,21 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import target
-from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.dispatch import Implementation, dispatch, dtype_obstacle
 from pallas_kernels.gemm import xla
-from pallas_kernels.gemm.choose import select
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
-from pallas_kernels.gemm.layout import Layout
+from pallas_kernels.gemm.heuristics import select
+from pallas_kernels.layout.tiles import Layout
 
 _LONGEST_REORDERED_ROW = 32768  # It must fit any card's shared memory.
-
-
-def dtype_obstacle(x: jax.Array) -> str | None:
-    """Why tensor cores cannot take these activations, if they cannot."""
-    if x.dtype in (jnp.float16, jnp.bfloat16):
-        return None
-    return f"the kernel takes float16 or bfloat16 activations, not {x.dtype}"
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "n", "batch_invariant", "implementation"))
@@ -62,15 +55,16 @@ def packed_gemm(
         return fusion.after(xla.gemm(fusion.before(x), tiles, layout, batch_invariant)[:, :n])
 
     def on_kernel(x: jax.Array, tiles: jax.Array, fusion: Fusion) -> jax.Array:
-        from pallas_kernels.gemm import hopper, portable
-        from pallas_kernels.gemm.vector import kernel as vector
+        from pallas_kernels.gemm.gemv import kernel as gemv
+        from pallas_kernels.gemm.sm80 import kernel as sm80
+        from pallas_kernels.gemm.sm90 import kernel as sm90
 
         problem = Problem(len(x), x.shape[1], n, x.dtype, layout)
         kernel, config, inside, outside = select(problem, fusion, batch_invariant)
         operands = outside.before(x), tiles, layout, config
-        if kernel == "portable":
-            return outside.after(portable.gemm(*operands)[:, :n])
-        gemm = vector.gemm if kernel == "vector" else hopper.gemm
+        if kernel == "sm80":
+            return outside.after(sm80.gemm(*operands)[:, :n])
+        gemm = gemv.gemm if kernel == "gemv" else sm90.gemm
         return outside.after(gemm(*operands, inside)[:, :n])
 
     return dispatch(

@@ -6,8 +6,8 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.gemm.layout import TILE_K, TILE_N, Layout
-from pallas_kernels.integers import cdiv
+from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout
+from pallas_kernels.sizes import cdiv
 
 Math = Literal["mma", "wgmma", "wgmma_scaled"]
 FEW_ROWS = 16  # Up to here, memory sets the pace.

@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.bits import pad_to_multiple
 from pallas_kernels.gemm.config import FEW_ROWS, Problem
-from pallas_kernels.gemm.layout import TILE_N
+from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.sizes import pad_to_multiple
 
 
 def _mean(x: jax.Array) -> jax.Array:

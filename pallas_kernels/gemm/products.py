@@ -14,9 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.gemm.indexing import SLAB, Index, Place
-from pallas_kernels.gemm.layout import TILE_K, TILE_N
-from pallas_kernels.gemm.registers import load_tile
+from pallas_kernels.gemm.place import Place
+from pallas_kernels.layout.tiles import TILE_K, TILE_N
+from pallas_kernels.mosaic.helpers import SLAB, Index
+from pallas_kernels.mosaic.operands import load_tile
 
 
 class Products:

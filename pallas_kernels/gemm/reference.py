@@ -5,20 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.gemm.layout import Layout, unpack
-
-
-def apply_constants(codes: jax.Array, scales: jax.Array, zeros: jax.Array) -> jax.Array:
-    """``(code - zero) * scale`` in float32, for codes ``[..., K]``, constants ``[..., runs]``."""
-    runs = codes.reshape(*scales.shape, codes.shape[-1] // scales.shape[-1]).astype(jnp.int32)
-    steps = (runs - zeros.astype(jnp.int32)[..., None]).astype(jnp.float32)
-    return (steps * scales.astype(jnp.float32)[..., None]).reshape(codes.shape)
-
-
-@functools.partial(jax.jit, static_argnames="layout")
-def dequantize(tiles: jax.Array, layout: Layout) -> jax.Array:
-    """The float32 weight ``[N, K]``, padding included."""
-    return apply_constants(*unpack(tiles, layout))
+from pallas_kernels.layout.tiles import Layout, dequantize
 
 
 @functools.partial(jax.jit, static_argnames="layout")

@@ -19,12 +19,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
-from pallas_kernels import ptx
 from pallas_kernels.gemm.config import Config, Schedule
-from pallas_kernels.gemm.indexing import Index, Place, divide
-from pallas_kernels.gemm.layout import TILE_N
+from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.stores import Store
-from pallas_kernels.integers import cdiv
+from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.helpers import Index, divide
+from pallas_kernels.sizes import cdiv
 
 _HEADER_BYTES, _UNIT_BYTES = 16, 32 * 16
 

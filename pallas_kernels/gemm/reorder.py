@@ -13,8 +13,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_kernels import ptx, target
-from pallas_kernels.integers import cdiv
+from pallas_kernels import target
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.sizes import cdiv
 
 _PIECE, _THREADS = 4, 256  # A thread writes a few pieces, of this many values.
 _MOST_PIECES = 4  # For a thread. Their indices wait in registers while the row arrives.

@@ -12,8 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gemm.config import Schedule
-from pallas_kernels.gemm.indexing import Index, Place, store, tma_buffer, views
-from pallas_kernels.gemm.layout import TILE_N
+from pallas_kernels.gemm.place import Place
+from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.mosaic.helpers import Index, store, tma_buffer, views
 
 
 @dataclasses.dataclass

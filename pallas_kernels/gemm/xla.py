@@ -13,16 +13,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
-from pallas_kernels.bits import pack_fields, pad_to_multiple, unpack_fields
-from pallas_kernels.blocks import map_blocks
-from pallas_kernels.gemm import reference
-from pallas_kernels.gemm.layout import LANES, TILE_K, TILE_N, Layout, code_words, constants
+from pallas_kernels.blockwise import map_blocks
+from pallas_kernels.dense_product import UNROLLED_ROWS, times_weight
+from pallas_kernels.layout.bits import pack_fields, unpack_fields
+from pallas_kernels.layout.tiles import (
+    LANES,
+    TILE_K,
+    TILE_N,
+    Layout,
+    code_words,
+    constants,
+    dequantize,
+)
+from pallas_kernels.sizes import pad_to_multiple
 
 T = TypeVar("T")
 
-_FEW_ROWS = 8  # Up to here, dequantizing again for each row beats a matrix product.
 _CPU_BLOCK_BYTES = 8 << 20  # Temporaries of this size stay in a CPU's cache.
 
 
@@ -44,22 +51,8 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, batch_invariant: bool) 
     return product(x)
 
 
-def times_weight(x: jax.Array, weight: jax.Array, scale_dtype: DTypeLike) -> jax.Array:
-    """``x @ weight.T`` in float32, for a float32 weight that is dequantized on the way."""
-    if len(x) <= _FEW_ROWS:  # On a GPU, XLA fuses the dequantization and this into one reduction.
-        return (x.astype(jnp.float32)[:, None] * weight).sum(-1)
-    dtype = weight_dtype(x.dtype, scale_dtype)
-    x, weight = x.astype(dtype), weight.astype(dtype)
-    return jnp.dot(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
-
-
-def weight_dtype(x_dtype: DTypeLike, scale_dtype: DTypeLike) -> DTypeLike:
-    """The activations' dtype, unless it lacks the range for what these scales may give."""
-    return jnp.float32 if x_dtype == jnp.float16 != jnp.dtype(scale_dtype) else x_dtype
-
-
 def _on_accelerator(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
-    return times_weight(x, reference.dequantize(tiles, layout), layout.scale_dtype)
+    return times_weight(x, dequantize(tiles, layout), layout.scale_dtype)
 
 
 def _on_cpu(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
@@ -68,7 +61,7 @@ def _on_cpu(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
     # [M, K tiles, word, field, lane, odd] -> [M, K tiles, field of a word, word of a row]
     x = x.astype(jnp.float32).reshape(m, -1, bits, 16 // bits, LANES, 2).transpose(0, 1, 5, 3, 4, 2)
     x = x.reshape(m, -1, 32 // bits, LANES * bits)
-    by_words = m <= _FEW_ROWS
+    by_words = m <= UNROLLED_ROWS
     tile_row_bytes = TILE_N * k * (m * bits // 8 or 1 if by_words else 4)
     product = functools.partial(_sum_by_words if by_words else _dequantize_and_dot, x, layout)
     y = map_blocks(product, tiles, most=_CPU_BLOCK_BYTES // tile_row_bytes, out_axis=1)

@@ -9,12 +9,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels import target
-from pallas_kernels.dispatch import Implementation, dispatch
-from pallas_kernels.gemm.api import dtype_obstacle
-from pallas_kernels.gemm.layout import BITS, SCALE_DTYPES
+from pallas_kernels.dispatch import Implementation, dispatch, dtype_obstacle
 from pallas_kernels.gptq import reference
-from pallas_kernels.integers import cdiv
-from pallas_kernels.manual import call_unvarying
+from pallas_kernels.layout.tiles import BITS, SCALE_DTYPES
+from pallas_kernels.shard_mapping import call_unvarying
+from pallas_kernels.sizes import cdiv
 
 # The kernel dequantizes again for every 64 rows; past this, one dense weight and cuBLAS win.
 _KERNEL_UP_TO_ROWS = 128

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import lanes, target
-from pallas_kernels.integers import cdiv
-from pallas_kernels.lane_fields import divide, field, join, load_bits, u32
+from pallas_kernels import target
+from pallas_kernels.mosaic import per_thread
+from pallas_kernels.mosaic.bit_fields import divide, field, join, load_bits, u32
+from pallas_kernels.sizes import cdiv
 
 STEP, OUTPUTS = 32, 4  # A warp's inputs in a step; a thread's outputs.
 _INPUTS = 8  # A thread's inputs in a step.
@@ -35,14 +36,14 @@ def gemm(
     """As `reference.gemm`, for K a multiple of `STEP` and N of `OUTPUTS`."""
     (m, k), n = a.shape, qweight.shape[1]
     rows = next(rows for rows in (8, 16, 32, 64) if rows >= min(m, 64))
-    grid = {"m": cdiv(m, rows), "n": cdiv(n, lanes.THREADS)}
+    grid = {"m": cdiv(m, rows), "n": cdiv(n, per_thread.THREADS)}
     # Nothing is prefetched, so many warps must hide the latency; but each share costs an output.
     blocks = target.multiprocessors() * (8 if rows <= 16 else 2)
     steps = cdiv(k // STEP, max(1, blocks // (grid["m"] * grid["n"])))
     shares = cdiv(k // STEP, steps)
     out_type = jax.ShapeDtypeStruct((shares * m, n), a.dtype if shares == 1 else jnp.float32)
     kernel = functools.partial(_kernel, bits, rows, steps)
-    sums = lanes.launch(kernel, out_type, {"share": shares} | grid, "gptq_gemm")(
+    sums = per_thread.launch(kernel, out_type, {"share": shares} | grid, "gptq_gemm")(
         a, qweight, qzeros, scales, g_idx[None]
     )
     return sums.reshape(shares, m, n).sum(0).astype(a.dtype)
@@ -68,7 +69,7 @@ class _Weight:
             groups = [
                 group
                 for i in range(first, first + per_word, 4)
-                for group in lanes.load(self.g_idx, 0, k + u32(i), 4)
+                for group in per_thread.load(self.g_idx, 0, k + u32(i), 4)
             ]
             for i, group in enumerate(groups):
                 by_input.append(self._dequantize([field(w, i * bits, bits) for w in words], group))
@@ -76,7 +77,7 @@ class _Weight:
 
     def _code_words(self, first_bit: jax.Array) -> list[jax.Array]:
         def words(row: jax.Array) -> list[jax.Array]:
-            loaded = lanes.load(self.qweight, row, self.column, OUTPUTS)
+            loaded = per_thread.load(self.qweight, row, self.column, OUTPUTS)
             return [lax.bitcast_convert_type(word, u32) for word in loaded]
 
         row, shift = divide(first_bit, 32)
@@ -90,7 +91,7 @@ class _Weight:
         group = group.astype(u32)
         zeros = load_bits(self.qzeros, group, self.column * u32(self.bits), OUTPUTS * self.bits)
         scales = [
-            s.astype(jnp.float32) for s in lanes.load(self.scales, group, self.column, OUTPUTS)
+            s.astype(jnp.float32) for s in per_thread.load(self.scales, group, self.column, OUTPUTS)
         ]
         return [
             (code - field(zeros, i * self.bits, self.bits, minus=-1)) * scale
@@ -102,8 +103,8 @@ def _kernel(bits: int, rows: int, steps: int, a_gmem: Any, *refs: Any) -> None:
     *weight_refs, y_gmem = refs
     (m, k), n = a_gmem.shape, y_gmem.shape[1]
     share, first_row = lax.axis_index("share"), lax.axis_index("m").astype(u32) * u32(rows)
-    quads, lane = divide(lanes.lane_ids(), 4)
-    column = lax.axis_index("n").astype(u32) * u32(lanes.THREADS) + quads * u32(OUTPUTS)
+    quads, lane = divide(per_thread.lane_ids(), 4)
+    column = lax.axis_index("n").astype(u32) * u32(per_thread.THREADS) + quads * u32(OUTPUTS)
     weight = _Weight(bits, jnp.minimum(column, u32(n - OUTPUTS)), *weight_refs)
 
     def step(i: jax.Array, sums: list[Any]) -> list[Any]:
@@ -111,21 +112,21 @@ def _kernel(bits: int, rows: int, steps: int, a_gmem: Any, *refs: Any) -> None:
         w, updated = weight.read(at), []
         for chunk, pairs in enumerate(sums):
             row = jnp.minimum(first_row + u32(8 * chunk) + (quads & u32(7)), u32(m - 1))
-            x = lanes.load(a_gmem, row, at, _INPUTS)
+            x = per_thread.load(a_gmem, row, at, _INPUTS)
             for half in slice(0, 4), slice(4, 8):
                 pairs = [
-                    lanes.mma(total, w[2 * pair][half] + w[2 * pair + 1][half], x[half])
+                    per_thread.mma(total, w[2 * pair][half] + w[2 * pair + 1][half], x[half])
                     for pair, total in enumerate(pairs)
                 ]
             updated.append(pairs)
         return updated
 
     # [8 rows of a][pair of outputs][output of the pair, row 2 lane or the next]
-    zeros = [[[lanes.spread(0, jnp.float32)] * 4] * 2] * (rows // 8)
+    zeros = [[[per_thread.spread(0, jnp.float32)] * 4] * 2] * (rows // 8)
     stop = jnp.minimum((share + 1) * steps, k // STEP)
     for chunk, (low, high) in enumerate(lax.fori_loop(share * steps, stop, step, zeros)):
         for odd in range(2):
             row = first_row + u32(8 * chunk + odd) + lane * u32(2)
             inside = (row < u32(m)) & (column < u32(n))
             values = low[odd::2] + high[odd::2]
-            lanes.store(y_gmem, share.astype(u32) * u32(m) + row, column, values, inside)
+            per_thread.store(y_gmem, share.astype(u32) * u32(m) + row, column, values, inside)

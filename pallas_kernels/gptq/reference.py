@@ -5,8 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.bits import unpack_fields
-from pallas_kernels.gemm.xla import times_weight
+from pallas_kernels.dense_product import times_weight
+from pallas_kernels.layout.bits import unpack_fields
 
 
 @functools.partial(jax.jit, static_argnames="bits")

@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pallas_kernels.manual import open_axes, split_rows
 from pallas_kernels.sampling.settings import Draw, Settings
+from pallas_kernels.shard_mapping import open_axes, split_rows
 
 Sampler = Callable[[jax.Array, Settings], Draw]
 

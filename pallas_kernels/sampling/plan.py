@@ -3,8 +3,8 @@
 import dataclasses
 
 from pallas_kernels import target
-from pallas_kernels.integers import cdiv
 from pallas_kernels.sampling.noise import LANES, TILE
+from pallas_kernels.sizes import cdiv
 
 # CUDA promises clusters of 8. Those of 16 fit a whole H100 SXM or H200, not a smaller Hopper card.
 _SURE_CLUSTER, _MAX_CLUSTER, _WHOLE_CARD = 8, 16, 132

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.integers import cdiv
 from pallas_kernels.sampling import levels, noise
 from pallas_kernels.sampling.mass import FixedPoint, Limbs
 from pallas_kernels.sampling.settings import NO_TOKEN, Draw, Scale, Settings, has_token, min_p_cut
+from pallas_kernels.sizes import cdiv
 
 # A CPU takes this many values at a time, so that all passes over them stay in its L2 cache.
 _CPU_CHUNK = 2**17

@@ -68,7 +68,7 @@ def test_hopper_gemm(m, k, n, dtype, bits, group_size, scale_dtype):
 def test_gemm_for_a_few_rows(capability, m, k, n, dtype, bits, group_size, scale_dtype):
     arguments = Shape((m, k), dtype), abstract_weight(n, k, bits, group_size, scale_dtype)
     ptx = check(compile_kernels(product, *arguments, capability=capability), shared_kib=99)
-    assert "dequant_gemm_vector" in ptx
+    assert "dequant_gemv" in ptx
     assert "ld.global.nc" not in ptx
 
 

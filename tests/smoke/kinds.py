@@ -13,10 +13,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 import jquant
-from pallas_kernels.gemm.choose import select
 from pallas_kernels.gemm.config import FEW_ROWS, Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.gemm.layout import Layout
+from pallas_kernels.gemm.heuristics import select
+from pallas_kernels.layout.tiles import Layout
 
 # Hidden size, queries, keys, MLP width, vocabulary.
 MODELS = {
@@ -83,7 +83,7 @@ def kind_of(case):
             problem, Fusion(*arrays, gated="gated" in case.steps), case.batch_invariant
         )
     problem = inside.applied_to(problem)
-    if kernel == "vector":
+    if kernel == "gemv":
         loops = c.steps(problem) > 1 or c.jobs(problem) > c.blocks
         return kernel, inside, case.m > 1, c.strips, c.workers < c.warps, loops
     s, height = Schedule(problem, c), (c.rows > 32) + (c.rows > 128)

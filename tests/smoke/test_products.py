@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jquant
-from pallas_kernels.gemm.layout import TILE_N
+from pallas_kernels.layout.tiles import TILE_N
 from tests.smoke.kinds import Case
 from tests.support import fusion
 from tests.support.weights import TOLERANCE, random_activations, random_weight

@@ -23,10 +23,10 @@ KERNELS = {
         ("attention.kernel", "decode_attention"),
         ("gather.kernel", "stored_rows"),
         ("gather.kernel", "tiled_rows"),
-        ("gemm.hopper", "gemm"),
-        ("gemm.portable", "gemm"),
+        ("gemm.gemv.kernel", "gemm"),
         ("gemm.reorder", "reorder"),
-        ("gemm.vector.kernel", "gemm"),
+        ("gemm.sm80.kernel", "gemm"),
+        ("gemm.sm90.kernel", "gemm"),
         ("gptq.kernel", "gemm"),
         ("sampling.kernel", "sample_rows"),
     ]

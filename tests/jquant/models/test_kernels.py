@@ -58,7 +58,7 @@ def test_a_fused_block_is_four_products_and_attention():
 
     arguments = model.decoder.blocks[0], x, layer, at._replace(real=None)
     names = kernel_names(run, *arguments).replace("stable", "").split()
-    assert sorted(names) == ["decode_attention", *["dequant_gemm_vector"] * 4]
+    assert sorted(names) == ["decode_attention", *["dequant_gemv"] * 4]
     assert "stablehlo.rsqrt" not in lower_for_cuda(run, *arguments)
 
 

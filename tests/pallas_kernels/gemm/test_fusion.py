@@ -9,7 +9,7 @@ import pytest
 import jquant
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.gemm.vector.plan import Plan
+from pallas_kernels.gemm.gemv.plan import Plan
 from tests.pallas_kernels.conftest import interpreted_and_real
 from tests.support.fusion import TOLERANCE, exact, random_steps
 from tests.support.machine_code import abstract_weight, check, compile_kernels
@@ -44,12 +44,12 @@ SMALL = [("norm bias", 896, 1152), ("norm gated", 576, 3072), ("bias gated resid
 @interpreted_and_real
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipeline(name, place):
-    from pallas_kernels.gemm import hopper
+    from pallas_kernels.gemm.sm90 import kernel
 
     names, m, k, n, config = PIPELINES[name]
     weight, x = random_weight(n, k), random_activations(m, k, dtype="float16")
     w, steps = weight.pack(), random_steps(names, (m,), k, n, "float16")
-    y = hopper.gemm(x, w._tiles_v1, w._packing.layout, config, Fusion(**steps))
+    y = kernel.gemm(x, w._tiles_v1, w._packing.layout, config, Fusion(**steps))
     assert relative_error(y, exact(x, weight.exact(), **steps)) < TOLERANCE["float16"]
 
 
@@ -57,7 +57,7 @@ def test_pipeline(name, place):
 @pytest.mark.parametrize("m", [1, 2, 3, 4])
 @pytest.mark.parametrize("name", FEW_ROWS)
 def test_pipeline_for_a_few_rows(name, m):
-    from pallas_kernels.gemm.vector import kernel
+    from pallas_kernels.gemm.gemv import kernel
 
     names, k, n, bits, group_size, dtype, plan = FEW_ROWS[name]
     weight, x = random_weight(n, k, bits, group_size), random_activations(m, k, dtype="float16")

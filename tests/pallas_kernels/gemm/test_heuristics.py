@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels.gemm.choose import hopper_config, portable_config
 from pallas_kernels.gemm.config import Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.gemm.layout import BITS, RUNS, SCALE_DTYPES, Layout
-from pallas_kernels.gemm.vector import plan as vector_plan
+from pallas_kernels.gemm.gemv import plan as gemv_plan
+from pallas_kernels.gemm.heuristics import sm80_config, sm90_config
+from pallas_kernels.layout.tiles import BITS, RUNS, SCALE_DTYPES, Layout
 
 sizes = st.one_of(st.integers(1, 700), st.integers(1, 70_000))
 problems = st.builds(
@@ -27,7 +27,7 @@ problems = st.builds(
 @settings(max_examples=300)
 @given(problems, st.sampled_from([28, 114, 132]), st.booleans())
 def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
-    for choose, kib in (hopper_config, 227), (portable_config, 99):
+    for choose, kib in (sm90_config, 227), (sm80_config, 99):
         c = choose(p, sms, batch_invariant)
         s = Schedule(p, c)
         assert s.m_blocks * c.rows >= p.m
@@ -47,17 +47,17 @@ def test_the_kernel_has_a_configuration_for_the_steps_it_takes(data, m, k_tiles,
     assert sorted(jax.tree.leaves((inside, outside))) == ["bias", "gain", "residual"]
     assert inside.gated + outside.gated == gated
     fused = inside.applied_to(p)
-    s = Schedule(fused, c := hopper_config(fused, 132, False))  # It refuses what it cannot do.
+    s = Schedule(fused, c := sm90_config(fused, 132, False))  # It refuses what it cannot do.
     assert inside.is_empty or (c.math == "mma" and not s.persistent and s.m_blocks == 1)
     assert c.stages * c.stage_bytes(p.layout) < 227 * 1024
 
 
 @settings(max_examples=300)
-@given(problems, st.integers(1, vector_plan.MOST_VALUES), st.sampled_from([28, 132]), st.booleans())
+@given(problems, st.integers(1, gemv_plan.MOST_VALUES), st.sampled_from([28, 132]), st.booleans())
 def test_a_plan_for_a_few_rows_covers_its_problem_and_fits(p, k, sms, gated):
-    m = 1 + p.m % vector_plan.MOST_ROWS
+    m = 1 + p.m % gemv_plan.MOST_ROWS
     p = dataclasses.replace(p, m=m, k=max(k // m, 1), n=128 * p.n if gated else p.n, gated=gated)
-    plan = vector_plan.choose(p, sms)
+    plan = gemv_plan.choose(p, sms)
     assert plan.jobs(p) * plan.strips * 16 == -(-p.n // 64) * 64
     assert 1 <= plan.blocks <= plan.jobs(p)
     assert plan.steps(p) * plan.workers * 128 >= p.k

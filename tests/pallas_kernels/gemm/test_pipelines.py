@@ -1,5 +1,7 @@
 """A small case of every kind of GEMM pipeline, for the interpreter and for a GPU."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -10,40 +12,38 @@ from tests.support.weights import TOLERANCE, random_activations, random_weight, 
 # (kernel, M, K, N, bits, group size, config). No size is a multiple of what a block takes.
 # The scaled case has one block: the interpreter sees races between two blocks' registers.
 PIPELINES = {
-    "split K, topped up": ("hopper", 3, 640, 64, 4, 32, Config(split=2, stages=2)),
+    "split K, topped up": ("sm90", 3, 640, 64, 4, 32, Config(split=2, stages=2)),
     "persistent": (
-        *("hopper", 13, 320, 192, 3, 128),
+        *("sm90", 13, 320, 192, 3, 128),
         Config(16, k_tiles=2, stages=3, producer=True, blocks=2),
     ),
     "two workers along K": (
-        *("hopper", 20, 640, 64, 8, 64),
+        *("sm90", 20, 640, 64, 8, 64),
         Config(24, "wgmma", k_workers=2, stages=2, producer=True),
     ),
     "scaled": (
-        *("hopper", 91, 200, 192, 2, 16),
+        *("sm90", 91, 200, 192, 2, 16),
         Config(88, "wgmma_scaled", n_workers=2, stages=2, producer=True, blocks=1, columns=2),
     ),
     "uneven columns": (
-        *("hopper", 3, 256, 320, 4, 128),
+        *("sm90", 3, 256, 320, 4, 128),
         Config(n_workers=2, producer=True, blocks=2, columns=3),
     ),
     "scaled, split K": (
-        *("hopper", 20, 900, 64, 4, 128),
+        *("sm90", 20, 900, 64, 4, 128),
         Config(24, "wgmma_scaled", k_workers=2, split=2, producer=True),
     ),
-    "portable": ("portable", 11, 700, 130, 4, 64, Config(n_tiles=2, k_workers=2, stages=2)),
-    "portable, split K": ("portable", 1, 384, 64, 4, 128, Config(stages=4, split=2)),
+    "sm80": ("sm80", 11, 700, 130, 4, 64, Config(n_tiles=2, k_workers=2, stages=2)),
+    "sm80, split K": ("sm80", 1, 384, 64, 4, 128, Config(stages=4, split=2)),
 }
 
 
 @interpreted_and_real
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipeline(name, place):
-    from pallas_kernels.gemm import hopper, portable
-
     kernel, m, k, n, bits, group_size, config = PIPELINES[name]
     weight, x = random_weight(n, k, bits, group_size), random_activations(m, k, dtype="float16")
     w = weight.pack()
-    gemm = {"hopper": hopper, "portable": portable}[kernel].gemm
+    gemm = importlib.import_module(f"pallas_kernels.gemm.{kernel}.kernel").gemm
     y = np.asarray(gemm(x, w._tiles_v1, w._packing.layout, config))[:, :n]
     assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["float16"]

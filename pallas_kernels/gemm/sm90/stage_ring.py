@@ -17,10 +17,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels import ptx
 from pallas_kernels.gemm.config import Schedule
-from pallas_kernels.gemm.indexing import SLAB, SWIZZLED, Index, divide, stage_shapes, tma_buffer
-from pallas_kernels.gemm.layout import TILE_K
+from pallas_kernels.gemm.place import stage_shapes
+from pallas_kernels.layout.tiles import TILE_K
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, divide, tma_buffer
 
 X_FULL, W_FULL, EMPTY = range(3)
 

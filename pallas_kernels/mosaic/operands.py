@@ -23,8 +23,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels import ptx, target
-from pallas_kernels.gemm.layout import LANES, TILE_N, Layout, code_words, constants, row_codes
+from pallas_kernels import target
+from pallas_kernels.layout.tiles import LANES, TILE_N, Layout, code_words, constants, row_codes
+from pallas_kernels.mosaic import ptx
 
 BOTH = 0x00010001  # Multiplying by this copies a 16-bit value into both halves of a word.
 

@@ -13,11 +13,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
-from pallas_kernels import ptx, target
+from pallas_kernels import target
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.gemm.indexing import Index, Place
-from pallas_kernels.gemm.layout import LANES, TILE_N
-from pallas_kernels.gemm.registers import fragments, widen
+from pallas_kernels.gemm.place import Place
+from pallas_kernels.layout.tiles import LANES, TILE_N
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.helpers import Index
+from pallas_kernels.mosaic.operands import fragments, widen
 
 
 def initial_sums(place: Place, fusion: Fusion, zeros: jax.Array, count: int) -> list[jax.Array]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import lanes
+from pallas_kernels.mosaic import per_thread
 
 u32 = np.uint32
 _MANTISSA = 23
@@ -18,7 +18,7 @@ def divide(a: jax.Array, b: int) -> tuple[jax.Array, jax.Array]:
 
 
 def load_word(matrix_ref: Any, row: Any, column: Any) -> jax.Array:
-    return lax.bitcast_convert_type(lanes.load(matrix_ref, row, column)[0], u32)
+    return lax.bitcast_convert_type(per_thread.load(matrix_ref, row, column)[0], u32)
 
 
 def load_bits(matrix_ref: Any, row: Any, first_bit: jax.Array, length: int) -> jax.Array:

@@ -13,12 +13,12 @@ from typing import Literal, NamedTuple
 from pallas_kernels import target
 from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem, Schedule
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
-from pallas_kernels.gemm.layout import TILE_N
-from pallas_kernels.gemm.vector import plan as vector_plan
-from pallas_kernels.integers import cdiv
+from pallas_kernels.gemm.gemv import plan as gemv_plan
+from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.sizes import cdiv
 
-_HOPPER_SHARED_BYTES = 226 * 1024  # A kilobyte is left for barriers and alignment.
-_PORTABLE_SHARED_BYTES = 98 * 1024
+_SM90_SHARED_BYTES = 226 * 1024  # A kilobyte is left for barriers and alignment.
+_SM80_SHARED_BYTES = 98 * 1024
 _HEIGHTS = (16, 32, 64, 96, 128, 192, 256)
 # Warpgroups along N, tiles for each, warpgroups along K; and the most rows that registers hold.
 # Of two that tie, the earlier is taken.
@@ -45,8 +45,8 @@ _DOUBLING_NS = 400  # Waiting for twice as many partial sums.
 class Selection(NamedTuple):
     """A kernel, its configuration, and the fused steps that are done inside and outside it."""
 
-    kernel: Literal["vector", "hopper", "portable"]
-    config: Config | vector_plan.Plan
+    kernel: Literal["gemv", "sm90", "sm80"]
+    config: Config | gemv_plan.Plan
     inside: Fusion
     outside: Fusion
 
@@ -54,18 +54,18 @@ class Selection(NamedTuple):
 def select(p: Problem, fusion: Fusion, batch_invariant: bool) -> Selection:
     """How the current target computes a product."""
     sms = target.multiprocessors()
-    if not (batch_invariant or target.interpreting()) and vector_plan.suits(p, sms):
-        inside, outside = fusion.divide(p, vector_plan.can_norm(p))
-        return Selection("vector", vector_plan.choose(inside.applied_to(p), sms), inside, outside)
+    if not (batch_invariant or target.interpreting()) and gemv_plan.suits(p, sms):
+        inside, outside = fusion.divide(p, gemv_plan.can_norm(p))
+        return Selection("gemv", gemv_plan.choose(inside.applied_to(p), sms), inside, outside)
     if target.compute_capability() != target.HOPPER:
-        return Selection("portable", portable_config(p, sms, batch_invariant), NO_FUSION, fusion)
+        return Selection("sm80", sm80_config(p, sms, batch_invariant), NO_FUSION, fusion)
     inside, outside = fusion.divide(p)
-    config = hopper_config(inside.applied_to(p), sms, batch_invariant)
-    return Selection("hopper", config, inside, outside)
+    config = sm90_config(inside.applied_to(p), sms, batch_invariant)
+    return Selection("sm90", config, inside, outside)
 
 
 @functools.cache
-def hopper_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
+def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
     if batch_invariant or (p.m > FEW_ROWS and not p.can_scale_weights):
         return _exact_config(p, sms)
     if p.m <= FEW_ROWS:
@@ -83,7 +83,7 @@ def _decode_config(p: Problem, sms: int) -> Config:
         return Config(rows, n_tiles=2, k_tiles=2, split=2 if halves else 1)
     if 7 * sms // 16 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block each.
         config = Config(rows, k_workers=2, k_tiles=2, stages=3, split=2, producer=True)
-        return _fit_stages(p, config, _HOPPER_SHARED_BYTES)
+        return _fit_stages(p, config, _SM90_SHARED_BYTES)
     # Else about four small blocks on each.
     share = cdiv(p.k_tiles, min(max(4 * sms // p.n_tiles, 1), 8))
     k_tiles = 1 if share in (1, 3, 5) or p.layout.bits == 8 else 2
@@ -120,7 +120,7 @@ def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
             if fills and s.m_blocks <= 8:
                 options.append(dataclasses.replace(config, blocks=sms, columns=columns))
             options.append(dataclasses.replace(config, blocks=sms))
-        fitted = (_fit_stages(p, option, _HOPPER_SHARED_BYTES) for option in options)
+        fitted = (_fit_stages(p, option, _SM90_SHARED_BYTES) for option in options)
         yield from (option for option in fitted if option.stages >= 3)
 
 
@@ -141,7 +141,7 @@ def estimate(p: Problem, c: Config, sms: int) -> float:
     return job * (waves - narrow_waves / c.width)
 
 
-def portable_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
+def sm80_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
     """Small blocks, about four to a multiprocessor. It is not tuned on any card that it is for."""
     rows = min(_round_rows(p.m), 32 if p.layout.bits < 8 else 16)
     jobs = p.n_tiles * cdiv(p.m, rows)
@@ -150,7 +150,7 @@ def portable_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
         config = Config(rows, k_tiles=2, stages=3)
     else:
         config = Config(rows, n_tiles=2 if jobs > 8 * sms else 1, stages=4, split=split)
-    return _fit_stages(p, config, _PORTABLE_SHARED_BYTES)
+    return _fit_stages(p, config, _SM80_SHARED_BYTES)
 
 
 def _round_rows(m: int) -> int:

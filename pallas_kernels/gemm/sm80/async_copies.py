@@ -13,9 +13,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_kernels import ptx
-from pallas_kernels.gemm.indexing import SLAB, SWIZZLED, Index, Place
-from pallas_kernels.gemm.layout import TILE_K
+from pallas_kernels.gemm.place import Place
+from pallas_kernels.layout.tiles import TILE_K
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index
 
 _CHUNK = 16
 

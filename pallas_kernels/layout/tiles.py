@@ -31,8 +31,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.bits import pack_fields, pad_to_multiple, unpack_fields
-from pallas_kernels.integers import cdiv
+from pallas_kernels.layout.bits import pack_fields, unpack_fields
+from pallas_kernels.sizes import cdiv, pad_to_multiple
 
 # Stored weights carry this number. A new layout raises it and keeps a decoder for the old.
 VERSION = 1
@@ -155,3 +155,16 @@ def constants(tiles: jax.Array, layout: Layout) -> tuple[jax.Array, jax.Array]:
 def as_scales(patterns: jax.Array, layout: Layout) -> jax.Array:
     """The scales whose bit patterns are the low bits of `patterns`."""
     return lax.bitcast_convert_type(patterns.astype(f"uint{layout.scale_bits}"), layout.scale_dtype)
+
+
+def apply_constants(codes: jax.Array, scales: jax.Array, zeros: jax.Array) -> jax.Array:
+    """``(code - zero) * scale`` in float32, for codes ``[..., K]``, constants ``[..., runs]``."""
+    runs = codes.reshape(*scales.shape, codes.shape[-1] // scales.shape[-1]).astype(jnp.int32)
+    steps = (runs - zeros.astype(jnp.int32)[..., None]).astype(jnp.float32)
+    return (steps * scales.astype(jnp.float32)[..., None]).reshape(codes.shape)
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def dequantize(tiles: jax.Array, layout: Layout) -> jax.Array:
+    """The float32 weight ``[N, K]``, padding included."""
+    return apply_constants(*unpack(tiles, layout))

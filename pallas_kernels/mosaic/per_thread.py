@@ -17,7 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels import ptx, target
+from pallas_kernels import target
+from pallas_kernels.mosaic import ptx
 
 THREADS = ptx.WARPGROUP
 _PAST_L2_BYTES = 2**27  # An output this large cannot stay in L2, and is marked to leave it first.

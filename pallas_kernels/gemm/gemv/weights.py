@@ -8,12 +8,12 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import math
 
-from pallas_kernels import ptx
-from pallas_kernels.gemm.layout import LANES, TILE_N
-from pallas_kernels.gemm.registers import Row
-from pallas_kernels.gemm.vector.block import Block
-from pallas_kernels.gemm.vector.plan import STRIP
-from pallas_kernels.integers import cdiv
+from pallas_kernels.gemm.gemv.block import Block
+from pallas_kernels.gemm.gemv.plan import STRIP
+from pallas_kernels.layout.tiles import LANES, TILE_N
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.operands import Row
+from pallas_kernels.sizes import cdiv
 
 
 class Strips:

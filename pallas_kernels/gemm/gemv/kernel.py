@@ -22,13 +22,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels import ptx
-from pallas_kernels.bits import pad_to_multiple
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
-from pallas_kernels.gemm.layout import LANES, TILE_N, Layout
-from pallas_kernels.gemm.registers import PairMath
-from pallas_kernels.gemm.vector.block import (
+from pallas_kernels.gemm.gemv.activations import Operand, SharedRows
+from pallas_kernels.gemm.gemv.block import (
     Block,
     add_up,
     load_shared,
@@ -36,9 +33,12 @@ from pallas_kernels.gemm.vector.block import (
     store_shared,
     synchronize,
 )
-from pallas_kernels.gemm.vector.plan import STRIP, Plan
-from pallas_kernels.gemm.vector.row import Operand, SharedRows
-from pallas_kernels.gemm.vector.strips import Strips
+from pallas_kernels.gemm.gemv.plan import STRIP, Plan
+from pallas_kernels.gemm.gemv.weights import Strips
+from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.operands import PairMath
+from pallas_kernels.sizes import pad_to_multiple
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "plan"))
@@ -73,7 +73,7 @@ def gemm(
         num_threads=plan.warps // 4,
         thread_name="warpgroup",
         compiler_params=ptx.BY_HAND,
-        kernel_name="dequant_gemm_vector",
+        kernel_name="dequant_gemv",
     )(*arrays)
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gemm import stage_ring
-from pallas_kernels.gemm.indexing import SLAB, Index, Place, divide, loop
-from pallas_kernels.gemm.layout import TILE_K
-from pallas_kernels.gemm.stage_ring import EMPTY, W_FULL, X_FULL, StageRing
+from pallas_kernels.gemm.place import Place
+from pallas_kernels.gemm.sm90 import stage_ring
+from pallas_kernels.gemm.sm90.stage_ring import EMPTY, W_FULL, X_FULL, StageRing
+from pallas_kernels.layout.tiles import TILE_K
+from pallas_kernels.mosaic.helpers import SLAB, Index, divide, loop
 
 
 @dataclasses.dataclass

@@ -7,8 +7,8 @@ take jobs in turn, and a block's warps take the tiles along K in turn.
 import dataclasses
 
 from pallas_kernels.gemm.config import Problem
-from pallas_kernels.gemm.layout import LANES, TILE_K, TILE_N
-from pallas_kernels.integers import cdiv
+from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N
+from pallas_kernels.sizes import cdiv
 
 STRIP = 16
 MOST_ROWS = LANES  # Each lane of a quad keeps the sums of one.

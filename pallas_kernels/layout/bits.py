@@ -13,14 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.integers import cdiv
-
-
-def pad_to_multiple(x: jax.Array, multiple: int, axis: int = -1) -> jax.Array:
-    """Appends zeros along `axis` until its length is a multiple of `multiple`."""
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = (0, -x.shape[axis] % multiple)
-    return jnp.pad(x, widths) if widths[axis][1] else x
+from pallas_kernels.sizes import cdiv, pad_to_multiple
 
 
 def unpack_fields(words: jax.Array, bits: int, width: int = 32) -> jax.Array:

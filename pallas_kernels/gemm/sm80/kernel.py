@@ -14,14 +14,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.bits import pad_to_multiple
-from pallas_kernels.gemm.async_copies import AsyncCopies, InterpretedCopies
 from pallas_kernels.gemm.config import Config, Problem, Schedule
-from pallas_kernels.gemm.indexing import SWIZZLED, Index, Place, divide, stage_shapes
-from pallas_kernels.gemm.layout import TILE_K, TILE_N, Layout
+from pallas_kernels.gemm.place import Place, stage_shapes
 from pallas_kernels.gemm.products import Products
 from pallas_kernels.gemm.register_store import RegisterStore
+from pallas_kernels.gemm.sm80.async_copies import AsyncCopies, InterpretedCopies
 from pallas_kernels.gemm.stores import PartialStore, Store
+from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout
+from pallas_kernels.mosaic.helpers import SWIZZLED, Index, divide
+from pallas_kernels.sizes import pad_to_multiple
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "config"))
@@ -53,7 +54,7 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.
         num_threads=config.workers,
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
-        kernel_name="dequant_gemm_portable",
+        kernel_name="dequant_gemm_sm80",
     )(x, tiles)
     return store.result(out)
 

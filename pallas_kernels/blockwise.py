@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.integers import cdiv
+from pallas_kernels.sizes import cdiv
 
 
 def map_blocks(

@@ -13,11 +13,11 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import scf
 
-from pallas_kernels import ptx
 from pallas_kernels.gemm.config import Problem
-from pallas_kernels.gemm.layout import TILE_N
-from pallas_kernels.gemm.vector.plan import STRIP, Plan
-from pallas_kernels.integers import cdiv
+from pallas_kernels.gemm.gemv.plan import STRIP, Plan
+from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.sizes import cdiv
 
 
 class Block:

@@ -19,17 +19,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.bits import pad_to_multiple
-from pallas_kernels.gemm.addends import initial_sums
 from pallas_kernels.gemm.config import Config, Problem, Schedule
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, gated_unit
-from pallas_kernels.gemm.indexing import Index, Place, loop
-from pallas_kernels.gemm.layout import TILE_N, Layout
+from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Products
 from pallas_kernels.gemm.register_store import RegisterStore
-from pallas_kernels.gemm.stage_ring import InterpretedStageRing, StageRing
+from pallas_kernels.gemm.sm90.addends import initial_sums
+from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
+from pallas_kernels.gemm.sm90.stage_ring import InterpretedStageRing, StageRing
 from pallas_kernels.gemm.stores import PartialStore, Store, TmaStore
-from pallas_kernels.gemm.tma_pipeline import TmaPipeline
+from pallas_kernels.layout.tiles import TILE_N, Layout
+from pallas_kernels.mosaic.helpers import Index, loop
+from pallas_kernels.sizes import pad_to_multiple
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "config"))
@@ -57,7 +58,7 @@ def gemm(
         num_threads=config.workers + config.producer,
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
-        kernel_name="dequant_gemm_hopper",
+        kernel_name="dequant_gemm_sm90",
     )(x, tiles, fusion)
     return store.result(out)
 

@@ -4,69 +4,22 @@ A block's steps are numbered from 0 across all of its jobs. Step ``i`` uses stag
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import target
 from pallas_kernels.gemm.config import Schedule
-from pallas_kernels.gemm.layout import TILE_K
+from pallas_kernels.layout.tiles import TILE_K
+from pallas_kernels.mosaic.helpers import SLAB, Index, divide
 
-Index = Any  # A Python integer or a traced int32.
-SLAB = 64  # Columns of x in one 128-byte swizzle pattern, and in one wgmma.
-# Shared memory in this form is read by tensor cores without bank conflicts.
-SWIZZLED = plgpu.TilingTransform((8, SLAB)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 _BAND = 8  # Up to this many blocks of rows go through the weights together, and stay in L2.
-
-
-def divide(a: Index, b: int) -> tuple[Index, Index]:
-    """`divmod` for indices that are never negative, where it needs no sign corrections."""
-    if b == 1:
-        return a, 0
-    return (
-        divmod(a, b) if isinstance(a, int) else (lax.div(a, np.int32(b)), lax.rem(a, np.int32(b)))
-    )
-
-
-def loop(start: Index, stop: Index, body: Callable[[Index], None]) -> None:
-    """A loop with an int32 counter, whether x64 is on or off."""
-    pl.loop(jnp.int32(start), jnp.int32(stop))(body)
-
-
-def store(gmem: Any, value: Any) -> None:
-    """Writes to global memory. jax 0.12 refuses ``gmem[...] = value`` for part of a cache line."""
-    if hasattr(plgpu, "store") and not target.interpreting():
-        plgpu.store(gmem, value, optimized=False)
-    else:
-        gmem[...] = value
 
 
 def stage_shapes(schedule: Schedule, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of the shared memory for activations and for weights."""
     c, words = schedule.config, schedule.problem.layout.words
     return (stages, c.depth * TILE_K // SLAB, c.rows, SLAB), (stages, c.width, c.depth, words)
-
-
-def tma_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory ``[..., rows, SLAB]`` with two views, which `views` hands out.
-
-    Tensor cores want it tiled by 8 rows, but TMA could then not stop at a row M that is no
-    multiple of 8. For a single slab the bytes lie alike with and without the tiling.
-    """
-    tiled = plgpu.SMEM(shape, dtype, transforms=SWIZZLED)
-    if target.interpreting():
-        return [tiled]
-    return plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=SWIZZLED[1:]))
-
-
-def views(buffer: Any) -> tuple[Any, Any]:
-    """A `tma_buffer` as tensor cores see it, and as TMA does."""
-    return buffer[0], buffer[-1]
 
 
 @dataclasses.dataclass

@@ -1,0 +1,1 @@
+"""How a quantized weight is stored and what it means, in plain jnp."""

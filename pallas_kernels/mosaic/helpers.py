@@ -1,0 +1,56 @@
+"""Indices, loops and buffers for kernels at the Pallas level."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+
+Index = Any  # A Python integer or a traced int32.
+SLAB = 64  # Columns of x in one 128-byte swizzle pattern, and in one wgmma.
+# Shared memory in this form is read by tensor cores without bank conflicts.
+SWIZZLED = plgpu.TilingTransform((8, SLAB)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+
+
+def divide(a: Index, b: int) -> tuple[Index, Index]:
+    """`divmod` for indices that are never negative, where it needs no sign corrections."""
+    if b == 1:
+        return a, 0
+    return (
+        divmod(a, b) if isinstance(a, int) else (lax.div(a, np.int32(b)), lax.rem(a, np.int32(b)))
+    )
+
+
+def loop(start: Index, stop: Index, body: Callable[[Index], None]) -> None:
+    """A loop with an int32 counter, whether x64 is on or off."""
+    pl.loop(jnp.int32(start), jnp.int32(stop))(body)
+
+
+def store(gmem: Any, value: Any) -> None:
+    """Writes to global memory. jax 0.12 refuses ``gmem[...] = value`` for part of a cache line."""
+    if hasattr(plgpu, "store") and not target.interpreting():
+        plgpu.store(gmem, value, optimized=False)
+    else:
+        gmem[...] = value
+
+
+def tma_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory ``[..., rows, SLAB]`` with two views, which `views` hands out.
+
+    Tensor cores want it tiled by 8 rows, but TMA could then not stop at a row M that is no
+    multiple of 8. For a single slab the bytes lie alike with and without the tiling.
+    """
+    tiled = plgpu.SMEM(shape, dtype, transforms=SWIZZLED)
+    if target.interpreting():
+        return [tiled]
+    return plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=SWIZZLED[1:]))
+
+
+def views(buffer: Any) -> tuple[Any, Any]:
+    """A `tma_buffer` as tensor cores see it, and as TMA does."""
+    return buffer[0], buffer[-1]
