@@ -52,7 +52,9 @@ class RegisterStore(Store):
                 @first mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;
                 fence.mbarrier_init.release.cluster;
                 barrier.cluster.arrive.relaxed.aligned; }""",
-                *map(ptx.raw, (ptx.shared_address(inbox), expected_bytes, ptx.thread())),
+                ptx.shared_address(inbox),
+                expected_bytes,
+                ptx.thread(),
             )
 
         owned = divide(_units(c) - place.rank + c.split - 1, c.split)[0]
@@ -102,12 +104,12 @@ class _Warp:
         first = self.warp % (4 * c.n_workers) * len(units)
         self._exchange([(first + i, values) for i, values in enumerate(units.values())])
         for i, place in enumerate(units):
-            with mgpu.when(ptx.raw((first + i) % c.sources == self.k_worker * c.split + self.rank)):
+            with ptx.when((first + i) % c.sources == self.k_worker * c.split + self.rank):
                 self._store(*place, self._collect(first + i))
 
-    def _address(self, unit: Any, source: Any) -> ir.Value:
+    def _address(self, unit: Any, source: Any) -> Any:
         place = unit // self.config.split * self.config.sources + source
-        return ptx.raw(self.inbox + _HEADER_BYTES + place * _UNIT_BYTES + self.lane * 16)
+        return self.inbox + _HEADER_BYTES + place * _UNIT_BYTES + self.lane * 16
 
     def _exchange(self, units: list[tuple[Any, list[ir.Value]]]) -> None:
         """Sends each unit to its owner's inbox, and waits until this block's is full."""
@@ -128,14 +130,14 @@ class _Warp:
                     [to], {$0, $1, $2, $3}, [barrier]; }""",
                 *values,
                 self._address(unit, source),
-                ptx.raw(self.inbox),
-                ptx.raw(unit % c.split),
+                self.inbox,
+                unit % c.split,
             )
         ptx.effect(  # Other blocks wrote the sums, so the wait acquires at the cluster's scope.
             """{ .reg .pred full;
             AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [$0], 0;
             @!full bra AGAIN; }""",
-            ptx.raw(self.inbox),
+            self.inbox,
         )
 
     def _collect(self, unit: Any) -> list[ir.Value]:
@@ -161,6 +163,6 @@ class _Warp:
             @inside st.global.b32 [at], a; @inside st.global.b32 [at + 16], b; }}""",
             *values,
             ptx.pointer(self.y),
-            ptx.raw(row),
-            ptx.raw(column),
+            row,
+            column,
         )

@@ -8,8 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
@@ -30,35 +28,23 @@ def reorder(x: jax.Array, order: jax.Array) -> jax.Array:
     share = _share(m, pieces)
     parts = cdiv(pieces, share)
 
-    def body(_: Any, block: Any, *memory: ir.Value) -> None:
-        x_gmem, order_gmem, y_gmem = map(ptx.pointer, memory[:3])
-        row, part = ptx.integer(block) // parts, ptx.integer(block) % parts
-        row_at, stop = ptx.shared_address(memory[3]), (part * share + share).min(pieces)
+    def body(block: Any, smem: ir.Value, *pointers: ir.Value) -> None:
+        y_gmem, x_gmem, order_gmem = pointers
+        row, part = block // parts, block % parts
+        row_at, stop = ptx.shared_address(smem), (part * share + share).min(pieces)
         own = [part * share + ptx.thread() + i for i in range(0, share, _THREADS)]
         starts = (ptx.advance(order_gmem, piece.min(stop - 1), 4 * _PIECE) for piece in own)
         indices = [ptx.load_global(start, 4 * _PIECE) for start in starts]
         _copy_row(ptx.advance(x_gmem, row, 2 * k), row_at, k)
         y_row = ptx.advance(y_gmem, row, 2 * len(order))
         for piece, its_indices in zip(own, indices, strict=True):
-            with mgpu.when(ptx.raw(piece < stop)):
+            with ptx.when(piece < stop):
                 places = [row_at + ptx.integer(index).min(k) * 2 for index in its_indices]
                 _move(places, ptx.advance(y_row, piece, 2 * _PIECE))
 
-    def kernel(*refs: Any) -> None:
-        kinds = ptx.SCALAR, ptx.INPUT, ptx.INPUT, ptx.REF, ptx.REF
-        plgpu.inline_mgpu(arg_types=kinds)(body)(lax.axis_index("block"), *refs)
-
-    return plgpu.kernel(
-        kernel,
-        out_type=jax.ShapeDtypeStruct((m, len(order)), x.dtype),
-        scratch_types=[plgpu.SMEM((k + _COPIED,), x.dtype)],
-        grid=(m * parts,),
-        grid_names=("block",),
-        num_threads=_THREADS // ptx.WARPGROUP,
-        thread_name="warpgroup",
-        compiler_params=ptx.BY_HAND,
-        kernel_name="reorder_inputs",
-    )(x, order.astype(jnp.int32))
+    y, smem = jax.ShapeDtypeStruct((m, len(order)), x.dtype), plgpu.SMEM((k + _COPIED,), x.dtype)
+    kernel = ptx.launch(body, y, smem, m * parts, _THREADS, "reorder_inputs")
+    return kernel(x, order.astype(jnp.int32))
 
 
 def _share(m: int, pieces: int) -> int:
@@ -71,16 +57,16 @@ def _copy_row(source: ir.Value, row_at: Any, k: int) -> None:
     """The whole block copies `k` values, and puts a zero after them."""
     for first in range(0, k // _COPIED, _THREADS):
         i = ptx.thread() + first
-        with mgpu.when(ptx.raw(i < k // _COPIED)):
-            to, start = ptx.raw(row_at + i * 16), ptx.advance(source, i, 16)
+        with ptx.when(i < k // _COPIED):
+            to, start = row_at + i * 16, ptx.advance(source, i, 16)
             ptx.effect("cp.async.cg.shared.global [$0], [$1], 16;", to, start)
-    with mgpu.when(ptx.raw(ptx.thread() == 0)):
-        ptx.effect("st.shared.b32 [$0], 0;", ptx.raw(row_at + 2 * k))
+    with ptx.when(ptx.thread() == 0):
+        ptx.effect("st.shared.b32 [$0], 0;", row_at + 2 * k)
     ptx.effect("cp.async.wait_all; bar.sync 0;")
 
 
 def _move(places: list[Any], to: ir.Value) -> None:
     """Writes a piece, from the values at these addresses in shared memory."""
-    values = [ptx.effect("ld.shared.u16 $0, [$1];", ptx.raw(at), outs=["i32"])[0] for at in places]
+    values = [ptx.effect("ld.shared.u16 $0, [$1];", at, outs=["i32"])[0] for at in places]
     words = [ptx.pure("prmt.b32 $0, $1, $2, 0x5410;", *values[i : i + 2]) for i in (0, 2)]
     ptx.effect("st.global.v2.b32 [$2], {$0, $1};", *words, to)

@@ -40,14 +40,14 @@ class Tile:
 
     def __init__(self, tile_ref: Any, layout: Layout, dtype: np.dtype) -> None:
         self.layout, self.dtype = layout, dtype
-        self.type = ptx.words_type(2 * (layout.bits + 2 * layout.runs))
+        self.type = ptx.private_type(2 * (layout.bits + 2 * layout.runs), "u4")
 
         @plgpu.inline_mgpu(arg_types=(ptx.REF,), return_type=self.type)
         def load(_: Any, tile: ir.Value) -> Any:
             thread = ptx.thread() % ptx.WARPGROUP
             row, lane = thread // 32 * 16 + thread % 32 // LANES, thread % LANES
             rows = (Row.read(tile, row + 8 * hi, lane, layout) for hi in range(2))
-            return ptx.from_words([word for words in rows for word in words])
+            return ptx.to_private([word for words in rows for word in words], "u4")
 
         self.words = load(tile_ref)
 
@@ -77,7 +77,7 @@ class Tile:
 
         @plgpu.inline_mgpu(arg_types=(self.type.layout,), return_type=result)
         def build(_: Any, array: Any) -> Any:
-            words = ptx.to_words(array)
+            words = ptx.from_private(array)
             halves = words[: len(words) // 2], words[len(words) // 2 :]
             rows = [Row(half, self.layout, self.dtype) for half in halves]
             return fragments(result, lambda j, hi: register(rows[hi], j))
@@ -136,7 +136,7 @@ class Row:
         mask = (2**self.layout.bits - 1) * BOTH << place
         if self.dtype == jnp.bfloat16:
             offset = math.mul(ptx.raw(zero * BOTH), math.constant(-(2.0**127)))
-            code = arith.andi(word, ptx.constant(mask))
+            code = arith.andi(word, ptx.raw(mask))
             return math.fma(code, math.constant(2.0 ** (127 - place)), offset)
         bias = math.pattern(2.0 ** (10 - place))
         return math.sub(mask_or(word, mask, bias), ptx.raw(zero * (BOTH << place) + bias))
@@ -174,7 +174,7 @@ class Row:
             word = ptx.pure("prmt.b32 $0, $1, $2, 0x6341;", word, self.codes[index + 1])
             start -= 8
         shift = 0 if start + span <= 8 else start
-        word = arith.shrui(word, ptx.constant(shift)) if shift else word
+        word = arith.shrui(word, ptx.raw(shift)) if shift else word
         return word, start - shift + j * bits - first
 
 
@@ -190,7 +190,7 @@ class PairMath:
         return int(np.array(value, self.dtype).view(np.uint16)) * BOTH
 
     def constant(self, value: float) -> ir.Value:
-        return ptx.constant(self.pattern(value))
+        return ptx.raw(self.pattern(value))
 
     def pair(self, low: ir.Value, high: ir.Value) -> ir.Value:
         """Two float32 values, rounded."""
@@ -223,5 +223,5 @@ def widen(pattern: ir.Value, dtype: str) -> ir.Value:
         text = "{ .reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, low; }"
         return ptx.pure(text, pattern, out="f32")
     if dtype == "bfloat16":
-        pattern = arith.shli(pattern, ptx.constant(16))
+        pattern = arith.shli(pattern, ptx.raw(16))
     return arith.bitcast(ir.F32Type.get(), pattern)

@@ -1,8 +1,10 @@
-"""What a kernel needs to address memory thread by thread, which Pallas does not offer.
+"""Arrays with one value for each thread, and the things that Pallas cannot do with them.
 
-Below the Pallas level; each function has a jnp twin for the interpreter. An array of shape
-``(128,)`` in the layout of `lane_ids` holds one value for each thread of a warpgroup, and ordinary
-jnp arithmetic works on it. Use `launch` to run a kernel written this way.
+An array of shape ``(128,)`` from `lane_ids` or `spread` holds one value for each thread of a
+warpgroup, and ordinary jnp arithmetic works on it. In ``jnp.where`` on integers, put the array
+first and the scalar second: the other way round, Mosaic takes the result to be unsigned.
+
+Every function here that goes below Pallas, except `run_ptx`, has an interpreter fallback in jnp.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +23,7 @@ from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
 
 THREADS = ptx.WARPGROUP
-_PAST_L2_BYTES = 2**27  # An output this large cannot stay in L2, and is marked to leave it first.
+_PAST_L2_BYTES = 2**27  # An output this large cannot stay in L2, so it is marked for eviction.
 _LAYOUT = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
 
 
@@ -29,26 +31,23 @@ def launch(
     body: Callable[..., None], out_type: jax.ShapeDtypeStruct, grid: dict[str, int], name: str
 ) -> Callable[..., jax.Array]:
     """A kernel with one warpgroup to a block and no shared memory."""
-    params = plgpu.CompilerParams(
-        lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
-    )
     return plgpu.kernel(
         body,
         out_type=out_type,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
-        compiler_params=params,
+        compiler_params=ptx.PER_THREAD,
         kernel_name=name,
     )
 
 
-def lane_ids() -> jax.Array:
-    """0 to 127, in uint32."""
-    return plgpu.broadcasted_iota(jnp.uint32, (THREADS,), 0, layout=_LAYOUT)
+def lane_ids(dtype: Any = jnp.uint32) -> jax.Array:
+    """0 to 127."""
+    return plgpu.broadcasted_iota(dtype, (THREADS,), 0, layout=_LAYOUT)
 
 
-def spread(value: Any, dtype: Any) -> jax.Array:
-    """A scalar, or what is one value a thread already, as one value a thread."""
+def spread(value: Any, dtype: Any = None) -> jax.Array:
+    """Gives every thread a scalar. An array with one value for each thread is left as it is."""
     return plgpu.layout_cast(jnp.broadcast_to(jnp.asarray(value, dtype), (THREADS,)), _LAYOUT)
 
 
@@ -62,8 +61,9 @@ def load(matrix_ref: Any, row: Any, column: Any, count: int = 1) -> list[jax.Arr
         matrix = matrix_ref[...]  # An index outside it reads NaN or an extreme integer.
         return [matrix.at[row, column + i].get(mode="fill") for i in range(count)]
     dtype = matrix_ref.dtype
+    results = [ptx.private_type(1, dtype)] * count
 
-    @plgpu.inline_mgpu(arg_types=(ptx.INPUT, _LAYOUT, _LAYOUT), return_type=[_type(dtype)] * count)
+    @plgpu.inline_mgpu(arg_types=(ptx.INPUT, _LAYOUT, _LAYOUT), return_type=results)
     def read(_: Any, matrix: ir.Value, row: Any, column: Any) -> list[Any]:
         elements = llvm.load(
             ir.VectorType.get((count,), ir.MemRefType(matrix.type).element_type),
@@ -71,9 +71,23 @@ def load(matrix_ref: Any, row: Any, column: Any, count: int = 1) -> list[jax.Arr
             alignment=count * dtype.itemsize,
             invariant=True,
         )
-        return [_wrap(vector.extract(elements, [], [i]), dtype) for i in range(count)]
+        return [ptx.to_private([vector.extract(elements, [], [i])], dtype) for i in range(count)]
 
     return read(matrix_ref, row, column)
+
+
+def load_consecutive(ref: Any) -> jax.Array:
+    """Each thread reads its own element of a ref of 128, as float32."""
+    return plgpu.load(ref, layout=_LAYOUT, optimized=False).astype(jnp.float32)
+
+
+def gather(ref: Any, indices: jax.Array) -> jax.Array:
+    """``ref[indices]`` as float32, for a one-dimensional ref and indices in bounds."""
+    if target.interpreting():
+        return ref[...][indices].astype(jnp.float32)
+    # Pallas takes this for a scalar, and so allows it as an index, but it differs in each thread.
+    [own] = run_ptx("mov.b32 $0, $1;", [indices], results=1)
+    return spread(ref[own].astype(jnp.float32))
 
 
 def store(
@@ -96,7 +110,7 @@ def store(
     def write(_: Any, matrix: ir.Value, row: Any, column: Any, when: Any, *values: Any) -> None:
         elements, to = _vector(values, matrix_ref.dtype), _address(matrix, row, column)
         size = len(values) * matrix_ref.dtype.itemsize
-        with mgpu.when(_unwrap(when)):
+        with mgpu.when(*ptx.from_private(when)):
             if size == 16 and matrix_ref.size * matrix_ref.dtype.itemsize > _PAST_L2_BYTES:
                 packed = llvm.bitcast(ir.VectorType.get((4,), ptx.i32()), elements)
                 words = (vector.extract(packed, [], [i]) for i in range(4))
@@ -129,43 +143,70 @@ def mma(
         return [total + term for total, term in zip(sums, product, strict=True)]
     name = "f16" if dtype == jnp.float16 else "bf16"
 
-    @plgpu.inline_mgpu(arg_types=[_LAYOUT] * 16, return_type=[_type(np.dtype("f4"))] * 4)
+    @plgpu.inline_mgpu(arg_types=[_LAYOUT] * 16, return_type=[ptx.private_type(1, "f4")] * 4)
     def multiply(_: Any, *arrays: Any) -> list[Any]:
         inputs = (arrays[i : i + 2] for i in (4, 8, 6, 10, 12, 14))
         operands = (llvm.bitcast(ptx.i32(), _vector(pair, dtype)) for pair in inputs)
-        results = ptx.mma(name, list(map(_unwrap, arrays[:4])), *operands)
-        return [_wrap(result, np.dtype("f4")) for result in results]
+        results = ptx.mma(name, ptx.from_private(*arrays[:4]), *operands)
+        return [ptx.to_private([result], "f4") for result in results]
 
     return multiply(*sums, *a, *b)
 
 
-def _type(dtype: np.dtype) -> Any:
-    return plgpu.ShapeDtypeStruct((THREADS,), dtype, _LAYOUT)
+def warp_min(values: jax.Array) -> jax.Array:
+    """The least of a warp's int32 values.
+
+    The result looks like a scalar, but differs from warp to warp. It may steer loops and branches,
+    but none that holds a barrier. In the interpreter all 128 threads form one warp, so callers must
+    be right for any warp size.
+    """
+    if target.interpreting():
+        return values.min()
+    return run_ptx("redux.sync.min.s32 $0, $1, -1;", [values], results=1)[0]
 
 
-def _unwrap(array: Any) -> ir.Value:
-    return vector.extract(array.registers.item(), [], [0])
+def warp_any(mask: jax.Array) -> jax.Array:
+    """Whether `mask` holds in any thread of the warp. The cautions of `warp_min` apply."""
+    if target.interpreting():
+        return mask.any()
+    vote = ".reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.s32 $0, 1, 0, p;"
+    return run_ptx(vote, [mask.astype(jnp.int32)], results=1)[0] != 0
 
 
-def _wrap(value: ir.Value, dtype: np.dtype) -> Any:
-    registers = np.empty(1, object)
-    registers[0] = vector.broadcast(ir.VectorType.get((1,), value.type), value)
-    signed = mgpu.utils.is_signed(dtype)
-    return mgpu.FragmentedArray(_registers=registers, _layout=_LAYOUT.to_mgpu(), _is_signed=signed)
+def run_ptx(
+    text: str, values: Sequence[jax.Array] = (), *, results: int = 0, scratch: Any = None
+) -> list[jax.Array]:
+    """Calls `ptx.effect` from the Pallas level, and returns its int32 results as scalars.
+
+    The operands ``$0, $1, ...`` are the results, then each thread's element of the int32 `values`,
+    then the shared-memory address of `scratch`.
+    """
+    refs = [] if scratch is None else [scratch]
+    kinds = *[_LAYOUT] * len(values), *[ptx.REF] * len(refs)
+    scalar = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), ptx.SCALAR(()))
+
+    @plgpu.inline_mgpu(arg_types=kinds, return_type=[scalar] * results or None)
+    def run(_: Any, *operands: Any) -> Any:
+        words = ptx.from_private(*operands[: len(values)])
+        words += map(ptx.shared_address, operands[len(values) :])
+        outputs = ptx.effect("{\n" + text + "\n}", *words, outs=["i32"] * results, convergent=True)
+        return [mgpu.FragmentedArray.splat(word, (), is_signed=True) for word in outputs] or None
+
+    return run(*values, *refs)
 
 
 def _vector(arrays: Sequence[Any], dtype: np.dtype) -> ir.Value:
     """One thread's values from several arrays as one vector, rounded to `dtype`."""
-    values = [_unwrap(array) for array in arrays]
+    values = ptx.from_private(*arrays)
     joined = vector.from_elements(ir.VectorType.get((len(values),), values[0].type), values)
     wanted = ir.VectorType.get((len(values),), mgpu.utils.dtype_to_ir_type(dtype))
     return joined if joined.type == wanted else arith.truncf(wanted, joined)
 
 
 def _address(matrix: ir.Value, row: Any, column: Any) -> ir.Value:
-    """In 64 bits: a matrix may have more than 2**31 elements."""
+    """An element's address, computed in 64 bits: a matrix may have more than 2**31 elements."""
     kind, i64 = ir.MemRefType(matrix.type), ir.IntegerType.get_signless(64)
-    row, column = (arith.extui(i64, _unwrap(index)) for index in (row, column))
+    row, column = (arith.extui(i64, index) for index in ptx.from_private(row, column))
     offset = arith.addi(arith.muli(row, mgpu.c(kind.shape[1], i64)), column)
     start = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), ptx.pointer(matrix))
     return mgpu.utils.getelementptr(start, [offset], kind.element_type)

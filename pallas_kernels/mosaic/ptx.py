@@ -1,46 +1,71 @@
-"""Small tools for code below the Pallas level.
+"""Inline PTX, and the small tools that go with it.
 
-Everything here runs inside `plgpu.inline_mgpu`, where a value is one thread's MLIR value.
+All of it but `launch` runs inside `plgpu.inline_mgpu`, where a value is one thread's MLIR value. A
+"scalar" is such a value wrapped by `integer` or `floating`, which gives it arithmetic operators.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 WARPGROUP = 128
 SCALAR, REF = plgpu.Layout.WG_SPLAT, plgpu.RefType()
-# From jax 0.12 on, a block that takes a kernel's input must declare that it does not write to it.
+# From jax 0.12 on, inline code that takes a kernel's input must declare that it only reads it.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(REF, "write") else {}
 INPUT = plgpu.RefType(**_READ_ONLY)
-# For a kernel that is one inline block, with its own barriers.
-BY_HAND = plgpu.CompilerParams(
+# For a kernel whose threads work one by one, and which places any barriers itself.
+PER_THREAD = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane,
     unsafe_no_auto_barriers=True,
     reduction_scratch_bytes=0,
 )
 
 
-def i32() -> ir.Type:
-    return ir.IntegerType.get_signless(32)
+def launch(
+    body: Callable[..., None], out_type: Any, smem: Any, blocks: int, threads: int, name: str
+) -> Callable[..., jax.Array]:
+    """A kernel that is all inline code: ``body(block index, smem, y, *inputs)``.
+
+    The output `y` and the inputs come as pointers.
+    """
+
+    def run(_: Any, block: Any, *refs: ir.Value) -> None:
+        *inputs, y = map(pointer, refs[:-1])
+        body(integer(block), refs[-1], y, *inputs)
+
+    def kernel(*refs: Any) -> None:
+        kinds = SCALAR, *[INPUT] * (len(refs) - 2), REF, REF
+        plgpu.inline_mgpu(arg_types=kinds)(run)(lax.axis_index("block"), *refs)
+
+    return plgpu.kernel(
+        kernel,
+        out_type=out_type,
+        scratch_types=[smem],
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=threads // WARPGROUP,
+        thread_name="warpgroup",
+        compiler_params=PER_THREAD,
+        kernel_name=name,
+    )
 
 
-def constant(value: int) -> ir.Value:
-    return mgpu.c(int(np.uint32(value).astype(np.int32)), i32())
-
-
-def pure(text: str, *args: ir.Value, out: str = "i32") -> ir.Value:
+def pure(text: str, *args: Any, out: str = "i32") -> ir.Value:
     """A PTX snippet with no side effects, from 32-bit registers ``$1...`` to ``$0``."""
-    return _snippet(text, args, [out], has_effects=False)[0]
+    return _snippet(text, args, [out], has_side_effects=False)[0]
 
 
-def effect(text: str, *args: ir.Value, outs: Sequence[str] = ()) -> list[ir.Value]:
+def effect(text: str, *args: Any, outs: Sequence[str] = (), **options: bool) -> list[ir.Value]:
     """A PTX snippet that keeps its place among memory accesses. Results come first: ``$0...``."""
-    return _snippet(text, args, outs, has_effects=True)
+    return _snippet(text, args, outs, has_side_effects=True, **options)
 
 
 def mma(name: str, sums: Sequence[ir.Value], *operands: ir.Value) -> list[ir.Value]:
@@ -52,39 +77,43 @@ def mma(name: str, sums: Sequence[ir.Value], *operands: ir.Value) -> list[ir.Val
     return effect(text, *operands, *sums, outs=["f32"] * 4)
 
 
-def _snippet(
-    text: str, args: Sequence[ir.Value], outs: Sequence[str], has_effects: bool
-) -> list[ir.Value]:
-    constraints = ["=f" if out == "f32" else "=r" for out in outs]
-    constraints += [*map(_constraint, args), *["~{memory}"] * has_effects]
+def _snippet(text: str, args: Sequence[Any], outs: Sequence[str], **options: Any) -> list[ir.Value]:
+    values, letters = list(map(raw, args)), {"i1": "b", "i32": "r", "f32": "f"}
+    constraints = [f"={letters[out]}" for out in outs]
+    constraints += [letters.get(str(value.type), "l") for value in values]
+    constraints += ["~{memory}"] * options["has_side_effects"]
     several = f"!llvm.struct<({', '.join(outs)})>" if outs else "!llvm.void"
     result_type = ir.Type.parse(outs[0] if len(outs) == 1 else several)
-    result = llvm.inline_asm(
-        result_type, list(args), text, ",".join(constraints), has_side_effects=has_effects
-    )
+    result = llvm.inline_asm(result_type, values, text, ",".join(constraints), **options)
     if len(outs) == 1:
         return [result]
     return [llvm.extractvalue(ir.Type.parse(out), result, [i]) for i, out in enumerate(outs)]
 
 
-def _constraint(value: ir.Value) -> str:
-    return {"i1": "b", "i32": "r", "f32": "f"}.get(str(value.type), "l")
+def i32() -> ir.Type:
+    return ir.IntegerType.get_signless(32)
+
+
+def raw(value: Any) -> ir.Value:
+    """The MLIR value of a scalar or of a 32-bit Python integer. An MLIR value is left as it is."""
+    if isinstance(value, int):
+        return mgpu.c(int(np.uint32(value).astype(np.int32)), i32())
+    return value.registers.item() if isinstance(value, mgpu.FragmentedArray) else value
 
 
 def integer(value: Any) -> Any:
-    """An int32 value, or a Pallas scalar, as an unsigned scalar with arithmetic operators."""
-    value = raw(value) if isinstance(value, mgpu.FragmentedArray) else value
-    return mgpu.FragmentedArray.splat(value, (), is_signed=False)
+    """Whatever `raw` takes, as an unsigned scalar."""
+    return mgpu.FragmentedArray.splat(raw(value), (), is_signed=False)
 
 
-def real(value: ir.Value) -> Any:
-    """A float32 value as a scalar with arithmetic operators."""
+def floating(value: ir.Value) -> Any:
+    """A float32 value as a scalar."""
     return mgpu.FragmentedArray.splat(value, ())
 
 
-def raw(scalar: Any) -> ir.Value:
-    """The inverse of `integer` and of `real`."""
-    return scalar.registers.item()
+def when(condition: Any) -> Any:
+    """A context whose code runs only in the threads where a scalar is true."""
+    return mgpu.when(raw(condition))
 
 
 def thread() -> Any:
@@ -96,12 +125,31 @@ def pointer(ref: ir.Value) -> ir.Value:
     return mgpu.utils.memref_ptr(ref)
 
 
+def shared_address(ref: ir.Value) -> Any:
+    """Where a reference starts in shared memory, in bytes."""
+    return integer(llvm.ptrtoint(i32(), pointer(ref)))
+
+
 def advance(start: ir.Value, index: Any, size: int = 1) -> ir.Value:
     """A pointer, moved on by `index` items of `size` bytes. The product may pass 32 bits."""
     i64, byte = ir.IntegerType.get_signless(64), ir.IntegerType.get_signless(8)
-    index = constant(index) if isinstance(index, int) else raw(index)
-    offset = arith.muli(arith.extui(i64, index), mgpu.c(size, i64))
+    offset = arith.muli(arith.extui(i64, raw(index)), mgpu.c(size, i64))
     return mgpu.utils.getelementptr(start, [offset], byte)
+
+
+def load(ref: ir.Value, byte_offset: Any, count: int, bits: int) -> list[ir.Value]:
+    """Reads `count` adjacent integers, widened to int32, in as few loads as their size allows.
+
+    The offset must be a multiple of the largest power of two, up to 16, that divides their size.
+    """
+    chunk = int(np.gcd(count * bits // 8, 16))
+    per_load, element = chunk * 8 // bits, ir.IntegerType.get_signless(bits)
+    values, byte = [], ir.IntegerType.get_signless(8)
+    for i in range(count // per_load):
+        at = mgpu.utils.getelementptr(pointer(ref), [raw(byte_offset + i * chunk)], byte)
+        loaded = llvm.load(ir.VectorType.get((per_load,), element), at, alignment=chunk)
+        values += [vector.extract(loaded, [], [j]) for j in range(per_load)]
+    return values if bits == 32 else [arith.extui(i32(), value) for value in values]
 
 
 def load_global(start: ir.Value, size: int, reused: bool = True) -> list[ir.Value]:
@@ -110,18 +158,14 @@ def load_global(start: ir.Value, size: int, reused: bool = True) -> list[ir.Valu
     ptxas would move a read-only load (``ld.global.nc``) down to its first use. Bytes that are
     not `reused` stay out of L1, unless they take several loads, which then share its sectors.
     """
-    step = int(np.gcd(size, 16))
-    kind = {16: "v4.b32", 8: "v2.b32", 4: "b32"}.get(step, f"u{8 * step}")
-    hint = ".L1::no_allocate" if size == step and not reused else ""
-    outs = ["i32"] * max(step // 4, 1)
+    chunk = int(np.gcd(size, 16))
+    kind = {16: "v4.b32", 8: "v2.b32", 4: "b32"}.get(chunk, f"u{8 * chunk}")
+    hint = ".L1::no_allocate" if size == chunk and not reused else ""
+    outs = ["i32"] * max(chunk // 4, 1)
     registers = ", ".join(f"${i}" for i in range(len(outs)))
-    return [
-        word
-        for offset in range(0, size, step)
-        for word in effect(
-            f"ld.global{hint}.{kind} {{{registers}}}, [${len(outs)} + {offset}];", start, outs=outs
-        )
-    ]
+    head = f"ld.global{hint}.{kind} {{{registers}}}, [${len(outs)}"
+    loads = (effect(f"{head} + {offset}];", start, outs=outs) for offset in range(0, size, chunk))
+    return [word for words in loads for word in words]
 
 
 def fields(words: Sequence[ir.Value], count: int, bits: int) -> list[ir.Value]:
@@ -129,44 +173,25 @@ def fields(words: Sequence[ir.Value], count: int, bits: int) -> list[ir.Value]:
     if count == 1 or bits == 32:
         return list(words)
     places = (divmod(i * bits, 32) for i in range(count))
-    shifted = (arith.shrui(words[index], constant(shift)) for index, shift in places)
-    return [arith.andi(word, constant(2**bits - 1)) for word in shifted]
+    shifted = (arith.shrui(words[index], raw(shift)) for index, shift in places)
+    return [arith.andi(word, raw(2**bits - 1)) for word in shifted]
 
 
-def shared_address(ref: ir.Value) -> Any:
-    """Where a reference starts in shared memory, in bytes."""
-    return integer(llvm.ptrtoint(i32(), pointer(ref)))
+def private_type(count: int, dtype: DTypeLike) -> Any:
+    """The Pallas type of an array in which each thread of a warpgroup has `count` values."""
+    layout = plgpu.Layout.WG_STRIDED((WARPGROUP * count,), vec_size=1)
+    return plgpu.ShapeDtypeStruct((WARPGROUP * count,), np.dtype(dtype), layout)
 
 
-def load(ref: ir.Value, byte_offset: Any, count: int, bits: int) -> list[ir.Value]:
-    """Reads `count` adjacent integers, widened to int32, in as few loads as their size allows.
-
-    The offset must be a multiple of the largest power of two, up to 16, that divides their size.
-    """
-    step = int(np.gcd(count * bits // 8, 16))
-    per_load, element = step * 8 // bits, ir.IntegerType.get_signless(bits)
-    values = []
-    for i in range(count // per_load):
-        byte = ir.IntegerType.get_signless(8)
-        at = mgpu.utils.getelementptr(pointer(ref), [raw(byte_offset + i * step)], byte)
-        loaded = llvm.load(ir.VectorType.get((per_load,), element), at, alignment=step)
-        values += [vector.extract(loaded, [], [j]) for j in range(per_load)]
-    return values if bits == 32 else [arith.extui(i32(), value) for value in values]
+def to_private(values: Sequence[ir.Value], dtype: DTypeLike) -> Any:
+    """This thread's values as an array of `private_type`, which can leave the inline code."""
+    registers = np.empty(len(values), object)
+    for i, value in enumerate(values):
+        registers[i] = vector.broadcast(ir.VectorType.get((1,), value.type), value)
+    layout, signed = private_type(len(values), dtype).layout.to_mgpu(), mgpu.utils.is_signed(dtype)
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
 
 
-def words_type(count: int) -> Any:
-    """The Pallas type that carries `count` private words of each thread between inline blocks."""
-    shape = (WARPGROUP * count,)
-    return plgpu.ShapeDtypeStruct(shape, np.dtype("u4"), plgpu.Layout.WG_STRIDED(shape, vec_size=1))
-
-
-def from_words(words: Sequence[ir.Value]) -> Any:
-    registers = np.empty(len(words), object)
-    for i, word in enumerate(words):
-        registers[i] = vector.broadcast(ir.VectorType.get((1,), i32()), word)
-    layout = words_type(len(words)).layout.to_mgpu()
-    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=False)
-
-
-def to_words(array: Any) -> list[ir.Value]:
-    return [vector.extract(register, [], [0]) for register in array.registers.flat]
+def from_private(*arrays: Any) -> list[ir.Value]:
+    """This thread's values in some arrays of `private_type`."""
+    return [vector.extract(value, [], [0]) for array in arrays for value in array.registers.flat]

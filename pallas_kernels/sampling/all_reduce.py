@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.sampling import lanes
+from pallas_kernels.mosaic import per_thread
 from pallas_kernels.sampling.plan import Plan
 
 # "tiebreak" is the least value among the threads that won the reduction before it.
@@ -88,11 +88,11 @@ class AllReduce:
                 @p mbarrier.init.shared::cta.b64 [$0 + 8], 1;
                 fence.mbarrier_init.release.cluster;
                 barrier.cluster.arrive.relaxed.aligned;"""
-        lanes.ptx(text, scratch=self._scratch)
+        per_thread.run_ptx(text, scratch=self._scratch)
 
     def await_start(self) -> None:
         if self._blocks > 1:
-            lanes.ptx("barrier.cluster.wait.aligned;", scratch=self._scratch)
+            per_thread.run_ptx("barrier.cluster.wait.aligned;", scratch=self._scratch)
 
     def __call__(self, reductions: Reductions) -> list[jax.Array]:
         operations, values = zip(*reductions, strict=True)
@@ -111,7 +111,7 @@ class AllReduce:
             *(self._in_cluster if self._blocks > 1 else self._in_block)(operations),
             *(f"mov.b32 ${j}, v{j};" for j in range(count)),
         ]
-        return lanes.ptx("\n".join(lines), values, results=count, scratch=self._scratch)
+        return per_thread.run_ptx("\n".join(lines), values, results=count, scratch=self._scratch)
 
     def _in_block(self, operations: Sequence[Operation]) -> list[str]:
         return [

@@ -3,6 +3,7 @@
 `plan` spreads the row, `tiles` reads it, `passes` reduces it, and `search` says which pass is next.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
+from pallas_kernels.mosaic import ptx
 from pallas_kernels.sampling import search
 from pallas_kernels.sampling.all_reduce import AllReduce, InterpretedAllReduce
 from pallas_kernels.sampling.batching import vary_alike
@@ -20,6 +22,11 @@ from pallas_kernels.sampling.passes import Passes
 from pallas_kernels.sampling.plan import Plan, choose
 from pallas_kernels.sampling.settings import Draw, Scale, Settings
 from pallas_kernels.sampling.tiles import GlobalTiles, SharedTiles
+
+# The default lowering cannot bitcast a scalar. Automatic barriers around stores would deadlock, as
+# warps branch on their own. None is needed: before the first all-reduce, a thread reads only what
+# it stored itself. Approximate math makes exp2 and log2 one instruction each.
+_COMPILER_PARAMS = dataclasses.replace(ptx.PER_THREAD, approx_math=True)
 
 
 class _Scratch(NamedTuple):
@@ -73,7 +80,7 @@ def sample_rows(
             sample,
             out_type=[per_row, per_row, *all_reduce.output_types(rows)],
             scratch_types={"scratch": scratch},
-            compiler_params=_compiler_params(),
+            compiler_params=_COMPILER_PARAMS,
             **_launch_shape(plan, rows),
         )(values, *settings)
     _, draw = vary_alike((values, Draw(token, cut if with_cut else None)))
@@ -101,14 +108,3 @@ def _read_settings(refs: Settings, row: jax.Array) -> Settings:
         return ref[(row if ref.shape[0] > 1 else 0, *rest)]
 
     return Settings._make([*map(read, refs[:-1]), (read(refs.seed, 0), read(refs.seed, 1))])
-
-
-def _compiler_params() -> plgpu.CompilerParams:
-    return plgpu.CompilerParams(
-        lowering_semantics=plgpu.LoweringSemantics.Lane,  # The default cannot bitcast a scalar.
-        approx_math=True,  # exp2 and log2 become one instruction each.
-        # Warps branch on their own, so barriers around stores would deadlock. None is needed: what
-        # a lane stores, only that lane reads before the first all-reduce.
-        unsafe_no_auto_barriers=True,
-        reduction_scratch_bytes=0,
-    )

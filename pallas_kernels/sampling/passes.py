@@ -14,7 +14,9 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.sampling import lanes, noise
+from pallas_kernels.mosaic import per_thread
+from pallas_kernels.mosaic.per_thread import spread
+from pallas_kernels.sampling import noise
 from pallas_kernels.sampling.all_reduce import AllReduce, Operation
 from pallas_kernels.sampling.levels import level_of, top_level, value_of
 from pallas_kernels.sampling.mass import FixedPoint, Limbs
@@ -59,7 +61,7 @@ class Passes:
             own = scale.log2_weight(self._tiles.gather(tile, holder)) + gumbel
             return jnp.maximum(top, maxima), low, jnp.maximum(score, own)
 
-        start = lanes.full(-_INF), lanes.full(_INF), lanes.full(-_INF)
+        start = spread(-_INF), spread(_INF), spread(-_INF)
         top, low, score = self._tiles.fold(visit, start)
         top, low, score = self._all_reduce(
             [("max", top_level(top)), ("min", level_of(low)), ("max", level_of(score))]
@@ -75,10 +77,10 @@ class Passes:
                 first = jnp.minimum(first, jnp.where(x > cut, tokens + slot * LANES, _NO_ID))
             return first
 
-        return self._all_reduce([("min", self._fold_above(cut, visit, lanes.full(_NO_ID)))])[0]
+        return self._all_reduce([("min", self._fold_above(cut, visit, spread(_NO_ID)))])[0]
 
     def race(self, scale: Scale, floor: jax.Array, bar: jax.Array) -> Winner:
-        cut, lane = value_of(floor), lanes.index()
+        cut, lane = value_of(floor), per_thread.lane_ids(jnp.int32)
 
         def score_group(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             """The warp turns to one lane's group, and each of its lanes takes one slot."""
@@ -89,17 +91,17 @@ class Passes:
             wins = (x > cut) & (score > best[0])
             best = jax.tree.map(functools.partial(lax.select, wins), (score, tokens, x), best)
             waiting = jnp.where(lane != chosen, waiting, LANES)
-            return lanes.warp_min(waiting), waiting, best
+            return per_thread.warp_min(waiting), waiting, best
 
         def visit(tile: Any, best: tuple[Any, ...]) -> tuple[Any, ...]:
             maxima = self._maxima(tile)
             bound = scale.log2_weight(maxima) - jnp.log2(self._earliest(tile)[0])
             waiting = jnp.where((maxima > cut) & (bound >= bar), lane, LANES)
-            start = lanes.warp_min(waiting), waiting, best
+            start = per_thread.warp_min(waiting), waiting, best
             body = functools.partial(score_group, tile)
             return lax.while_loop(lambda carry: carry[0] < LANES, body, start)[2]
 
-        start = lanes.full(-_INF), lanes.full(_NO_ID), lanes.full(-_INF)
+        start = spread(-_INF), spread(_NO_ID), spread(-_INF)
         score, token, x = self._tiles.fold(visit, start)
         score, token, level = self._all_reduce(
             [("max", level_of(score)), ("tiebreak", token), ("tiebreak", level_of(x))]
@@ -111,14 +113,14 @@ class Passes:
             maxima = self._maxima(tile)
             return [n + (maxima > cut).astype(i32) for n, cut in zip(counts, cuts, strict=True)]
 
-        counts = self._tiles.fold(visit, [lanes.full(i32(0))] * len(cuts))
+        counts = self._tiles.fold(visit, [spread(i32(0))] * len(cuts))
         return self._all_reduce([("add", count) for count in counts])
 
     def weigh(self, scale: Scale, level: jax.Array) -> tuple[jax.Array, jax.Array]:
         cut = value_of(level)
 
         def visit(tile: Any, carry: tuple[Limbs, Limbs]) -> tuple[Limbs, Limbs]:
-            above = total = lanes.full(f32(0))
+            above = total = spread(f32(0))
             for x in self._tiles.read(tile):
                 weight = scale.weight(x)
                 above, total = lax.select(x > cut, above + weight, above), total + weight
@@ -136,17 +138,17 @@ class Passes:
 
         def visit(tile: Any, tally: _Tally) -> _Tally:
             xs = self._tiles.read(tile)
-            survivors = lanes.full(f32(0))
+            survivors = spread(f32(0))
             for x in xs:
                 survivors = lax.select(x > lowest, survivors + f32(1), survivors)
             # Under a high cut, a group seldom has more survivors than its maximum.
             return lax.cond(
-                lanes.warp_any(survivors > 1),
+                per_thread.warp_any(survivors > 1),
                 lambda: self._add(tally, scale, xs, cuts),
                 lambda: self._add(tally, scale, [self._maxima(tile)], cuts),
             )
 
-        start = _Tally([_no_mass()] * n, [lanes.full(f32(0))] * n, lanes.full(_INF))
+        start = _Tally([_no_mass()] * n, [spread(f32(0))] * n, spread(_INF))
         tally = self._fold_above(lowest, visit, start)
         reductions: list[tuple[Operation, jax.Array]] = [("min", level_of(tally.least))]
         for mass, count in zip(tally.masses, tally.counts, strict=True):
@@ -158,7 +160,7 @@ class Passes:
     def _add(
         self, tally: _Tally, scale: Scale, xs: list[jax.Array], cuts: list[jax.Array]
     ) -> _Tally:
-        sums, counts, least = [lanes.full(f32(0))] * len(cuts), list(tally.counts), tally.least
+        sums, counts, least = [spread(f32(0))] * len(cuts), list(tally.counts), tally.least
         for x in xs:  # Each select compiles to one predicated instruction.
             weight = scale.weight(x)
             least = lax.select(x > cuts[0], jnp.minimum(least, x), least)
@@ -172,13 +174,13 @@ class Passes:
         """Like `Tiles.fold`, but a warp skips a tile in which it has nothing above `cut`."""
 
         def visit_if_needed(tile: Any, carry: Any) -> Any:
-            needed = lanes.warp_any(self._maxima(tile) > cut)
+            needed = per_thread.warp_any(self._maxima(tile) > cut)
             return lax.cond(needed, lambda: visit(tile, carry), lambda: carry)
 
         return self._tiles.fold(visit_if_needed, carry)
 
     def _slot_zero(self, tile: Any) -> jax.Array:
-        return lanes.index() + self._tiles.first_token(tile)
+        return per_thread.lane_ids(jnp.int32) + self._tiles.first_token(tile)
 
     def _earliest(self, tile: Any) -> tuple[jax.Array, jax.Array]:
         return noise.earliest(self._key, self._slot_zero(tile))
@@ -189,11 +191,11 @@ class Passes:
     def _maxima(self, tile: Any) -> jax.Array:
         if self._maxima_smem is None:
             return _tree_max(self._tiles.read(tile))
-        return lanes.load(self._maxima_ref(tile))
+        return per_thread.load_consecutive(self._maxima_ref(tile))
 
 
 def _no_mass() -> Limbs:
-    return Limbs(lanes.full(i32(0)), lanes.full(i32(0)))
+    return Limbs(spread(i32(0)), spread(i32(0)))
 
 
 def _tree_max(xs: list[jax.Array]) -> jax.Array:

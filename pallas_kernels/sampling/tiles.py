@@ -15,7 +15,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.sampling import lanes
+from pallas_kernels.mosaic import per_thread
+from pallas_kernels.mosaic.per_thread import spread
 from pallas_kernels.sampling.noise import LANES, SLOTS, TILE
 from pallas_kernels.sampling.plan import Plan
 
@@ -66,17 +67,20 @@ class GlobalTiles(Tiles):
         starts = [self.first_token(tile) + slot * LANES for slot in range(SLOTS)]
 
         def whole() -> list[jax.Array]:
-            return [lanes.load(self._row_gmem.at[pl.ds(start, LANES)]) for start in starts]
+            return [
+                per_thread.load_consecutive(self._row_gmem.at[pl.ds(start, LANES)])
+                for start in starts
+            ]
 
         def ragged() -> list[jax.Array]:
-            return [self.gather(tile, lanes.index() + start) for start in starts]
+            return [self.gather(tile, per_thread.lane_ids(jnp.int32) + start) for start in starts]
 
         if self.vocab < TILE:
             return ragged()
         return lax.cond(starts[0] + TILE <= self.vocab, whole, ragged)
 
     def gather(self, tile: Any, tokens: jax.Array) -> jax.Array:
-        values = lanes.gather(self._row_gmem, jnp.minimum(tokens, self.vocab - 1))
+        values = per_thread.gather(self._row_gmem, jnp.minimum(tokens, self.vocab - 1))
         return jnp.where(tokens < self.vocab, values, -jnp.inf)
 
 
@@ -118,13 +122,19 @@ class SharedTiles(Tiles):
         """A lane writes its own group, which no other reads before the first all-reduce."""
         for slot in range(start // LANES, SLOTS):
             ref, real = self._slot(tile, slot), start - slot * LANES
-            blank = lanes.full(jnp.float32(-jnp.inf))
-            values = jnp.where(lanes.index() < real, lanes.load(ref), blank) if real > 0 else blank
+            blank = spread(jnp.float32(-jnp.inf))
+            values = (
+                jnp.where(
+                    per_thread.lane_ids(jnp.int32) < real, per_thread.load_consecutive(ref), blank
+                )
+                if real > 0
+                else blank
+            )
             ref[...] = values.astype(ref.dtype)
 
     def read(self, tile: Any) -> list[jax.Array]:
-        return [lanes.load(self._slot(tile, slot)) for slot in range(SLOTS)]
+        return [per_thread.load_consecutive(self._slot(tile, slot)) for slot in range(SLOTS)]
 
     def gather(self, tile: Any, tokens: jax.Array) -> jax.Array:
         tile_smem = self._values_smem.at[pl.ds(self.place(tile) * TILE, TILE)]
-        return lanes.gather(tile_smem, tokens - self.first_token(tile))
+        return per_thread.gather(tile_smem, tokens - self.first_token(tile))

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
@@ -30,7 +29,7 @@ class Operand(NamedTuple):
     def values(self, words: list[ir.Value], count: int) -> list[Any]:
         """What `load` gave, in float32."""
         patterns = ptx.fields(words, count, 8 * self.dtype.itemsize)
-        return [ptx.real(widen(pattern, self.dtype.name)) for pattern in patterns]
+        return [ptx.floating(widen(pattern, self.dtype.name)) for pattern in patterns]
 
 
 class SharedRows:
@@ -51,9 +50,9 @@ class SharedRows:
         if self.gain is not None:
             rows = list(map(self._cut_off, self._normed(rows, self.gain, epsilon)))
         for i, piece in enumerate(self.pieces):
-            with mgpu.when(ptx.raw(piece < self.count)):
+            with ptx.when(piece < self.count):
                 for row, pieces in enumerate(rows):
-                    address = ptx.raw(self.block.row_at(row) + piece * 16)
+                    address = self.block.row_at(row) + piece * 16
                     ptx.effect("st.shared.v4.b32 [$4], {$0, $1, $2, $3};", *pieces[i], address)
         synchronize()
 
@@ -64,7 +63,7 @@ class SharedRows:
         """
         block = self.block
         row = (block.lane % 8 // 2).min(block.problem.m - 1)
-        at = ptx.raw(block.row_at(row) + k_tile * (2 * TILE_K) + block.lane // 8 * 16)
+        at = block.row_at(row) + k_tile * (2 * TILE_K) + block.lane // 8 * 16
         text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{$0, $1, $2, $3}}, [$4 + {}];"
         offsets = range(0, 2 * TILE_K, 64)
         return [r for i in offsets for r in ptx.effect(text.format(i), at, outs=["i32"] * 4)]
@@ -72,7 +71,7 @@ class SharedRows:
     def _cut_off(self, pieces: Pieces) -> Pieces:
         inside = (ptx.raw(piece < self.block.problem.k // _PIECE) for piece in self.pieces)
         return [
-            [arith.select(keep, word, ptx.constant(0)) for word in words]
+            [arith.select(keep, word, ptx.raw(0)) for word in words]
             for keep, words in zip(inside, pieces, strict=True)
         ]
 
@@ -84,10 +83,10 @@ class SharedRows:
 
         def scaled(xs: list[list[Any]], total: Any) -> Pieces:
             mean, normed = total * (1 / self.block.problem.k) + epsilon, []
-            scale = ptx.real(ptx.pure("rsqrt.approx.f32 $0, $1;", ptx.raw(mean), out="f32"))
+            scale = ptx.floating(ptx.pure("rsqrt.approx.f32 $0, $1;", mean, out="f32"))
             for piece, words in zip(xs, self.gain_words, strict=True):
                 gains = gain.values(words, _PIECE)
-                values = [ptx.raw(x * scale * g) for x, g in zip(piece, gains, strict=True)]
+                values = [x * scale * g for x, g in zip(piece, gains, strict=True)]
                 normed.append(list(map(math.pair, values[::2], values[1::2])))
             return normed
 
@@ -98,8 +97,8 @@ class SharedRows:
         block, rows = self.block, range(len(values))
         for distance in 16, 8, 4, 2, 1:
             text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-            values = [v + ptx.real(ptx.effect(text, ptx.raw(v), outs=["f32"])[0]) for v in values]
-        with mgpu.when(ptx.raw(block.lane == 0)):
+            values = [v + ptx.floating(ptx.effect(text, v, outs=["f32"])[0]) for v in values]
+        with ptx.when(block.lane == 0):
             for row in rows:
                 store_shared(block.squares_at(row, block.warp), values[row])
         synchronize()

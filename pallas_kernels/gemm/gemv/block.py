@@ -34,8 +34,8 @@ class Block:
         """How many jobs this block takes."""
         jobs, blocks = self.plan.jobs(self.problem), self.plan.blocks
         if jobs % blocks == 0:  # A constant lets the compiler drop loops of one turn.
-            return ptx.integer(ptx.constant(jobs // blocks))
-        return (ptx.integer(ptx.constant(jobs + blocks - 1)) - self.index) // blocks
+            return ptx.integer(jobs // blocks)
+        return (ptx.integer(jobs + blocks - 1) - self.index) // blocks
 
     def job(self, turn: Any) -> Any:
         return self.index + turn * self.plan.blocks
@@ -72,7 +72,7 @@ class Block:
         def one(round: Any, _: list[ir.Value]) -> list[ir.Value]:
             place = self.thread + round * self.threads
             turn = place // (strips * outputs)
-            with mgpu.when(ptx.raw(turn < self.turns)):
+            with ptx.when(turn < self.turns):
                 body(turn, place // outputs % strips, place % outputs)
             return []
 
@@ -84,9 +84,8 @@ def loop(
     count: Any, body: Callable[[Any, list[ir.Value]], list[ir.Value]], carry: list[ir.Value]
 ) -> list[ir.Value]:
     """As `lax.fori_loop`, on a flat list of one thread's values."""
-    stop = ptx.constant(count) if isinstance(count, int) else ptx.raw(count)
     for_op: Any = scf.ForOp  # Its stubs describe another constructor.
-    op = for_op(ptx.constant(0), stop, ptx.constant(1), carry)
+    op = for_op(ptx.raw(0), ptx.raw(count), ptx.raw(1), carry)
     with ir.InsertionPoint(op.body):
         scf.yield_(body(ptx.integer(op.induction_variable), list(op.inner_iter_args)))
     return list(op.results)
@@ -100,11 +99,11 @@ def add_up(terms: Sequence[Any]) -> Any:
 
 
 def load_shared(address: Any) -> Any:
-    return ptx.real(ptx.effect("ld.shared.f32 $0, [$1];", ptx.raw(address), outs=["f32"])[0])
+    return ptx.floating(ptx.effect("ld.shared.f32 $0, [$1];", address, outs=["f32"])[0])
 
 
 def store_shared(address: Any, value: Any) -> None:
-    ptx.effect("st.shared.f32 [$0], $1;", ptx.raw(address), ptx.raw(value))
+    ptx.effect("st.shared.f32 [$0], $1;", address, value)
 
 
 def synchronize() -> None:

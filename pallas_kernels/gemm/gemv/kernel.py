@@ -16,7 +16,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -52,29 +51,15 @@ def gemm(
     x = pad_to_multiple(x, 8)  # It is read 16 bytes at a time.
     problem = fusion.applied_to(Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout))
     arrays, tree = jax.tree.flatten((x, tiles, fusion))
+    dtypes = [array.dtype for array in arrays]
 
-    def kernel(*refs: Any) -> None:
-        @plgpu.inline_mgpu(arg_types=(ptx.SCALAR, *[ptx.INPUT] * len(arrays), ptx.REF, ptx.REF))
-        def run(_: Any, index: Any, *memory: ir.Value) -> None:
-            *inputs, y, smem = memory
-            operands = map(Operand, map(ptx.pointer, inputs), (array.dtype for array in arrays))
-            block = Block(problem, plan, ptx.integer(index), smem)
-            x, tiles, fusion = jax.tree.unflatten(tree, operands)
-            _run(block, x, tiles, fusion, ptx.pointer(y))
+    def body(index: Any, smem: ir.Value, y: ir.Value, *inputs: ir.Value) -> None:
+        x, tiles, fusion = jax.tree.unflatten(tree, map(Operand, inputs, dtypes))
+        _run(Block(problem, plan, index, smem), x, tiles, fusion, y)
 
-        run(lax.axis_index("block"), *refs)
-
-    return plgpu.kernel(
-        kernel,
-        out_type=jax.ShapeDtypeStruct((len(x), problem.n // (1 + fusion.gated)), x.dtype),
-        scratch_types=[plgpu.SMEM((plan.shared_bytes(problem) // 4,), jnp.float32)],
-        grid=(plan.blocks,),
-        grid_names=("block",),
-        num_threads=plan.warps // 4,
-        thread_name="warpgroup",
-        compiler_params=ptx.BY_HAND,
-        kernel_name="dequant_gemv",
-    )(*arrays)
+    y = jax.ShapeDtypeStruct((len(x), problem.n // (1 + fusion.gated)), x.dtype)
+    smem = plgpu.SMEM((plan.shared_bytes(problem) // 4,), jnp.float32)
+    return ptx.launch(body, y, smem, plan.blocks, 32 * plan.warps, "dequant_gemv")(*arrays)
 
 
 def _run(block: Block, x: Operand, tiles: Operand, fusion: Any, y: ir.Value) -> None:
@@ -85,7 +70,7 @@ def _run(block: Block, x: Operand, tiles: Operand, fusion: Any, y: ir.Value) -> 
     if has_addends:
         block.for_outputs(block.plan.strips, functools.partial(_stage_addends, block, fusion))
     rows.finish(fusion.epsilon)
-    with mgpu.when(ptx.raw(block.warp < block.plan.workers)):
+    with ptx.when(block.warp < block.plan.workers):
         _multiply(block, rows, strips, words)
     synchronize()
     store = functools.partial(_store, block, y, block.plan.workers + has_addends)
@@ -127,10 +112,10 @@ def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
         j, total = (lane % at_once + first).min(len(sums) - 1), sums[first]
         for other in range(first + 1, min(first + at_once, len(sums))):
             # In PTX, or LLVM would select among the scales instead, and their loads would wait.
-            choices = sums[other], total, ptx.raw(j == other)
+            choices = sums[other], total, j == other
             total = ptx.pure("selp.f32 $0, $1, $2, $3;", *choices, out="f32")
         output = lane.min(m - 1) * STRIP + block.lane // LANES + j % 2 * 8
-        store_shared(block.sum_at(turn, j // 2, block.warp, output), ptx.real(total))
+        store_shared(block.sum_at(turn, j // 2, block.warp, output), ptx.floating(total))
     # Where spare lanes repeated a store, the next step must not overtake it.
     if (len(sums) if m == 1 else m) % LANES:
         ptx.effect("bar.warp.sync -1;")
@@ -149,7 +134,7 @@ def _store(block: Block, y: ir.Value, sources: int, turn: Any, i: Any, output: A
 
     value = total(i)
     if block.problem.gated:
-        below = ptx.raw((value * -1.0).exp(approx=True) + 1.0)
-        value *= ptx.real(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32")) * total(1)
+        below = (value * -1.0).exp(approx=True) + 1.0
+        value *= ptx.floating(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32")) * total(1)
     to = ptx.advance(y, block.place_in_y(turn, i, output)[1], 2)
-    ptx.effect("st.global.b16 [$0], $1;", to, PairMath(block.problem.dtype).splat(ptx.raw(value)))
+    ptx.effect("st.global.b16 [$0], $1;", to, PairMath(block.problem.dtype).splat(value))

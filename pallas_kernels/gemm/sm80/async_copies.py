@@ -104,9 +104,10 @@ def _copy(
         mad.wide.u32 from, $2, {shape[1] * _CHUNK}, $1; mad.wide.u32 from, $3, {_CHUNK}, from;
         selp.b32 size, {_CHUNK}, 0, inside; setp.ne.u32 mine, $4, 0;
         @mine cp.async.cg.shared.global [$0], [from], {_CHUNK}, size; }}""",
-        ptx.raw(to),
+        to,
         ptx.pointer(matrix),
-        *map(ptx.raw, (*at, when.astype(ptx.i32(), is_signed=False))),
+        *at,
+        when.astype(ptx.i32(), is_signed=False),
     )
 
 

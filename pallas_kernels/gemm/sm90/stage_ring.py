@@ -65,7 +65,7 @@ class StageRing:
                 AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;
                 @done bra.uni DONE; bra.uni AGAIN; DONE: }""",
                 self._barrier(words, kind, ptx.integer(stage)),
-                ptx.raw(ptx.integer(phase) % 2),
+                ptx.integer(phase) % 2,
             )
 
         wait(self._words, *map(jnp.int32, divide(step, self.schedule.stages)))
@@ -76,7 +76,7 @@ class StageRing:
         @plgpu.inline_mgpu(arg_types=(ptx.REF, ptx.SCALAR, ptx.SCALAR))
         def arrive(_: Any, words: ir.Value, stage: Any, when: Any) -> None:
             barrier = self._barrier(words, EMPTY, ptx.integer(stage))
-            ptx.effect("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, ptx.raw(when))
+            ptx.effect("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when)
 
         arrive(self._words, jnp.int32(stage), jnp.asarray(when))
 
@@ -98,11 +98,11 @@ class StageRing:
                 @$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$2], size;
                 @go cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
                     [$0], [$1], {size}, [$2]; }}""",
-                ptx.raw(ptx.shared_address(words) + place * tile_bytes),
+                ptx.shared_address(words) + place * tile_bytes,
                 ptx.advance(ptx.pointer(w), n_tile * s.problem.k_tiles + k_tile, tile_bytes),
                 self._barrier(words, W_FULL, stage),
                 _one_lane(),
-                ptx.raw(when),
+                when,
             )
 
         copy(w_gmem, self._words, jnp.asarray(when), *map(jnp.int32, (*source, to[0])))
@@ -144,8 +144,8 @@ class StageRing:
         """A barrier's place in the weights' buffer, in units of its own 8 bytes."""
         return stage + (self.w_smem.size // 2 + kind * self.schedule.stages)
 
-    def _barrier(self, words: ir.Value, kind: int, stage: Any) -> ir.Value:
-        return ptx.raw(ptx.shared_address(words) + self._slot(kind, stage) * 8)
+    def _barrier(self, words: ir.Value, kind: int, stage: Any) -> Any:
+        return ptx.shared_address(words) + self._slot(kind, stage) * 8
 
 
 class InterpretedStageRing(StageRing):
