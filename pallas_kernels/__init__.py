@@ -19,8 +19,8 @@ from pallas_kernels.gemm.config import FEW_ROWS
 from pallas_kernels.gemm.fusion import Fusion, rms_norm
 from pallas_kernels.gptq.api import gptq_gemm
 from pallas_kernels.layout.bits import pack_fields, unpack_fields
-from pallas_kernels.layout.tiles import BITS, SCALE_DTYPES, TILE_K, TILE_N, Layout, pack, unpack
-from pallas_kernels.layout.tiles import RUNS as SCALE_BLOCKS
+from pallas_kernels.layout.encodings import BITS, INTEGER, SCALE_BLOCKS, SCALE_DTYPES, Encoding
+from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout, pack, unpack
 from pallas_kernels.layout.tiles import VERSION as LAYOUT_VERSION
 from pallas_kernels.notices import SlowPathWarning, UntestedJaxWarning, warn_of_slow_path
 from pallas_kernels.notices import give as give_warnings

@@ -12,7 +12,8 @@ from pallas_kernels.blockwise import map_blocks
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gather import reference
 from pallas_kernels.gather.ids import as_ids
-from pallas_kernels.layout.tiles import BITS, SCALE_DTYPES, TILE_N, Layout, dequantize
+from pallas_kernels.layout.encodings import BITS, SCALE_DTYPES
+from pallas_kernels.layout.tiles import TILE_N, Layout, dequantize
 from pallas_kernels.shard_mapping import call_unvarying
 from pallas_kernels.sizes import cdiv
 

@@ -17,12 +17,13 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.gather.ids import resolve
-from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout, as_scales
+from pallas_kernels.layout.encodings import ENCODINGS
+from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout
 from pallas_kernels.mosaic import per_thread
 from pallas_kernels.mosaic.bit_fields import divide, field, load_bits, load_word, u32
 from pallas_kernels.sizes import cdiv
 
-# From the tables' refs, a row, a column and a count: float32 steps and the scale that they share.
+# From the tables' refs, a row, a column and a count: unscaled float32 weights and their one scale.
 Reader = Callable[..., tuple[list[jax.Array], jax.Array]]
 
 _MOST_PIECES = 4  # For each thread. More loads in flight gained nothing on an H100.
@@ -77,9 +78,9 @@ def _gather(
             position, column = divide(jnp.minimum(piece, u32(total - 1)), width // count)
             column *= u32(count)
             row, valid = resolve(per_thread.load(ids_gmem, 0, position)[0], rows)
-            steps, scale = read(*table_refs, row.astype(u32), column, count)
+            unscaled, scale = read(*table_refs, row.astype(u32), column, count)
             scale = jnp.where(valid, scale.astype(jnp.float32), np.float32("nan"))
-            writes.append((position, column, [step * scale for step in steps], piece < u32(total)))
+            writes.append((position, column, [x * scale for x in unscaled], piece < u32(total)))
         for write in writes:
             per_thread.store(out_gmem, *write)
 
@@ -98,30 +99,33 @@ def _read_stored(
     count: int,
 ) -> tuple[list[jax.Array], jax.Array]:
     per_load, zero = min(count, 4 if bits == 8 else 8), 2 ** (bits - 1)
-    steps = []
+    unscaled = []
     for first in range(0, count, per_load):
         word = load_bits(packed_gmem, row, (column + u32(first)) * u32(bits), per_load * bits)
-        steps += [field(word, i * bits, bits, minus=zero) for i in range(per_load)]
-    return steps, per_thread.load(scales_gmem, row, divide(column, group_size)[0])[0]
+        unscaled += [field(word, i * bits, bits, minus=zero) for i in range(per_load)]
+    return unscaled, per_thread.load(scales_gmem, row, divide(column, group_size)[0])[0]
 
 
 def _read_tiled(
     layout: Layout, tiles_gmem: Any, row: jax.Array, column: jax.Array, count: int
 ) -> tuple[list[jax.Array], jax.Array]:
-    """Adjacent inputs are the same register ``j`` of adjacent lanes; see `gemm.layout`."""
-    bits = layout.bits
+    """Adjacent inputs are the same register ``j`` of adjacent lanes; see `layout/tiles.py`."""
+    bits, encoding = layout.bits, ENCODINGS[layout.encoding]
     (n_tile, row), (k_tile, k) = divide(row, TILE_N), divide(column, TILE_K)
     tile = k_tile * u32(layout.words)
 
-    def constant(at: int, width: int) -> jax.Array:
-        first_bit = (row * u32(layout.runs) + divide(k, layout.run)[0]) * u32(width)
-        word = load_word(tiles_gmem, n_tile, tile + u32(at) + (first_bit >> u32(5)))
+    def section(start: int, width: int) -> jax.Array:
+        """A word that starts with this scale block's item in one of `Layout.sections`."""
+        item = row * u32(layout.scales_per_row) + divide(k, layout.scale_block)[0]
+        first_bit = item * u32(width)
+        word = load_word(tiles_gmem, n_tile, tile + u32(start) + (first_bit >> u32(5)))
         return word >> (first_bit & u32(31))
 
-    zero = field(constant(layout.zeros_at, layout.zero_bits), 0, layout.zero_bits)
+    scales_at, *zeros_at = layout.sections
+    zeros = [field(section(start, width), 0, width) for start, width in zeros_at]
     j, in_register = divide(k, 8)
     index, shift = divide(j * u32(bits), 16)
-    steps = []
+    unscaled = []
     for i in range(count // 2):
         lane = tile + (row * u32(LANES) + (in_register >> u32(1)) + u32(i)) * u32(bits)
         pair = load_word(tiles_gmem, n_tile, lane + index) >> shift
@@ -129,5 +133,5 @@ def _read_tiled(
             held = ((u32(0x10000) >> shift) - u32(1)) * u32(0x10001)
             rest = load_word(tiles_gmem, n_tile, lane + index + u32(1)) << (u32(16) - shift)
             pair = (pair & held) | (rest & ~held)
-        steps += [field(pair, 16 * odd, bits) - zero for odd in range(2)]
-    return steps, as_scales(constant(layout.scales_at, layout.scale_bits), layout)
+        unscaled += [encoding.unscaled(field(pair, 16 * odd, bits), *zeros) for odd in range(2)]
+    return unscaled, layout.as_scales(section(*scales_at))

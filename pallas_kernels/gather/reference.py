@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.gather.ids import resolve
 from pallas_kernels.layout.bits import unpack_fields
-from pallas_kernels.layout.tiles import LANES, TILE_N, Layout, apply_constants, as_scales, row_codes
+from pallas_kernels.layout.encodings import ENCODINGS, INTEGER
+from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
 from pallas_kernels.sizes import cdiv
 
 
@@ -21,7 +22,7 @@ def stored_rows(
     row, valid = resolve(ids, len(packed))
     codes = unpack_fields(packed.at[row].get(mode="promise_in_bounds"), bits)[:, :hidden]
     scale = jnp.where(valid[:, None], scales.at[row].get(mode="promise_in_bounds"), jnp.nan)
-    return apply_constants(codes, scale, jnp.int32(2 ** (bits - 1))).astype(scales.dtype)
+    return INTEGER.decode_blocks(codes, scale, jnp.int32(2 ** (bits - 1))).astype(scales.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "n", "dtype"))
@@ -36,16 +37,15 @@ def tiled_rows(
         def words(at: jax.Array, count: int) -> jax.Array:
             return lax.dynamic_slice(tiles, (tile, jnp.int32(0), at), (1, tiles.shape[1], count))[0]
 
-        def constants(at: int, bits: int) -> jax.Array:
-            first_bit = row * layout.runs * bits
-            held = words(at + first_bit // 32, cdiv(layout.runs * bits, 32))
-            return unpack_fields(held >> (first_bit % 32).astype(jnp.uint32), bits)[
-                :, : layout.runs
-            ]
+        def section(start: int, bits: int) -> jax.Array:
+            count = layout.scales_per_row
+            first_bit = row * count * bits
+            held = words(start + first_bit // 32, cdiv(count * bits, 32))
+            return unpack_fields(held >> (first_bit % 32).astype(jnp.uint32), bits)[:, :count]
 
-        codes = row_codes(words(row * LANES * layout.bits, LANES * layout.bits), layout)
-        scales = as_scales(constants(layout.scales_at, layout.scale_bits), layout)
-        zeros = constants(layout.zeros_at, layout.zero_bits)
-        return apply_constants(codes, jnp.where(valid, scales, jnp.nan), zeros).reshape(-1)
+        codes = layout.row_codes(words(row * LANES * layout.bits, LANES * layout.bits))
+        patterns, *zeros = (section(*place) for place in layout.sections)
+        scales = jnp.where(valid, layout.as_scales(patterns), jnp.nan)
+        return ENCODINGS[layout.encoding].decode_blocks(codes, scales, *zeros).reshape(-1)
 
     return jax.vmap(one_row)(*resolve(ids, n)).astype(dtype)

@@ -76,7 +76,7 @@ def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 def _decode_config(p: Problem, sms: int) -> Config:
     """Memory sets the pace: keep every multiprocessor's copies in flight from the start."""
     rows = _round_rows(p.m)
-    is_wide = rows > 8 and p.n_tiles > 3 * sms and p.layout.runs == 1
+    is_wide = rows > 8 and p.n_tiles > 3 * sms and p.layout.scales_per_row == 1
     if p.gated or is_wide:  # Two tiles share the copies of x.
         # Under 4 bits, unpacking sets the pace, and halves are shared out more evenly.
         halves = p.layout.bits < 4 and p.n_tiles > 6 * sms and p.k_tiles >= 4 and not p.gated
@@ -93,7 +93,7 @@ def _decode_config(p: Problem, sms: int) -> Config:
 
 def _exact_config(p: Problem, sms: int) -> Config:
     """No weight is rounded, and M changes neither the instructions nor the order of the sums."""
-    by_wgmma = p.layout.run >= 64  # A wgmma takes 64 inputs.
+    by_wgmma = p.layout.scale_block >= 64  # A wgmma takes 64 inputs.
     rows = min(_round_rows(p.m), 64 if by_wgmma else 16)
     split = 2 if 2 * p.n_tiles <= sms and p.k_tiles >= 4 else 1
     return Config(rows, "wgmma" if by_wgmma else "mma", k_tiles=2, split=split)

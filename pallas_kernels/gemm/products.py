@@ -17,7 +17,7 @@ from pallas_kernels import target
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.layout.tiles import TILE_K, TILE_N
 from pallas_kernels.mosaic.helpers import SLAB, Index
-from pallas_kernels.mosaic.operands import load_tile
+from pallas_kernels.mosaic.operands import InterpretedTile, Tile
 
 
 class Products:
@@ -51,38 +51,38 @@ class Products:
 
     def add_by_mma(self, stage: Index, sums: Sequence[jax.Array]) -> list[jax.Array]:
         """Synchronous and lean: the fastest for up to 16 rows."""
-        c, dtype, run = self.config, self.problem.dtype, self.problem.layout.run
-        sums, width = list(sums), min(run, SLAB)
+        c, dtype, block = self.config, self.problem.dtype, self.problem.layout.scale_block
+        sums, width = list(sums), min(block, SLAB)
         for k_tile in range(c.k_tiles):
             slabs = [self._load_x(stage, self._slab(k_tile, at)) for at in range(0, TILE_K, SLAB)]
             x = [slab[i : i + width] for slab in slabs for i in range(0, SLAB, width)]
             for n_tile in range(len(sums)):
                 tile = self._tile(stage, n_tile, k_tile)
-                for first in range(0, TILE_K, run):
+                for first in range(0, TILE_K, block):
                     part = self.zeros()
-                    for start in range(first, first + run, width):
-                        steps = tile.operand(start, width, False, plgpu.Layout.MMA_LHS(dtype))
-                        part = _mma(part, steps, x[start // width])
-                    sums[n_tile] += part * tile.scales(first // run, c.rows)
+                    for start in range(first, first + block, width):
+                        unscaled = tile.operand(start, width, False, plgpu.Layout.MMA_LHS(dtype))
+                        part = _mma(part, unscaled, x[start // width])
+                    sums[n_tile] += part * tile.scales(first // block, c.rows)
         return sums
 
     def add_by_wgmma(self, stage: Index, sums: Sequence[jax.Array]) -> list[jax.Array]:
-        """Each run is dequantized while the wgmmas of the run before it are in flight."""
-        c, run, totals = self.config, self.problem.layout.run, list(sums)
+        """Each scale block is dequantized while the wgmmas of the one before are in flight."""
+        c, block, totals = self.config, self.problem.layout.scale_block, list(sums)
 
         def add(part_ref: Any) -> list[jax.Array]:
             pending = None
             for k_tile, n_tile in np.ndindex(c.k_tiles, len(sums)):
                 tile = self._tile(stage, n_tile, k_tile)
-                for first in range(0, TILE_K, run):
-                    starts = range(first, first + run, SLAB)
-                    steps = [tile.operand(at, SLAB, False, plgpu.Layout.WGMMA) for at in starts]
+                for first in range(0, TILE_K, block):
+                    starts = range(first, first + block, SLAB)
+                    slabs = [tile.operand(at, SLAB, False, plgpu.Layout.WGMMA) for at in starts]
                     if pending is not None:
                         totals[pending[0]] += part_ref[...] * pending[1]
                         part_ref[...] = self.zeros()
-                    for start, operand in zip(starts, steps, strict=True):
+                    for start, operand in zip(starts, slabs, strict=True):
                         _wgmma(part_ref, operand, self._x(stage, k_tile, start))
-                    pending = n_tile, tile.scales(first // run, c.rows)
+                    pending = n_tile, tile.scales(first // block, c.rows)
             assert pending is not None
             totals[pending[0]] += part_ref[...] * pending[1]
             return totals
@@ -107,7 +107,8 @@ class Products:
     def _tile(self, stage: Index, n_tile: int, k_tile: int) -> Any:
         c = self.config
         at = stage, self.n_worker * c.n_tiles + n_tile, self.k_worker * c.k_tiles + k_tile
-        return load_tile(self.w_smem.at[at], self.problem.layout, self.problem.dtype)
+        kind = InterpretedTile if target.interpreting() else Tile
+        return kind(self.w_smem.at[at], self.problem.layout, self.problem.dtype)
 
     def _slab(self, k_tile: int, start: int) -> Index:
         return (self.k_worker * self.config.k_tiles + k_tile) * (TILE_K // SLAB) + start // SLAB

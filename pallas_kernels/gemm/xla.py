@@ -17,15 +17,8 @@ from jax import lax
 from pallas_kernels.blockwise import map_blocks
 from pallas_kernels.dense_product import UNROLLED_ROWS, times_weight
 from pallas_kernels.layout.bits import pack_fields, unpack_fields
-from pallas_kernels.layout.tiles import (
-    LANES,
-    TILE_K,
-    TILE_N,
-    Layout,
-    code_words,
-    constants,
-    dequantize,
-)
+from pallas_kernels.layout.encodings import ENCODINGS
+from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout, dequantize
 from pallas_kernels.sizes import pad_to_multiple
 
 T = TypeVar("T")
@@ -46,7 +39,7 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, batch_invariant: bool) 
         ).astype(x.dtype)
 
     if batch_invariant:
-        # Every row goes through the same program. XLA would fuse a loop of one turn with its input.
+        # Every row goes through the same program. XLA would fuse a one-pass loop with its input.
         return lax.map(lambda row: _unfused(lambda: product(row[None])[0], tiles), x)
     return product(x)
 
@@ -69,13 +62,13 @@ def _on_cpu(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
 
 
 def _field_bits(layout: Layout) -> int:
-    """The narrowest field that holds a code, divides a word and keeps a word inside one run."""
-    return max(4 if layout.bits == 3 else layout.bits, layout.runs)
+    """The narrowest field that holds a code, divides a word and keeps a word in one scale block."""
+    return max(4 if layout.bits == 3 else layout.bits, layout.scales_per_row)
 
 
 def _whole_field_words(tiles: jax.Array, layout: Layout) -> jax.Array:
     """The code words as int32 ``[N tiles, K tiles, 64, 4 * field bits]``, widened if need be."""
-    words, bits = code_words(tiles, layout), _field_bits(layout)
+    words, bits = layout.code_words(tiles), _field_bits(layout)
     if bits != layout.bits:
         lanes = words.reshape(*words.shape[:-1], LANES, layout.bits)
         even, odd = (
@@ -87,40 +80,46 @@ def _whole_field_words(tiles: jax.Array, layout: Layout) -> jax.Array:
 
 
 def _sum_by_words(x: jax.Array, layout: Layout, tiles: jax.Array) -> jax.Array:
-    """Sums ``x * code`` inside each word, then over each run, and then applies the constants."""
-    bits, m = _field_bits(layout), len(x)
-    fields, mask = 32 // bits, 2**bits - 1
-    # A field that is masked but not shifted is too large by a power of two, which x takes back.
-    # The top field holds the sign bit, and is shifted.
-    weights = 2.0 ** -(bits * (np.arange(fields) % (fields - 1)))
-    scaled = (x * weights.astype(np.float32)[:, None])[:, None, :, :, None]
+    """Sums ``x * value`` in each word, then in each scale block, and only then scales the sums."""
+    bits, m, blocks = _field_bits(layout), len(x), layout.scales_per_row
+    fields, mask, encoding = 32 // bits, 2**bits - 1, ENCODINGS[layout.encoding]
+    # Where a code stands for itself, it needs only a mask. That leaves it too large by a power of
+    # two, so x is divided by the same. The top field holds the sign bit, and is always shifted.
+    unshifted = fields - 1 if encoding.values is None else 0
+    factors = np.array([2.0 ** -(bits * i) if i < unshifted else 1 for i in range(fields)], "f4")
+    scaled = (x * factors[:, None])[:, None, :, :, None]
 
     def sum_words() -> jax.Array:
         words = _whole_field_words(tiles, layout)
-        codes = [words & (mask << bits * i) for i in range(fields - 1)]
+        codes = [words & (mask << bits * i) for i in range(unshifted)]
+        codes += [words >> bits * i & mask for i in range(unshifted, fields - 1)]
         codes.append(lax.shift_right_logical(words, np.int32(32 - bits)))
-        return _add(code.astype(jnp.float32) * scaled[:, :, :, i] for i, code in enumerate(codes))
+        return _add(encoding.unscaled(code) * scaled[:, :, :, i] for i, code in enumerate(codes))
 
     sums = _unfused(sum_words, tiles)
-    sums = sums.reshape(*sums.shape[:-1], LANES, layout.runs, -1)
+    sums = sums.reshape(*sums.shape[:-1], LANES, blocks, -1)
     sums = _add(sums[..., lane, :, word] for lane, word in np.ndindex(LANES, sums.shape[-1]))
-    x_sums = x.reshape(m, 1, -1, 1, fields * LANES, layout.runs, bits // layout.runs).sum((4, 6))
-    scales, zeros = constants(tiles, layout)
-    terms = (sums - zeros.astype(jnp.float32) * x_sums) * scales.astype(jnp.float32)
-    return _add(terms[..., run] for run in range(layout.runs)).sum(2)
+    scales, zeros = layout.scales_and_zeros(tiles)
+    if zeros is not None:
+        x_sums = x.reshape(m, 1, -1, 1, fields * LANES, blocks, bits // blocks).sum((4, 6))
+        sums -= zeros.astype(jnp.float32) * x_sums
+    terms = sums * scales.astype(jnp.float32)
+    return _add(terms[..., block] for block in range(blocks)).sum(2)
 
 
 def _dequantize_and_dot(x: jax.Array, layout: Layout, tiles: jax.Array) -> jax.Array:
     bits = _field_bits(layout)
 
-    def by_word(constant: jax.Array) -> jax.Array:
-        constant = jnp.repeat(constant.astype(jnp.float32), bits // layout.runs, axis=-1)
-        return jnp.tile(constant, LANES).swapaxes(1, 2)[:, :, :, None]
+    def by_word(by_block: jax.Array) -> jax.Array:
+        repeated = jnp.repeat(by_block.astype(jnp.float32), bits // layout.scales_per_row, axis=-1)
+        return jnp.tile(repeated, LANES).swapaxes(1, 2)[:, :, :, None]
 
-    scales, zeros = _unfused(lambda: tuple(map(by_word, constants(tiles, layout))), tiles)
+    scales, zeros = _unfused(lambda: jax.tree.map(by_word, layout.scales_and_zeros(tiles)), tiles)
     words = _whole_field_words(tiles, layout).swapaxes(1, 2)[:, :, :, None]
     codes = (words >> np.arange(0, 32, bits, dtype=np.int32)[:, None]) & (2**bits - 1)
-    weight = ((codes.astype(jnp.float32) - zeros) * scales).reshape(len(tiles) * TILE_N, -1)
+    weight = (
+        ENCODINGS[layout.encoding].decode(codes, scales, zeros).reshape(len(tiles) * TILE_N, -1)
+    )
     y = jnp.dot(weight, x.reshape(len(x), -1).T, precision="highest")
     return y.T.reshape(len(x), len(tiles), TILE_N)
 

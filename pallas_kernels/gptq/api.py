@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from pallas_kernels import target
 from pallas_kernels.dispatch import Implementation, dispatch, dtype_obstacle
 from pallas_kernels.gptq import reference
-from pallas_kernels.layout.tiles import BITS, SCALE_DTYPES
+from pallas_kernels.layout.encodings import BITS, SCALE_DTYPES
 from pallas_kernels.shard_mapping import call_unvarying
 from pallas_kernels.sizes import cdiv
 

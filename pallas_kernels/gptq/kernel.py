@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import target
+from pallas_kernels.layout.encodings import INTEGER
 from pallas_kernels.mosaic import per_thread
 from pallas_kernels.mosaic.bit_fields import divide, field, join, load_bits, u32
 from pallas_kernels.sizes import cdiv
@@ -94,7 +95,7 @@ class _Weight:
             s.astype(jnp.float32) for s in per_thread.load(self.scales, group, self.column, OUTPUTS)
         ]
         return [
-            (code - field(zeros, i * self.bits, self.bits, minus=-1)) * scale
+            INTEGER.decode(code, scale, field(zeros, i * self.bits, self.bits, minus=-1))
             for i, (code, scale) in enumerate(zip(codes, scales, strict=True))
         ]
 

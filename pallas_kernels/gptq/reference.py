@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.dense_product import times_weight
 from pallas_kernels.layout.bits import unpack_fields
+from pallas_kernels.layout.encodings import INTEGER
 
 
 @functools.partial(jax.jit, static_argnames="bits")
@@ -19,8 +20,7 @@ def gemm(
     bits: int,
 ) -> jax.Array:
     """``a @ ((code - zero[g_idx]) * scale[g_idx])``, where a zero point is its field plus one."""
-    codes = unpack_fields(qweight.T, bits)[:, : a.shape[1]].astype(jnp.int32)
+    codes = unpack_fields(qweight.T, bits)[:, : a.shape[1]]
     zeros = unpack_fields(qzeros, bits)[:, : scales.shape[1]].astype(jnp.int32) + 1
     zero, scale = (jnp.take(c, g_idx, axis=0, mode="clip").T for c in (zeros, scales))
-    weight = (codes - zero).astype(jnp.float32) * scale.astype(jnp.float32)
-    return times_weight(a, weight, scales.dtype).astype(a.dtype)
+    return times_weight(a, INTEGER.decode(codes, scale, zero), scales.dtype).astype(a.dtype)

@@ -3,11 +3,11 @@ import pytest
 import pallas_kernels
 
 # For a test that asks for the fixture `place`.
-interpreted_and_real = pytest.mark.parametrize(
+interpreted_and_on_gpu = pytest.mark.parametrize(
     "place",
     [
         pytest.param("interpreted", marks=pytest.mark.kernel),
-        pytest.param("real", marks=pytest.mark.gpu),
+        pytest.param("on_gpu", marks=pytest.mark.gpu),
     ],
     indirect=True,
 )

@@ -9,7 +9,7 @@ from jaxlib.mlir.dialects import arith
 from pallas_kernels.gemm.gemv.block import Block, add_up, load_shared, store_shared, synchronize
 from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.operands import PairMath, widen
+from pallas_kernels.mosaic.floats import PairMath, widen
 
 _PIECE = 8  # Adjacent values, which make one load of x.
 Pieces = list[list[ir.Value]]  # The words of a thread's pieces of one row.

@@ -36,7 +36,7 @@ from pallas_kernels.gemm.gemv.plan import STRIP, Plan
 from pallas_kernels.gemm.gemv.weights import Strips
 from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.operands import PairMath
+from pallas_kernels.mosaic.floats import PairMath
 from pallas_kernels.sizes import pad_to_multiple
 
 

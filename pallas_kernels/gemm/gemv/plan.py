@@ -72,7 +72,11 @@ def suits(p: Problem, sms: int) -> bool:
     """Whether this kernel takes the product, rather than a pipelined one."""
     layout = p.layout
     # Two steps' words must fit in registers, and these have too many constants for that.
-    is_heavy = layout.run == 16 or (layout.bits, layout.run, layout.scale_bits) == (8, 32, 32)
+    is_heavy = layout.scale_block == 16 or (layout.bits, layout.scale_block, layout.scale_bits) == (
+        8,
+        32,
+        32,
+    )
     fits = p.m * cdiv(p.k, _VALUES_A_LOAD) * _VALUES_A_LOAD <= MOST_VALUES
     if p.m > MOST_ROWS or is_heavy or not fits:
         return False
@@ -89,8 +93,8 @@ def choose(p: Problem, sms: int) -> Plan:
     """One wave of blocks with equally many jobs, as far as shared memory allows."""
     strips = p.n_tiles * (TILE_N // STRIP)
     # A light row's words take few registers, and the lightest leave room for a third strip.
-    is_light = p.layout.bits <= 4 and p.layout.runs * p.layout.scale_bits <= 32
-    is_lightest = is_light and p.layout.runs == 1
+    is_light = p.layout.bits <= 4 and p.layout.scales_per_row * p.layout.scale_bits <= 32
+    is_lightest = is_light and p.layout.scales_per_row == 1
     # With one strip to a job, twice as many warps keep as many loads in flight.
     most = _MOST_WARPS * (2 if is_light and not p.gated and strips <= sms else 1)
     plan = Plan(2, workers=cdiv(p.k_tiles, cdiv(p.k_tiles, most)), blocks=1)

@@ -18,8 +18,9 @@ from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.layout.tiles import LANES, TILE_N
 from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.floats import widen
 from pallas_kernels.mosaic.helpers import Index
-from pallas_kernels.mosaic.operands import fragments, widen
+from pallas_kernels.mosaic.operands import fragments
 
 
 def initial_sums(place: Place, fusion: Fusion, zeros: jax.Array, count: int) -> list[jax.Array]:

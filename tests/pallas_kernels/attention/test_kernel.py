@@ -8,7 +8,7 @@ import pytest
 
 import jquant
 from pallas_kernels.attention.plan import Plan
-from tests.pallas_kernels.conftest import interpreted_and_real
+from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support import machine_code
 from tests.support.attention import check, random_inputs, shapes
 from tests.support.repeats import repeats
@@ -24,7 +24,7 @@ PIPELINES = {
 }
 
 
-@interpreted_and_real
+@interpreted_and_on_gpu
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipeline(name, place):
     from pallas_kernels.attention import kernel
@@ -34,7 +34,7 @@ def test_pipeline(name, place):
     check(inputs, kernel.decode_attention(*inputs, window, plan), window)
 
 
-@interpreted_and_real
+@interpreted_and_on_gpu
 def test_a_scale_replaces_the_default(place):
     inputs = random_inputs([70], 2, 1, 128, 64, "float16")
     check(inputs, on_the_kernel(*inputs, scale=1 / 64), scale=1 / 64)

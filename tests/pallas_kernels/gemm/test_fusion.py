@@ -10,7 +10,7 @@ import jquant
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.gemv.plan import Plan
-from tests.pallas_kernels.conftest import interpreted_and_real
+from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support.fusion import TOLERANCE, exact, random_steps
 from tests.support.machine_code import abstract_weight, check, compile_kernels
 from tests.support.weights import random_activations, random_weight, relative_error
@@ -41,7 +41,7 @@ LLAMA = [
 SMALL = [("norm bias", 896, 1152), ("norm gated", 576, 3072), ("bias gated residual", 200, 70)]
 
 
-@interpreted_and_real
+@interpreted_and_on_gpu
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipeline(name, place):
     from pallas_kernels.gemm.sm90 import kernel

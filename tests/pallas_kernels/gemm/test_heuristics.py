@@ -11,7 +11,8 @@ from pallas_kernels.gemm.config import Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.gemv import plan as gemv_plan
 from pallas_kernels.gemm.heuristics import sm80_config, sm90_config
-from pallas_kernels.layout.tiles import BITS, RUNS, SCALE_DTYPES, Layout
+from pallas_kernels.layout.encodings import BITS, SCALE_BLOCKS, SCALE_DTYPES
+from pallas_kernels.layout.tiles import Layout
 
 sizes = st.one_of(st.integers(1, 700), st.integers(1, 70_000))
 problems = st.builds(
@@ -20,7 +21,7 @@ problems = st.builds(
     k=sizes,
     n=sizes,
     dtype=st.sampled_from([jnp.dtype("float16"), jnp.dtype("bfloat16")]),
-    layout=st.builds(Layout, *map(st.sampled_from, (BITS, RUNS, SCALE_DTYPES))),
+    layout=st.builds(Layout, *map(st.sampled_from, (BITS, SCALE_BLOCKS, SCALE_DTYPES))),
 )
 
 

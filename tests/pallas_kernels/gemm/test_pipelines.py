@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.gemm.config import Config
-from tests.pallas_kernels.conftest import interpreted_and_real
+from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
 
 # (kernel, M, K, N, bits, group size, config). No size is a multiple of what a block takes.
@@ -38,7 +38,7 @@ PIPELINES = {
 }
 
 
-@interpreted_and_real
+@interpreted_and_on_gpu
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipeline(name, place):
     kernel, m, k, n, bits, group_size, config = PIPELINES[name]
