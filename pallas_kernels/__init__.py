@@ -1,18 +1,15 @@
 """Pallas GPU kernels for quantized language models: plain arrays in, plain arrays out.
 
-The names in `__all__` are public. The others here are all that jquant uses, and may change.
+The names in `__all__` are public. The rest are what jquant uses, and may change.
 """
 
-from pallas_kernels.attention.api import decode_attention
-from pallas_kernels.attention.api import has_kernel as has_attention_kernel
-from pallas_kernels.attention.reference import hide_unseen, rotate
-from pallas_kernels.attention.reference import write as write_cache
+from pallas_kernels.attention.api import decode_attention, has_attention_kernel
+from pallas_kernels.attention.reference import hide_unseen, rotate, write_cache
 from pallas_kernels.blockwise import map_blocks
 from pallas_kernels.dense_product import weight_dtype
 from pallas_kernels.dispatch import Implementation, KernelUnavailableError
 from pallas_kernels.gather.api import dequant_gather, packed_gather
-from pallas_kernels.gather.ids import as_ids
-from pallas_kernels.gather.ids import resolve as resolve_ids
+from pallas_kernels.gather.ids import as_ids, resolve_ids
 from pallas_kernels.gather.reference import tiled_rows as reference_gather
 from pallas_kernels.gemm.api import packed_gemm, reorder_inputs
 from pallas_kernels.gemm.config import FEW_ROWS
@@ -20,8 +17,7 @@ from pallas_kernels.gemm.fusion import Fusion, rms_norm
 from pallas_kernels.gptq.api import gptq_gemm
 from pallas_kernels.layout.bits import pack_fields, unpack_fields
 from pallas_kernels.layout.encodings import BITS, INTEGER, SCALE_BLOCKS, SCALE_DTYPES, Encoding
-from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout, pack, unpack
-from pallas_kernels.layout.tiles import VERSION as LAYOUT_VERSION
+from pallas_kernels.layout.tiles import LAYOUT_VERSION, TILE_K, TILE_N, Layout, pack, unpack
 from pallas_kernels.notices import SlowPathWarning, UntestedJaxWarning, warn_of_slow_path
 from pallas_kernels.notices import give as give_warnings
 from pallas_kernels.notices import recording as recording_warnings

@@ -26,10 +26,10 @@ def map_blocks(
     def block(start: jax.Array | int) -> jax.Array:
         return f(*(lax.dynamic_slice_in_dim(a, start, size) for a in arrays))
 
-    def step(i: jax.Array, out: jax.Array) -> jax.Array:
+    def add_block(i: jax.Array, out: jax.Array) -> jax.Array:
         start = jnp.minimum(i * size, length - size)
         return lax.dynamic_update_slice_in_dim(out, block(start), start, out_axis)
 
     first = jax.eval_shape(lambda: block(0))
     shape = (*first.shape[:out_axis], length, *first.shape[out_axis + 1 :])
-    return lax.fori_loop(0, count, step, jnp.zeros(shape, first.dtype))
+    return lax.fori_loop(0, count, add_block, jnp.zeros(shape, first.dtype))

@@ -1,4 +1,4 @@
-"""Chooses between an operation's kernel and its jnp path, and says why when it must."""
+"""Chooses between an operation's kernel and its jnp path, and says why if the kernel cannot run."""
 
 from collections.abc import Callable, Container
 from typing import Any, Literal, NoReturn, TypeVar, get_args
@@ -26,19 +26,19 @@ def dispatch(
     xla: Callable[..., Result],
     kernel: Callable[..., Result],
     capabilities: Container[int] = (target.HOPPER,),
-    obstacle: str | None = None,
+    unsupported: str | None = None,
     worthwhile: bool = True,
 ) -> Result:
     """Calls ``xla(*args)`` or ``kernel(*args)``; the platform is settled at lowering.
 
     Args:
-        operation: The public name, for messages.
+        operation: Its public name, for messages.
         implementation: The caller's choice; None takes the fastest that suits the device.
         args: Arrays or pytrees of them.
         xla: The jnp path.
         kernel: The Mosaic GPU path. It imports its modules when called: they need a recent JAX.
         capabilities: The compute capabilities that `kernel` is written for.
-        obstacle: Why the kernel cannot take these arguments, if it cannot.
+        unsupported: Why the kernel cannot take these arguments, if it cannot.
         worthwhile: False where the kernel works but the jnp path is as fast.
     """
     if implementation is not None and implementation not in get_args(Implementation):
@@ -52,19 +52,19 @@ def dispatch(
         with target.instruction_set():
             return kernel(*args)
 
-    setup_obstacle = _setup_obstacle(capabilities)
+    unavailable = _why_unavailable(capabilities)
     if implementation is None:
-        if setup_obstacle is None and obstacle is None:
+        if unavailable is None and unsupported is None:
             if target.local_gpu() is not None:
                 notices.warn_of_untested_jax()
             return lax.platform_dependent(*args, cuda=on_kernel, default=xla)
-        # A jax that is too old stops every kernel, and one warning says so.
+        # If jax is too old, no kernel can run, and one warning for all of them is enough.
         subject = operation if target.jax_has_kernels() else "jquant"
-        notices.warn_of_slow_path(subject, str(setup_obstacle or obstacle))
+        notices.warn_of_slow_path(subject, str(unavailable or unsupported))
         return xla(*args)
 
     refusal = f"{operation} cannot use implementation='mosaic_gpu'"
-    if reason := obstacle or setup_obstacle:
+    if reason := unsupported or unavailable:
         raise KernelUnavailableError(f"{refusal}: {reason}.")
     if target.interpreting():
         return kernel(*args)
@@ -77,14 +77,14 @@ def dispatch(
     return lax.platform_dependent(*args, cuda=on_kernel, default=refuse)
 
 
-def dtype_obstacle(x: jax.Array) -> str | None:
+def why_unsupported_dtype(x: jax.Array) -> str | None:
     """Why tensor cores cannot take these activations, if they cannot."""
     if x.dtype in (jnp.float16, jnp.bfloat16):
         return None
     return f"the kernel takes float16 or bfloat16 activations, not {x.dtype}"
 
 
-def _setup_obstacle(capabilities: Container[int]) -> str | None:
+def _why_unavailable(capabilities: Container[int]) -> str | None:
     if not target.jax_has_kernels():
         oldest = ".".join(map(str, target.OLDEST_JAX))
         return f"the kernels need jax {oldest} or later (Python 3.12+), not {jax.__version__}"

@@ -44,7 +44,7 @@ def warn_of_untested_jax() -> None:
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Notice]]:
-    """Lists the warnings that arise, so that whoever caches a trace can `give` them again."""
+    """Lists the warnings given inside it, so that a cached trace can `give` them again later."""
     notices: list[Notice] = []
     token = _recorded.set(notices)
     try:

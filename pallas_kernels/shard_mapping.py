@@ -32,7 +32,7 @@ def open_axes(mesh: AbstractMesh) -> tuple[str, ...]:
 def split_rows(
     mesh: AbstractMesh, shape: Sequence[Any], taken: Sequence[Axes], spare: Iterable[str]
 ) -> list[Axes]:
-    """The axes that split each dimension of rows: those `taken`, and each `spare` one that can.
+    """For each dimension of `shape`, the mesh axes that split it: `taken`, plus any of `spare`.
 
     Automatic shardings are unknown until compilation, so a spare axis is given to the first
     dimension that it divides.
@@ -47,16 +47,26 @@ def split_rows(
     return axes
 
 
-def call_unvarying(f: Callable[..., Result], *arrays: jax.Array) -> Result:
-    """``f(*arrays)`` inside `shard_map`, for an `f` that cannot take values typed as varying.
+def call_unvarying(f: Callable[..., Result], *args: Any) -> Result:
+    """``f(*args)`` inside `shard_map`, for an `f` that cannot take values typed as varying.
 
     Mosaic GPU kernels refuse them. `f` must not communicate, and must not be differentiated.
     Every array in its result, which may be a pytree, varies over all axes that any argument does.
     """
-    axes = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
-    if not axes:
-        return f(*arrays)
-    return lax.pcast(f(*map(_forget_p.bind, arrays)), tuple(sorted(axes)), to="varying")
+    if not (axes := _varying_axes(args)):
+        return f(*args)
+    return lax.pcast(f(*jax.tree.map(_forget_p.bind, args)), tuple(sorted(axes)), to="varying")
+
+
+def vary_alike(tree: Any) -> Any:
+    """Marks a pytree's arrays as varying over the same axes, as loops and branches need."""
+    axes = _varying_axes(tree)
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - _varying_axes(x)), to="varying"), tree)
+
+
+def _varying_axes(tree: Any) -> frozenset[str]:
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
 
 
 def _unvarying(aval: Any) -> Any:

@@ -29,7 +29,7 @@ def jax_has_kernels() -> bool:
 
 
 def load_runtime() -> None:
-    """Lets kernels run that this process has not traced: Mosaic's import loads their runtime."""
+    """Imports Mosaic, without which a kernel that this process did not trace cannot run."""
     if jax_has_kernels() and local_gpu() is not None:
         importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
@@ -100,7 +100,7 @@ def interpret() -> Iterator[None]:
 
 
 def interpreting() -> bool:
-    """True inside `interpret`, where code below the Pallas level gives way to its jnp twin."""
+    """True inside `interpret`, where code below Pallas is replaced by its fallback in jnp."""
     return bool(_interpreting.value)
 
 

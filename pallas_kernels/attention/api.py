@@ -4,7 +4,6 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels import target
 from pallas_kernels.attention import plan, reference, xla
-from pallas_kernels.attention.xla import Arrays
+from pallas_kernels.attention.reference import Inputs, Results
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.shard_mapping import call_unvarying
 
@@ -31,12 +30,12 @@ def decode_attention(
     window: int | None = None,
     scale: float | None = None,
     implementation: Implementation | None = None,
-) -> Arrays:
+) -> Results:
     """One decoding step of grouped-query attention: rope, the cache write and the softmax.
 
-    Rope turns features i and ``i + head_dim / 2`` of the queries and the key together, in float32,
+    Rope rotates each pair of features i and ``i + head_dim / 2`` of the queries and key in float32,
     and rounds once. Scores, the softmax and sums are in float32; the softmax's weights are rounded
-    to the dtype of `qkv` before they meet the values.
+    to the dtype of `qkv` before they multiply the values.
 
     Args:
         qkv: ``[batch, heads + 2 * kv_heads, head_dim]``: each row's new token, before rope. Query
@@ -55,19 +54,18 @@ def decode_attention(
     Returns:
         The output ``[batch, heads, head_dim]``, then `keys` and `values` with the new token.
     """
-    arrays = tuple(map(jnp.asarray, (qkv, keys, values, lengths, cos, sin)))
-    _check_shapes(*arrays)
-    _check_dtypes(*arrays)
-    window = _as_window(window, arrays[1].shape[2])
-    return _decode_attention(arrays, window, _as_scale(scale), implementation)
+    inputs = Inputs(*map(jnp.asarray, (qkv, keys, values, lengths, cos, sin)))
+    _check(inputs)
+    window = _as_window(window, inputs.keys.shape[2])
+    return _decode_attention(inputs, window, _as_scale(scale), implementation)
 
 
-def has_kernel(qkv: jax.Array, keys: jax.Array) -> bool:
+def has_attention_kernel(qkv: jax.Array, keys: jax.Array) -> bool:
     """Whether there is a kernel for this card and for arrays of these shapes and dtypes."""
-    return target.compute_capability() == target.HOPPER and _kernel_obstacle(qkv, keys) is None
+    return target.compute_capability() == target.HOPPER and _why_unsupported(qkv, keys) is None
 
 
-def _kernel_obstacle(qkv: jax.Array, keys: jax.Array) -> str | None:
+def _why_unsupported(qkv: jax.Array, keys: jax.Array) -> str | None:
     if any(map(jax.export.is_symbolic_dim, keys.shape)):
         return "the cache's shape is symbolic"
     _, kv_heads, _, head_dim = keys.shape
@@ -83,58 +81,46 @@ def _kernel_obstacle(qkv: jax.Array, keys: jax.Array) -> str | None:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _decode_attention(
-    arrays: tuple[jax.Array, ...],
-    window: int | None,
-    scale: float | None,
-    implementation: Implementation | None,
-) -> Arrays:
-    on_xla = functools.partial(xla.decode_attention, window=window, scale=scale)
+    inputs: Inputs, window: int | None, scale: float | None, implementation: Implementation | None
+) -> Results:
+    options: dict[str, Any] = {"window": window, "scale": scale}
+    on_xla = functools.partial(xla.decode_attention, **options)
 
-    def on_kernel(*arrays: jax.Array) -> Arrays:
+    def on_kernel(inputs: Inputs) -> Results:
         from pallas_kernels.attention import kernel
 
-        options = {"window": window, "scale": scale, "plan": plan.choose(arrays[1].shape, window)}
-        return call_unvarying(functools.partial(kernel.decode_attention, **options), *arrays)
+        chosen = plan.choose(inputs.keys.shape, window)
+        attend = functools.partial(kernel.decode_attention, plan=chosen, **options)
+        return call_unvarying(attend, inputs)
 
-    def choose(*arrays: jax.Array) -> Arrays:
+    @custom_vmap
+    def batchable(inputs: Inputs) -> Results:
         return dispatch(
             "decode_attention",
             implementation,
-            *arrays,
+            inputs,
             xla=on_xla,
-            kernel=on_xla if arrays[0].shape[0] == 0 else on_kernel,
-            obstacle=_kernel_obstacle(*arrays[:2]),
+            kernel=on_xla if inputs.qkv.shape[0] == 0 else on_kernel,
+            unsupported=_why_unsupported(inputs.qkv, inputs.keys),
         )
 
-    # Neither the kernel nor a loop of unknown length can be differentiated, so the reference is.
-    attend = jax.custom_jvp(_batchable(choose))
-    differentiable = functools.partial(reference.decode_attention, window=window, scale=scale)
-    attend.defjvp(functools.partial(jax.jvp, differentiable))
-    return attend(*arrays)
-
-
-def _batchable(f: Callable[..., Arrays]) -> Callable[..., Arrays]:
-    """Under `vmap`, the mapped axis becomes more rows of one call."""
-    batchable = custom_vmap(f)
-
     @batchable.def_vmap
-    def _(size: int, is_mapped: list[bool], *arrays: jax.Array) -> tuple[Any, Any]:
-        pairs = zip(arrays, is_mapped, strict=True)
+    def _(size: int, is_mapped: list[Inputs], inputs: Inputs) -> tuple[Any, Any]:
+        """Under `vmap`, the mapped axis becomes more rows of one call."""
+        pairs = zip(inputs, is_mapped[0], strict=True)
         stacks = [x if mapped else lax.broadcast(x, (size,)) for x, mapped in pairs]
-        results = batchable(*(lax.collapse(x, 0, 2) for x in stacks))
+        results = batchable(Inputs(*(lax.collapse(x, 0, 2) for x in stacks)))
         return tuple(y.reshape(*stacks[0].shape[:2], *y.shape[1:]) for y in results), (True,) * 3
 
-    return lambda *arrays: batchable(*arrays)
+    # Neither the kernel nor a loop of unknown length can be differentiated, so the reference is.
+    attend = jax.custom_jvp(lambda inputs: batchable(inputs))
+    differentiable = functools.partial(reference.decode_attention, **options)
+    attend.defjvp(functools.partial(jax.jvp, differentiable))
+    return attend(inputs)
 
 
-def _check_shapes(
-    qkv: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    lengths: jax.Array,
-    cos: jax.Array,
-    sin: jax.Array,
-) -> None:
+def _check(inputs: Inputs) -> None:
+    qkv, keys, values, lengths, cos, sin = inputs
     if keys.ndim != 4 or 0 in keys.shape[1:] or values.shape != keys.shape:
         raise ValueError(
             "keys and values must both be [batch, kv_heads, max_length, head_dim], where only "
@@ -156,16 +142,6 @@ def _check_shapes(
             f"cos and sin must both be [batch, head_dim / 2] = [{batch}, {head_dim // 2}]; "
             f"got {list(cos.shape)} and {list(sin.shape)}."
         )
-
-
-def _check_dtypes(
-    qkv: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    lengths: jax.Array,
-    cos: jax.Array,
-    sin: jax.Array,
-) -> None:
     if not jnp.issubdtype(qkv.dtype, jnp.floating) or not qkv.dtype == keys.dtype == values.dtype:
         raise TypeError(
             "qkv, keys and values must share one floating-point dtype; "
@@ -178,7 +154,7 @@ def _check_dtypes(
 
 
 def _as_window(window: int | None, max_length: int) -> int | None:
-    """None for a window that hides nothing, so that it shares the program without one."""
+    """A window that hides nothing becomes None, so that it needs no program of its own."""
     if window is None:
         return None
     try:

@@ -29,9 +29,7 @@ def join(means: jax.Array, log_masses: jax.Array, dtype: DTypeLike) -> jax.Array
     count, padded_group = means.size // splits, log_masses.shape[-1]
 
     def kernel(means_gmem: Any, log_masses_gmem: Any, out_gmem: Any) -> None:
-        index = (
-            lax.axis_index("block").astype(u32) * u32(per_thread.THREADS) + per_thread.lane_ids()
-        )
+        index = per_thread.grid_ids()
         element = jnp.minimum(index, u32(count - 1))
         key_head, head = divide(divide(element, head_dim)[0], group)
         own_head = key_head * u32(padded_group) + head
@@ -43,9 +41,7 @@ def join(means: jax.Array, log_masses: jax.Array, dtype: DTypeLike) -> jax.Array
         mean = total / functools.reduce(lax.add, masses)
         per_thread.store(out_gmem, per_thread.spread(0, u32), element, [mean], index < u32(count))
 
-    out_type, grid = (
-        jax.ShapeDtypeStruct((1, count), dtype),
-        {"block": cdiv(count, per_thread.THREADS)},
-    )
+    out_type = jax.ShapeDtypeStruct((1, count), dtype)
+    grid = {"block": cdiv(count, per_thread.THREADS)}
     launch = per_thread.launch(kernel, out_type, grid, "join_attention")
     return launch(lax.collapse(means, 1), lax.collapse(log_masses, 1)).reshape(means.shape[1:])

@@ -7,11 +7,10 @@ of the row's tokens (share.py). The few heads are the narrow right operand of bo
     weights              = 2 ** (scores - peak)                     softmax.py
     sums[feature, head] += values[:, feature].T @ weights[:, head]
 
-Pallas's automatic barriers stay on. They are what holds a copy into a stage, or a store of the
-next weights, until all four warps have finished the wgmmas that read the old contents.
+Pallas's automatic barriers stay on. They delay a copy into a stage, or a store of the next weights,
+until all four warps have finished the wgmmas that read the old contents.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -25,6 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.attention.join import join
 from pallas_kernels.attention.new_token import NewToken, padded, slabs
 from pallas_kernels.attention.plan import TILE, Plan
+from pallas_kernels.attention.reference import Inputs, Results
 from pallas_kernels.attention.share import Share
 from pallas_kernels.attention.softmax import MATRIX, Sums
 from pallas_kernels.attention.stream import Stream
@@ -33,17 +33,10 @@ from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, loop, store
 
 @functools.partial(jax.jit, static_argnames=("window", "plan", "scale"))
 def decode_attention(
-    qkv: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    lengths: jax.Array,
-    cos: jax.Array,
-    sin: jax.Array,
-    window: int | None,
-    plan: Plan,
-    scale: float | None = None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    inputs: Inputs, plan: Plan, window: int | None, scale: float | None
+) -> Results:
     """As `reference.decode_attention`."""
+    qkv, keys, values, lengths, cos, sin = inputs
     batch, kv_heads, _, head_dim = keys.shape
     group = qkv.shape[1] // kv_heads - 2
     blocks = plan.splits, batch, kv_heads
@@ -59,17 +52,26 @@ def decode_attention(
         "weights_smem": operand((padded(group), TILE)),
     }
 
+    def kernel(cache_gmem: list[Any], *refs: Any, **scratch: Any) -> None:
+        qkv_gmem, lengths_gmem, cos_gmem, sin_gmem, means_gmem, *log_masses_gmem = refs
+        share = Share(lengths_gmem, keys.shape, plan.splits, window)
+        block = _Block(share, scale or head_dim**-0.5, cache_gmem, scratch)
+        means, log_masses = block.attend(group, qkv_gmem, cos_gmem, sin_gmem).finish()
+        at = share.split, share.row, share.kv_head
+        _store_columns(means_gmem.at[at], means)
+        if log_masses_gmem:
+            store(log_masses_gmem[0].at[at], log_masses)
+
     def launch(refs: Any) -> None:
-        keys_ref, values_ref, *result_refs = refs
         results = plgpu.kernel(
-            functools.partial(_kernel, plan, window, scale or head_dim**-0.5, keys_ref, values_ref),
+            functools.partial(kernel, refs[:2]),
             out_type=out_type,
             scratch_types=scratch,
             grid=(math.prod(blocks),),
             grid_names=("block",),
             kernel_name="decode_attention",
         )(qkv, lengths, cos, sin)
-        for ref, result in zip(result_refs, results, strict=True):
+        for ref, result in zip(refs[2:], results, strict=True):
             ref[...] = result
 
     # This updates the cache in place. So would `jax.new_ref`, which fails inside `custom_jvp`.
@@ -80,78 +82,48 @@ def decode_attention(
     return means.reshape(batch, -1, head_dim), keys, values
 
 
-def _kernel(
-    plan: Plan,
-    window: int | None,
-    scale: float,
-    keys_gmem: Any,
-    values_gmem: Any,
-    qkv_gmem: Any,
-    lengths_gmem: Any,
-    cos_gmem: Any,
-    sin_gmem: Any,
-    means_gmem: Any,
-    log_masses_gmem: Any = None,
-    *,
-    keys_ring: Any,
-    values_ring: Any,
-    queries_smem: Any,
-    weights_smem: Any,
-) -> None:
-    group, head_dim = means_gmem.shape[-2:]
-    share = Share.here(lengths_gmem, keys_gmem.shape, plan.splits, window)
-    keys, values = Stream(share, keys_gmem, *keys_ring), Stream(share, values_gmem, *values_ring)
-    _fetch(keys, values, 0)
-    token = NewToken.load(share, group, qkv_gmem, cos_gmem, sin_gmem)
-    # Rope comes after the first copies have started, and runs while they are on their way.
-    loop(1, jnp.minimum(share.steps, plan.stages), functools.partial(_fetch, keys, values))
-    for slab, queries in enumerate(slabs(token.rotated_queries())):
-        queries_smem[slab] = queries
-    plgpu.commit_smem()
-
-    block = _Block(
-        share, keys, values, token.rotated_key(), token.value, queries_smem, weights_smem, scale
-    )
-    sums = lax.fori_loop(jnp.int32(0), share.steps, block.step, Sums.empty(padded(group), head_dim))
-
-    if plan.splits > 1:  # A block with no tokens must still outlast its first copies.
-
-        @pl.when(share.steps == 0)
-        def _() -> None:
-            keys.wait(0)
-            values.wait(0)
-
-    means, log_masses = sums.finish()
-    at = share.split, share.row, share.kv_head
-    _store_columns(means_gmem.at[at], means)
-    if log_masses_gmem is not None:
-        store(log_masses_gmem.at[at], log_masses)
-
-
-def _fetch(keys: Stream, values: Stream, step: Index) -> None:
-    keys.fetch(step)
-    values.fetch(step)
-
-
-@dataclasses.dataclass
 class _Block:
-    """What the steps of a block work on."""
+    """One block of the grid."""
 
-    share: Share
-    keys: Stream
-    values: Stream
-    new_key: jax.Array
-    new_value: jax.Array
-    queries_smem: Any
-    weights_smem: Any
-    scale: float
+    def __init__(self, share: Share, scale: float, cache_gmem: list[Any], scratch: Any) -> None:
+        self.share, self.scale = share, scale
+        self.keys = Stream(share, cache_gmem[0], *scratch["keys_ring"])
+        self.values = Stream(share, cache_gmem[1], *scratch["values_ring"])
+        self.queries_smem, self.weights_smem = scratch["queries_smem"], scratch["weights_smem"]
 
-    def step(self, step: Index, sums: Sums) -> Sums:
-        scores = self._scores(self.keys.acquire(step, self.new_key))
-        self.keys.release(step)
-        sums, weights = sums.weigh(self._mask(step, scores))
-        sums = sums.add(self._mix(self.values.acquire(step, self.new_value), weights))
-        self.values.release(step)
+    def attend(self, group: int, *token_gmem: Any) -> Sums:
+        """Goes through the block's tokens. `token_gmem` is qkv, cos and sin."""
+        share = self.share
+        self._fetch(0)
+        token = NewToken(share, group, *token_gmem)
+        # Rope comes after the first copies have started, and runs while they are in flight.
+        loop(1, jnp.minimum(share.iterations, self.keys.stages), self._fetch)
+        for slab, queries in enumerate(slabs(token.rotated_queries())):
+            self.queries_smem[slab] = queries
+        plgpu.commit_smem()
+        add_tile = functools.partial(self._add_tile, token.rotated_key(), token.value)
+        empty = Sums.empty(padded(group), len(token.key))
+        sums = lax.fori_loop(jnp.int32(0), share.iterations, add_tile, empty)
+
+        if share.splits > 1:  # A block with no tokens must still wait for its first copies.
+
+            @pl.when(share.iterations == 0)
+            def _() -> None:
+                self.keys.wait(0)
+                self.values.wait(0)
+
+        return sums
+
+    def _fetch(self, i: Index) -> None:
+        self.keys.fetch(i)
+        self.values.fetch(i)
+
+    def _add_tile(self, new_key: jax.Array, new_value: jax.Array, i: Index, sums: Sums) -> Sums:
+        scores = self._scores(self.keys.acquire(i, new_key))
+        self.keys.release(i)
+        sums, weights = sums.weigh(self._mask(i, scores))
+        sums = sums.add(self._mix(self.values.acquire(i, new_value), weights))
+        self.values.release(i)
         return sums
 
     def _scores(self, keys_smem: list[Any]) -> jax.Array:
@@ -164,9 +136,9 @@ class _Block:
         scores = pl.run_scoped(multiply, plgpu.ACC((TILE, heads), jnp.float32))
         return scores * (math.log2(math.e) * self.scale)
 
-    def _mask(self, step: Index, scores: jax.Array) -> jax.Array:
+    def _mask(self, i: Index, scores: jax.Array) -> jax.Array:
         offset = plgpu.broadcasted_iota(jnp.int32, scores.shape, 0, layout=MATRIX)
-        slot = offset + self.share.first_slot(step)
+        slot = offset + self.share.first_slot(i)
         seen = (slot >= self.share.oldest) & (slot <= self.share.newest)
         return lax.select(seen, scores, jnp.full_like(scores, -jnp.inf))
 
@@ -184,7 +156,7 @@ class _Block:
 
 
 def _store_columns(rows_gmem: Any, matrix: jax.Array) -> None:
-    """Stores the first columns of `matrix` as rows. A sum picks each out: no slice is so narrow."""
+    """Stores the first columns as rows. Pallas cannot slice one column, so a masked sum gets it."""
     column = plgpu.broadcasted_iota(jnp.int32, matrix.shape, 1, layout=MATRIX)
     for i in range(rows_gmem.shape[0]):
         picked = lax.select(column == i, matrix, jnp.zeros_like(matrix)).sum(axis=1)

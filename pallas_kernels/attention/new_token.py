@@ -1,55 +1,47 @@
 """The new token's queries, key and value: from global memory, through rope, into registers."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.reference import turn_pairs
+from pallas_kernels.attention.reference import rotate_pairs
 from pallas_kernels.attention.share import Share
 from pallas_kernels.mosaic.helpers import SLAB, Index
 from pallas_kernels.sizes import cdiv
 
-# Vectors by features, in blocks of 8 by 32. The warps lie side by side, so a thread holds a
-# sixteenth of a vector's features, and with each one the feature that rope pairs it with.
+# A layout for [vectors, features], in blocks of 8 by 32. The warps lie side by side, so a thread
+# holds a sixteenth of a vector's features, and with each one the feature that rope pairs it with.
 VECTORS = plgpu.Layout.TILED(
     plgpu.Tiling(((8, 32), (8, 8), (2,))), warp_dims=(-4,), lane_dims=(-3, -2), vector_dim=-1
 )
 FEATURES = VECTORS.reduce(0)
 
 
-class NewToken(NamedTuple):
-    """The part of it that belongs to one key head, before rope."""
+class NewToken:
+    """Loads the part of the token that belongs to a block's key head, before rope."""
 
-    queries: list[jax.Array]
-    key: jax.Array
-    value: jax.Array
-    cos: jax.Array
-    sin: jax.Array
-
-    @classmethod
-    def load(
-        cls, share: Share, group: int, qkv_gmem: Any, cos_gmem: Any, sin_gmem: Any
-    ) -> "NewToken":
+    def __init__(self, share: Share, group: int, qkv_gmem: Any, cos_gmem: Any, sin_gmem: Any):
         row, kv_heads = share.row, qkv_gmem.shape[1] // (group + 2)
         key_head = kv_heads * group + share.kv_head
-        return cls(
-            [_load(qkv_gmem, row, share.kv_head * group + i) for i in range(group)],
-            _load(qkv_gmem, row, key_head),
-            _load(qkv_gmem, row, key_head + kv_heads),
-            _load(cos_gmem, row),
-            _load(sin_gmem, row),
-        )
+        self.queries = [_load(qkv_gmem, row, share.kv_head * group + i) for i in range(group)]
+        self.key = _load(qkv_gmem, row, key_head)
+        self.value = _load(qkv_gmem, row, key_head + kv_heads)
+        self.cos, self.sin = _load(cos_gmem, row), _load(sin_gmem, row)
 
     def rotated_key(self) -> jax.Array:
-        return turn_pairs(self.key, self.cos, self.sin)
+        return rotate_pairs(self.key, self.cos, self.sin)
 
     def rotated_queries(self) -> jax.Array:
-        """``[padded(group), head_dim]``."""
-        queries = _stack(self.queries)
-        return turn_pairs(queries, repeat(self.cos, len(queries)), repeat(self.sin, len(queries)))
+        """``[padded(group), head_dim]``. The padding repeats the first query."""
+        count = padded(len(self.queries))
+        stacked = repeat(self.queries[0], count)
+        index = plgpu.broadcasted_iota(jnp.int32, stacked.shape, 0, layout=VECTORS)
+        for i, query in enumerate(self.queries[1:], 1):
+            stacked = lax.select(index == i, repeat(query, count), stacked)
+        return rotate_pairs(stacked, repeat(self.cos, count), repeat(self.sin, count))
 
 
 def padded(group: int) -> int:
@@ -69,13 +61,3 @@ def repeat(vector: jax.Array, count: int) -> jax.Array:
 
 def _load(gmem: Any, *at: Index) -> jax.Array:
     return plgpu.load(gmem.at[at], layout=FEATURES, optimized=False)
-
-
-def _stack(vectors: list[jax.Array]) -> jax.Array:
-    """The first vector fills the padding too."""
-    count = padded(len(vectors))
-    stacked = repeat(vectors[0], count)
-    index = plgpu.broadcasted_iota(jnp.int32, stacked.shape, 0, layout=VECTORS)
-    for i, vector in enumerate(vectors[1:], 1):
-        stacked = lax.select(index == i, repeat(vector, count), stacked)
-    return stacked

@@ -5,24 +5,19 @@ import dataclasses
 from pallas_kernels import target
 from pallas_kernels.sizes import cdiv
 
-TILE = 64  # Tokens in a step: the rows of one wgmma.
+TILE = 64  # Tokens in an iteration: the rows of one wgmma.
 HEAD_DIMS = (64, 128, 256)
 LARGEST_GROUP = 16
 
 _MOST_SPLITS = 32  # Each one lengthens the kernel that joins them.
-_UNSPLIT_TILES = 4  # This many steps should take no longer than the launch of that kernel.
+_UNSPLIT_TILES = 4  # A row this short should take no longer than that kernel's launch.
 _STAGES = 2  # More copies in flight only delay the first.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Attributes:
-    splits: The blocks that share one row's tokens for one key head.
-    stages: The tiles of keys, and of values, that a block has in shared memory or on their way.
-    """
-
-    splits: int
-    stages: int
+    splits: int  # The blocks that share one row's tokens for one key head.
+    stages: int  # The tiles of keys, and of values, in a block's shared memory or in flight.
 
 
 def choose(cache_shape: tuple[int, ...], window: int | None) -> Plan:

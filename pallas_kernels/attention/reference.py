@@ -1,6 +1,7 @@
 """What decode attention computes, in plain jnp."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,45 +10,42 @@ from jax import lax
 
 UNSEEN = np.finfo(np.float32).min
 einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+Results = tuple[jax.Array, jax.Array, jax.Array]  # The output, the keys and the values.
+
+
+class Inputs(NamedTuple):
+    """The arrays that `api.decode_attention` documents."""
+
+    qkv: jax.Array
+    keys: jax.Array
+    values: jax.Array
+    lengths: jax.Array
+    cos: jax.Array
+    sin: jax.Array
 
 
 @functools.partial(jax.jit, static_argnames=("window", "scale"))
-def decode_attention(
-    qkv: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    lengths: jax.Array,
-    cos: jax.Array,
-    sin: jax.Array,
-    window: int | None,
-    scale: float | None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def decode_attention(inputs: Inputs, window: int | None, scale: float | None) -> Results:
     """Stores the new key and value, and computes ``softmax(scale * q k) v``."""
-    q, keys, values = append(qkv, keys, values, lengths, cos, sin)
-    weights = jax.nn.softmax(score(q, keys, lengths, window, scale), axis=-1)
-    return merge_groups(mix(weights, values)).astype(q.dtype), keys, values
+    q, keys, values = append(inputs)
+    weights = jax.nn.softmax(score(q, keys, inputs.lengths, window, scale), axis=-1)
+    return lax.collapse(mix(weights, values), 1, 3).astype(q.dtype), keys, values
 
 
-def append(
-    qkv: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    lengths: jax.Array,
-    cos: jax.Array,
-    sin: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def append(inputs: Inputs) -> Results:
     """The queries after rope, ``[batch, kv_heads, group, head_dim]``, and the new cache."""
+    qkv, keys, values, lengths, cos, sin = inputs
     batch, kv_heads, _, head_dim = keys.shape
     heads = qkv.shape[1] - 2 * kv_heads
     q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
     q = rotate(q, cos, sin).reshape(batch, kv_heads, heads // kv_heads, head_dim)
-    return q, write(keys, rotate(k, cos, sin), lengths), write(values, v, lengths)
+    return q, write_cache(keys, rotate(k, cos, sin), lengths), write_cache(values, v, lengths)
 
 
 def score(
     q: jax.Array, keys: jax.Array, newest: jax.Array, window: int | None, scale: float | None
 ) -> jax.Array:
-    """Each query against each key; the least float32 for a slot that `newest` does not see."""
+    """Each query times each key, or `UNSEEN` for a slot that the token at `newest` cannot see."""
     scores = einsum("bkgd,bksd->bkgs", q, keys) * (scale or q.shape[-1] ** -0.5)
     return hide_unseen(scores, newest[:, None, None, None], window)
 
@@ -63,23 +61,19 @@ def mix(weights: jax.Array, values: jax.Array) -> jax.Array:
     return einsum("bkgs,bksd->bkgd", weights.astype(values.dtype), values)
 
 
-def merge_groups(x: jax.Array) -> jax.Array:
-    return lax.collapse(x, 1, 3)
-
-
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Rope on ``[..., heads, head_dim]``, with the same angles for every head."""
-    return turn_pairs(x, cos[..., None, :], sin[..., None, :])
+    return rotate_pairs(x, cos[..., None, :], sin[..., None, :])
 
 
-def turn_pairs(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turns features i and i + head_dim / 2 by their angle. The kernel runs this too."""
+def rotate_pairs(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Rotates features i and i + head_dim / 2 by their angle. The kernel runs this too."""
     half = cos.shape[-1]
     a, b = x[..., :half].astype(jnp.float32), x[..., half:].astype(jnp.float32)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
-def write(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+def write_cache(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
     """Stores ``[batch, ..., kv_heads, head_dim]`` at `slots` ``[batch, ...]``, if they exist."""
     # With an index for each leading axis, XLA updates in place rather than transposing the cache.
     rows = np.arange(len(stored)).reshape(-1, *[1] * slots.ndim)

@@ -1,6 +1,6 @@
 """A softmax-weighted sum, taken a tile at a time in one block.
 
-Scores are in units of log 2, as the hardware's exponential is.
+Scores are multiplied by log2(e), since the hardware's exponential has base 2.
 """
 
 from typing import NamedTuple
@@ -22,8 +22,8 @@ class Sums(NamedTuple):
 
     Attributes:
         peak: ``[heads]``: the largest score.
-        weights: ``[TILE, heads]``: their sum, by place in the tile. A sum down the tile would
-            cross warps, so it waits until the end.
+        weights: ``[TILE, heads]``: their sum, for each place in a tile. Summing over the places
+            would cross warps, so that is left to `finish`.
         values: ``[SLAB, heads]`` for each slab of features.
     """
 
@@ -40,11 +40,11 @@ class Sums(NamedTuple):
         return cls(peak, zeros(TILE), [zeros(SLAB) for _ in range(head_dim // SLAB)])
 
     def weigh(self, scores: jax.Array) -> tuple["Sums", jax.Array]:
-        """Counts a tile's `scores` in, and returns its weights. Some token must be visible."""
+        """Adds a tile's weights to the sums, and returns them. Some token must be visible."""
         peak = jnp.maximum(self.peak, scores.max(axis=0))
-        shrink, weights = lax.exp2(self.peak - peak), lax.exp2(scores - _down(peak, TILE))
-        values = [total * _down(shrink, SLAB) for total in self.values]
-        return Sums(peak, self.weights * _down(shrink, TILE) + weights, values), weights
+        shrink, weights = lax.exp2(self.peak - peak), lax.exp2(scores - _to_rows(peak, TILE))
+        values = [total * _to_rows(shrink, SLAB) for total in self.values]
+        return Sums(peak, self.weights * _to_rows(shrink, TILE) + weights, values), weights
 
     def add(self, values: list[jax.Array]) -> "Sums":
         """Adds the values of the tile that was weighed last, times its weights."""
@@ -54,8 +54,8 @@ class Sums(NamedTuple):
         """The mean value ``[head_dim, heads]`` and log2 of the mass; 0 and -inf for no tokens."""
         mass = jnp.maximum(self.weights.sum(axis=0), 1.0)  # The peak's own weight is 1.
         values = jnp.concatenate(self.values)
-        return values * _down(1 / mass, len(values)), self.peak + jnp.log2(mass)
+        return values * _to_rows(1 / mass, len(values)), self.peak + jnp.log2(mass)
 
 
-def _down(per_head: jax.Array, rows: int) -> jax.Array:
+def _to_rows(per_head: jax.Array, rows: int) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(per_head, (rows, len(per_head)), (1,)), MATRIX)

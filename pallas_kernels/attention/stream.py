@@ -15,7 +15,7 @@ from pallas_kernels.mosaic.helpers import SLAB, Index, divide, store, tma_buffer
 
 
 class Stream:
-    """Step ``i`` uses stage ``i % stages``. Every step that is fetched must be awaited."""
+    """Iteration ``i`` uses stage ``i % stages``. Every tile that is fetched must be awaited."""
 
     @staticmethod
     def scratch(cache: jax.Array, stages: int) -> tuple[Any, Any]:
@@ -29,34 +29,34 @@ class Stream:
         self.smem, self._target = views(buffer)
         self.stages, self.slab_count = self.smem.shape[:2]
 
-    def fetch(self, step: Index) -> None:
-        """Starts a step's copies. Slots past the end of the cache arrive as zeros."""
-        stage, slots = divide(step, self.stages)[1], pl.ds(self.share.first_slot(step), TILE)
+    def fetch(self, i: Index) -> None:
+        """Starts an iteration's copies. Slots past the end of the cache arrive as zeros."""
+        stage, slots = divide(i, self.stages)[1], pl.ds(self.share.first_slot(i), TILE)
         for slab in range(self.slab_count):
             source = self.cache_gmem.at[slots, pl.ds(slab * SLAB, SLAB)]
             plgpu.copy_gmem_to_smem(source, self._target.at[stage, slab], self.full.at[stage])
 
-    def wait(self, step: Index) -> Index:
-        """Waits for a step's copies, and returns its stage."""
-        stage = divide(step, self.stages)[1]
+    def wait(self, i: Index) -> Index:
+        """Waits for an iteration's copies, and returns its stage."""
+        stage = divide(i, self.stages)[1]
         plgpu.barrier_wait(self.full.at[stage])
         return stage
 
-    def acquire(self, step: Index, new: jax.Array) -> list[Any]:
-        """Waits for a step's tile, with `new` in its slot; returns its slabs ``[TILE, SLAB]``."""
-        stage = self.wait(step)
+    def acquire(self, i: Index, new: jax.Array) -> list[Any]:
+        """Waits for a tile, puts `new` in its slot, and returns its slabs ``[TILE, SLAB]``."""
+        stage = self.wait(i)
         tile_smem = [self.smem.at[stage, slab] for slab in range(self.slab_count)]
-        offset = self.share.newest - self.share.first_slot(step)
+        offset = self.share.newest - self.share.first_slot(i)
         pl.when(offset < TILE)(lambda: self._append(tile_smem, offset, new))
         return tile_smem
 
-    def release(self, step: Index) -> None:
-        """Refills a step's stage, once the wgmmas that read it have been awaited."""
-        later = step + self.stages
-        pl.when(later < self.share.steps)(lambda: self.fetch(later))
+    def release(self, i: Index) -> None:
+        """Refills an iteration's stage, once the wgmmas that read it have been awaited."""
+        later = i + self.stages
+        pl.when(later < self.share.iterations)(lambda: self.fetch(later))
 
     def _append(self, tile_smem: list[Any], offset: Index, new: jax.Array) -> None:
-        """Puts the new token in the tile and in the cache, whose copy of the tile has been read."""
+        """Puts the new token in the tile and in the cache, once the tile has been copied."""
         index = plgpu.broadcasted_iota(jnp.int32, (TILE, SLAB), 0, layout=VECTORS)
         for slab_smem, features in zip(tile_smem, slabs(new), strict=True):
             # It fills the unused slots too: they may hold NaN, which a weight of 0 would not hide.

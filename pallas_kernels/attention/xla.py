@@ -1,7 +1,7 @@
 """The jnp path of decode attention.
 
-On a CPU it loops over just those chunks of the cache that hold visible tokens. On a GPU a loop of
-unknown length would wait on the host at each turn, so there it is the reference, which reads all.
+On a CPU it loops over just those chunks of the cache that hold visible tokens. On a GPU such a loop
+would wait for the host in each iteration, so there it runs the reference, which reads every slot.
 """
 
 import functools
@@ -11,33 +11,29 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.attention import reference
+from pallas_kernels.attention.reference import Inputs, Results
 
 CHUNK = 128
 
-Arrays = tuple[jax.Array, jax.Array, jax.Array]
 
-
-def decode_attention(*arrays: jax.Array, window: int | None, scale: float | None) -> Arrays:
+def decode_attention(inputs: Inputs, window: int | None, scale: float | None) -> Results:
     """As `reference.decode_attention`."""
     whole = functools.partial(reference.decode_attention, window=window, scale=scale)
-    batch, _, max_length, _ = arrays[1].shape
-    if (
-        any(map(jax.export.is_symbolic_dim, (batch, max_length)))
-        or not batch
-        or max_length <= CHUNK
-    ):
-        return whole(*arrays)
+    batch, _, max_length, _ = inputs.keys.shape
+    is_symbolic = any(map(jax.export.is_symbolic_dim, (batch, max_length)))
+    if is_symbolic or not batch or max_length <= CHUNK:
+        return whole(inputs)
     by_chunks = functools.partial(_by_chunks, window=window, scale=scale)
-    return lax.platform_dependent(*arrays, cpu=by_chunks, default=whole)
+    return lax.platform_dependent(inputs, cpu=by_chunks, default=whole)
 
 
-def _by_chunks(*arrays: jax.Array, window: int | None, scale: float | None) -> Arrays:
-    q, keys, values = reference.append(*arrays)
+def _by_chunks(inputs: Inputs, window: int | None, scale: float | None) -> Results:
+    q, keys, values = reference.append(inputs)
     max_length = keys.shape[2]
-    newest = jnp.clip(arrays[3], 0, max_length - 1)
+    newest = jnp.clip(inputs.lengths, 0, max_length - 1)
     oldest = jnp.int32(0) if window is None else jnp.maximum(newest.min() - (window - 1), 0)
 
-    def add_chunk(i: jax.Array, sums: Arrays) -> Arrays:
+    def add_chunk(i: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         """The sums are of weights ``exp(score - peak)``, and of values times those."""
         old_peak, mass, total = sums
         start = jnp.minimum(i * CHUNK, max_length - CHUNK)  # The last may overlap the one before.
@@ -46,7 +42,7 @@ def _by_chunks(*arrays: jax.Array, window: int | None, scale: float | None) -> A
         scores = reference.score(q, k, newest - start, window, scale)
         scores = jnp.where(is_new, scores, reference.UNSEEN)
         peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
-        # Chunks before a row's window count at first, and shrink to nothing at its first token.
+        # A chunk before a row's window adds to its sums, but the first visible one zeroes that.
         shrink, weights = jnp.exp(old_peak - peak), jnp.exp(scores - peak)
         mass = mass * shrink + weights.sum(axis=-1, keepdims=True)
         return peak, mass, total * shrink + reference.mix(weights, v)
@@ -54,4 +50,4 @@ def _by_chunks(*arrays: jax.Array, window: int | None, scale: float | None) -> A
     zeros = jnp.zeros_like(q, jnp.float32)
     empty = zeros[..., :1] + reference.UNSEEN, zeros[..., :1], zeros
     _, mass, total = lax.fori_loop(oldest // CHUNK, newest.max() // CHUNK + 1, add_chunk, empty)
-    return reference.merge_groups(total / mass).astype(q.dtype), keys, values
+    return lax.collapse(total / mass, 1, 3).astype(q.dtype), keys, values

@@ -17,9 +17,9 @@ from pallas_kernels.layout.tiles import TILE_N, Layout, dequantize
 from pallas_kernels.shard_mapping import call_unvarying
 from pallas_kernels.sizes import cdiv
 
-# Below this many ids both paths are all launch time, and jnp can fuse with what follows.
+# With fewer ids than this, a launch is all that either path costs, and jnp can fuse with others.
 _KERNEL_FROM_IDS = 4
-_BLOCK_WEIGHTS = 1 << 22
+_BLOCK_WEIGHTS = 1 << 22  # Dequantized at a time on the jnp path, which bounds its temporaries.
 
 
 def dequant_gather(
@@ -85,9 +85,8 @@ def _dequant_gather(
     def on_kernel(*arrays: jax.Array) -> jax.Array:
         from pallas_kernels.gather import kernel
 
-        return call_unvarying(
-            functools.partial(kernel.stored_rows, hidden=hidden, bits=bits), *arrays
-        )
+        gather = functools.partial(kernel.stored_rows, hidden=hidden, bits=bits)
+        return call_unvarying(gather, *arrays)
 
     rows = dispatch(
         "dequant_gather",
@@ -98,7 +97,7 @@ def _dequant_gather(
         xla=functools.partial(reference.stored_rows, hidden=hidden, bits=bits),
         kernel=on_kernel,
         capabilities=target.SINCE_AMPERE,
-        obstacle=_obstacle(ids.size * hidden, scales.dtype),
+        unsupported=_why_unsupported(ids.size * hidden, scales.dtype),
         worthwhile=ids.size >= _KERNEL_FROM_IDS,
     )
     return rows.reshape(*ids.shape, hidden)
@@ -142,12 +141,12 @@ def packed_gather(
         xla=on_xla,
         kernel=on_kernel,
         capabilities=target.SINCE_AMPERE,
-        obstacle=_obstacle(count * k, dtype),
+        unsupported=_why_unsupported(count * k, dtype),
         worthwhile=count >= _KERNEL_FROM_IDS,
     )
 
 
-def _obstacle(elements: int, dtype: DTypeLike) -> str | None:
+def _why_unsupported(elements: int, dtype: DTypeLike) -> str | None:
     if jnp.dtype(dtype).name not in SCALE_DTYPES:
         return f"the kernel writes one of {SCALE_DTYPES}, not {jnp.dtype(dtype)}"
     if elements >= 2**32 - 2**16:  # It counts pieces of the output in uint32.

@@ -20,7 +20,7 @@ def as_ids(ids: ArrayLike) -> jax.Array:
     return jnp.asarray(array, jnp.int32)
 
 
-def resolve(ids: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+def resolve_ids(ids: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
     """A row that is safe to read for each id, and whether the id is in range."""
     wrapped = jnp.where(ids < 0, ids + np.int32(rows), ids)
     row = jnp.minimum(jnp.maximum(wrapped, np.int32(0)), np.int32(rows - 1))

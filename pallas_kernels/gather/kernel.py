@@ -1,7 +1,7 @@
 """The gather kernels, for the compressed-tensors layout and for the GEMM's.
 
 Each thread makes 16 bytes of the output at a time, so that a warp's stores are contiguous; that is
-what brings the time to the memory's floor. Threads are dealt out over rows and columns alike, so
+what makes it run at memory bandwidth. Threads are spread over both rows and columns, so
 narrow rows leave none idle. The two layouts differ only in how a thread reads its few weights.
 """
 
@@ -13,21 +13,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.gather.ids import resolve
+from pallas_kernels.gather.ids import resolve_ids
 from pallas_kernels.layout.encodings import ENCODINGS
 from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout
 from pallas_kernels.mosaic import per_thread
 from pallas_kernels.mosaic.bit_fields import divide, field, load_bits, load_word, u32
 from pallas_kernels.sizes import cdiv
 
-# From the tables' refs, a row, a column and a count: unscaled float32 weights and their one scale.
-Reader = Callable[..., tuple[list[jax.Array], jax.Array]]
+Piece = tuple[list[jax.Array], jax.Array]  # Adjacent unscaled weights, and the scale they share.
 
 _MOST_PIECES = 4  # For each thread. More loads in flight gained nothing on an H100.
-_BLOCKS_TO_FILL = 2048
+_BLOCKS_TO_FILL = 2048  # Threads take several pieces only if that still leaves this many blocks.
 
 
 @functools.partial(jax.jit, static_argnames=("hidden", "bits"))
@@ -37,7 +35,16 @@ def stored_rows(
     """As `reference.stored_rows`."""
     group_size = hidden // scales.shape[1]
     count = math.gcd(16 // scales.dtype.itemsize, group_size)
-    read = functools.partial(_read_stored, bits, group_size)
+    per_load, zero = min(count, 4 if bits == 8 else 8), 2 ** (bits - 1)
+
+    def read(packed_gmem: Any, scales_gmem: Any, row: jax.Array, column: jax.Array) -> Piece:
+        unscaled = []
+        for first in range(0, count, per_load):
+            word = load_bits(packed_gmem, row, (column + u32(first)) * u32(bits), per_load * bits)
+            # The zero point is a constant, so `field` subtracts it at no extra cost.
+            unscaled += [field(word, i * bits, bits, minus=zero) for i in range(per_load)]
+        return unscaled, per_thread.load(scales_gmem, row, divide(column, group_size)[0])[0]
+
     return _gather(read, ids, (packed, scales), (len(packed), hidden), scales.dtype, count)
 
 
@@ -48,37 +55,34 @@ def tiled_rows(
     """As `reference.tiled_rows`, but without the padding."""
     count = 16 // jnp.dtype(dtype).itemsize
     n, k = shape
-    read = functools.partial(_read_tiled, layout)
+    read = functools.partial(_read_tiled, layout, count)
     table = tiles.reshape(len(tiles), -1)
     return _gather(read, ids, (table,), (n, k + -k % count), dtype, count)[:, :k]
 
 
 def _gather(
-    read: Reader,
+    read: Callable[..., Piece],
     ids: jax.Array,
     tables: tuple[jax.Array, ...],
     shape: tuple[int, int],
     dtype: DTypeLike,
     count: int,
 ) -> jax.Array:
-    """A piece is `count` adjacent elements of the output."""
+    """``read(*tables, row, column)`` gives a piece: `count` adjacent elements of the output."""
     rows, width = shape
     total = len(ids) * width // count
     each = int(np.clip(total // (per_thread.THREADS * _BLOCKS_TO_FILL), 1, _MOST_PIECES))
 
     def kernel(ids_gmem: Any, *refs: Any) -> None:
         *table_refs, out_gmem = refs
-        first = (
-            lax.axis_index("block").astype(u32) * u32(each * per_thread.THREADS)
-            + per_thread.lane_ids()
-        )
+        first = per_thread.grid_ids(each * per_thread.THREADS)
         writes = []
         for i in range(each):  # Every load starts before the first store.
             piece = first + u32(i * per_thread.THREADS)
             position, column = divide(jnp.minimum(piece, u32(total - 1)), width // count)
             column *= u32(count)
-            row, valid = resolve(per_thread.load(ids_gmem, 0, position)[0], rows)
-            unscaled, scale = read(*table_refs, row.astype(u32), column, count)
+            row, valid = resolve_ids(per_thread.load(ids_gmem, 0, position)[0], rows)
+            unscaled, scale = read(*table_refs, row.astype(u32), column)
             scale = jnp.where(valid, scale.astype(jnp.float32), np.float32("nan"))
             writes.append((position, column, [x * scale for x in unscaled], piece < u32(total)))
         for write in writes:
@@ -89,26 +93,7 @@ def _gather(
     return per_thread.launch(kernel, out_type, grid, "dequant_gather")(ids[None], *tables)
 
 
-def _read_stored(
-    bits: int,
-    group_size: int,
-    packed_gmem: Any,
-    scales_gmem: Any,
-    row: jax.Array,
-    column: jax.Array,
-    count: int,
-) -> tuple[list[jax.Array], jax.Array]:
-    per_load, zero = min(count, 4 if bits == 8 else 8), 2 ** (bits - 1)
-    unscaled = []
-    for first in range(0, count, per_load):
-        word = load_bits(packed_gmem, row, (column + u32(first)) * u32(bits), per_load * bits)
-        unscaled += [field(word, i * bits, bits, minus=zero) for i in range(per_load)]
-    return unscaled, per_thread.load(scales_gmem, row, divide(column, group_size)[0])[0]
-
-
-def _read_tiled(
-    layout: Layout, tiles_gmem: Any, row: jax.Array, column: jax.Array, count: int
-) -> tuple[list[jax.Array], jax.Array]:
+def _read_tiled(layout: Layout, count: int, tiles_gmem: Any, row: Any, column: Any) -> Piece:
     """Adjacent inputs are the same register ``j`` of adjacent lanes; see `layout/tiles.py`."""
     bits, encoding = layout.bits, ENCODINGS[layout.encoding]
     (n_tile, row), (k_tile, k) = divide(row, TILE_N), divide(column, TILE_K)

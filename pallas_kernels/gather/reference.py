@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.gather.ids import resolve
+from pallas_kernels.gather.ids import resolve_ids
 from pallas_kernels.layout.bits import unpack_fields
 from pallas_kernels.layout.encodings import ENCODINGS, INTEGER
 from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
@@ -19,7 +19,7 @@ def stored_rows(
     ids: jax.Array, packed: jax.Array, scales: jax.Array, hidden: int, bits: int
 ) -> jax.Array:
     """Rows ``[len(ids), hidden]`` of a compressed-tensors table, in the scales' dtype."""
-    row, valid = resolve(ids, len(packed))
+    row, valid = resolve_ids(ids, len(packed))
     codes = unpack_fields(packed.at[row].get(mode="promise_in_bounds"), bits)[:, :hidden]
     scale = jnp.where(valid[:, None], scales.at[row].get(mode="promise_in_bounds"), jnp.nan)
     return INTEGER.decode_blocks(codes, scale, jnp.int32(2 ** (bits - 1))).astype(scales.dtype)
@@ -48,4 +48,4 @@ def tiled_rows(
         scales = jnp.where(valid, layout.as_scales(patterns), jnp.nan)
         return ENCODINGS[layout.encoding].decode_blocks(codes, scales, *zeros).reshape(-1)
 
-    return jax.vmap(one_row)(*resolve(ids, n)).astype(dtype)
+    return jax.vmap(one_row)(*resolve_ids(ids, n)).astype(dtype)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import target
-from pallas_kernels.dispatch import Implementation, dispatch, dtype_obstacle
+from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gemm import xla
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
@@ -76,7 +76,7 @@ def packed_gemm(
         xla=on_xla,
         kernel=on_kernel,
         capabilities=target.SINCE_AMPERE,
-        obstacle=dtype_obstacle(x),
+        unsupported=why_unsupported_dtype(x),
     )
 
 
@@ -103,5 +103,5 @@ def reorder_inputs(
         xla=functools.partial(jnp.take, axis=1, mode="fill", fill_value=0),
         kernel=on_kernel,
         capabilities=target.SINCE_AMPERE,
-        worthwhile=fits and dtype_obstacle(x) is None and not target.interpreting(),
+        worthwhile=fits and why_unsupported_dtype(x) is None and not target.interpreting(),
     )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels import target
-from pallas_kernels.dispatch import Implementation, dispatch, dtype_obstacle
+from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gptq import reference
 from pallas_kernels.layout.encodings import BITS, SCALE_DTYPES
 from pallas_kernels.shard_mapping import call_unvarying
@@ -51,7 +52,7 @@ def gptq_gemm(
     a, qweight, qzeros, scales = map(jnp.asarray, (a, qweight, qzeros, scales))
     _check(a, qweight, qzeros, scales, bits)
     groups = _group_indices(g_idx, a.shape[-1], len(scales))
-    return _gptq_gemm(a, qweight, qzeros, scales, groups, bits, implementation)
+    return _gptq_gemm(a, (qweight, qzeros, scales, groups), bits, implementation)
 
 
 def _check(
@@ -103,43 +104,37 @@ def _group_indices(g_idx: ArrayLike | None, k: int, groups: int) -> jax.Array | 
     return jnp.asarray(indices, jnp.int32)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def _gptq_gemm(
-    a: jax.Array,
-    qweight: jax.Array,
-    qzeros: jax.Array,
-    scales: jax.Array,
-    g_idx: jax.Array | None,
-    bits: int,
-    implementation: Implementation | None,
+    a: jax.Array, weight: tuple[Any, ...], bits: int, implementation: Implementation | None
 ) -> jax.Array:
+    qweight, qzeros, scales, g_idx = weight
     m, k, (groups, n) = math.prod(a.shape[:-1]), a.shape[-1], scales.shape
     if m == 0:
         return jnp.zeros((*a.shape[:-1], n), a.dtype)
+    if g_idx is None:
+        g_idx = np.arange(k, dtype=np.int32) // (k // groups)
 
-    def on_kernel(*arrays: jax.Array) -> jax.Array:
+    def on_kernel(*args: Any) -> jax.Array:
         from pallas_kernels.gptq import kernel
 
-        return call_unvarying(functools.partial(kernel.gemm, bits=bits), *arrays)
+        return call_unvarying(functools.partial(kernel.gemm, bits=bits), *args)
 
     y = dispatch(
         "gptq_gemm",
         implementation,
         a.reshape(m, k),
-        qweight,
-        qzeros,
-        scales,
-        np.arange(k, dtype=np.int32) // (k // groups) if g_idx is None else g_idx,
+        (qweight, qzeros, scales, g_idx),
         xla=functools.partial(reference.gemm, bits=bits),
         kernel=on_kernel,
         capabilities=target.SINCE_AMPERE,
-        obstacle=dtype_obstacle(a) or _obstacle(a, scales),
+        unsupported=why_unsupported_dtype(a) or _why_unsupported(a, scales),
         worthwhile=m <= _KERNEL_UP_TO_ROWS,
     )
     return y.reshape(*a.shape[:-1], n)
 
 
-def _obstacle(a: jax.Array, scales: jax.Array) -> str | None:
+def _why_unsupported(a: jax.Array, scales: jax.Array) -> str | None:
     k, n = a.shape[-1], scales.shape[1]
     if k % 32 or n % 4:
         return f"the kernel needs K to be a multiple of 32 and N of 4, not K={k} and N={n}"

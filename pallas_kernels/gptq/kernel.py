@@ -1,9 +1,9 @@
 """The GEMM kernel for GPTQ's stored layout, with any `g_idx`.
 
-A warp takes 32 outputs through a share of K, 32 inputs a step, straight from global memory. Thread
-``4 quad + lane`` reads outputs ``4 quad`` to ``4 quad + 3`` (adjacent words of `qweight`) at inputs
-``8 lane`` to ``8 lane + 7``. It looks the constants up for each input, so act-order costs no
-sorting. The shares' float32 sums are added by jnp, in a fixed order.
+A warp takes 32 outputs through a share of K, 32 inputs at a time, straight from global memory.
+Thread ``4 quad + lane`` reads outputs ``4 quad`` to ``4 quad + 3`` (adjacent words of `qweight`) at
+inputs ``8 lane`` to ``8 lane + 7``. It looks the scale and zero point up for each input, so
+act-order needs no sorting. The shares' float32 sums are added by jnp, in a fixed order.
 """
 
 import dataclasses
@@ -16,42 +16,36 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import target
+from pallas_kernels.gptq.reference import Weight
 from pallas_kernels.layout.encodings import INTEGER
 from pallas_kernels.mosaic import per_thread
 from pallas_kernels.mosaic.bit_fields import divide, field, join, load_bits, u32
 from pallas_kernels.sizes import cdiv
 
-STEP, OUTPUTS = 32, 4  # A warp's inputs in a step; a thread's outputs.
-_INPUTS = 8  # A thread's inputs in a step.
+_WARP_INPUTS = 32  # In one iteration.
+_INPUTS, _OUTPUTS = 8, 4  # Of a thread.
 
 
 @functools.partial(jax.jit, static_argnames="bits")
-def gemm(
-    a: jax.Array,
-    qweight: jax.Array,
-    qzeros: jax.Array,
-    scales: jax.Array,
-    g_idx: jax.Array,
-    bits: int,
-) -> jax.Array:
-    """As `reference.gemm`, for K a multiple of `STEP` and N of `OUTPUTS`."""
+def gemm(a: jax.Array, weight: Weight, bits: int) -> jax.Array:
+    """As `reference.gemm`, for K a multiple of 32 and N of 4."""
+    qweight, qzeros, scales, g_idx = weight
     (m, k), n = a.shape, qweight.shape[1]
     rows = next(rows for rows in (8, 16, 32, 64) if rows >= min(m, 64))
     grid = {"m": cdiv(m, rows), "n": cdiv(n, per_thread.THREADS)}
-    # Nothing is prefetched, so many warps must hide the latency; but each share costs an output.
+    # Nothing is prefetched, so it takes many warps to hide latency. But each share writes a full y.
     blocks = target.multiprocessors() * (8 if rows <= 16 else 2)
-    steps = cdiv(k // STEP, max(1, blocks // (grid["m"] * grid["n"])))
-    shares = cdiv(k // STEP, steps)
+    iterations = cdiv(k // _WARP_INPUTS, max(1, blocks // (grid["m"] * grid["n"])))
+    shares = cdiv(k // _WARP_INPUTS, iterations)
     out_type = jax.ShapeDtypeStruct((shares * m, n), a.dtype if shares == 1 else jnp.float32)
-    kernel = functools.partial(_kernel, bits, rows, steps)
-    sums = per_thread.launch(kernel, out_type, {"share": shares} | grid, "gptq_gemm")(
-        a, qweight, qzeros, scales, g_idx[None]
-    )
+    kernel = functools.partial(_kernel, bits, rows, iterations)
+    launch = per_thread.launch(kernel, out_type, {"share": shares} | grid, "gptq_gemm")
+    sums = launch(a, qweight, qzeros, scales, g_idx[None])
     return sums.reshape(shares, m, n).sum(0).astype(a.dtype)
 
 
 @dataclasses.dataclass
-class _Weight:
+class _Reader:
     """A thread's view of the stored weight."""
 
     bits: int
@@ -67,18 +61,16 @@ class _Weight:
         per_word = 4 if bits == 8 else _INPUTS
         for first in range(0, _INPUTS, per_word):
             words = self._code_words((k + u32(first)) * u32(bits))
-            groups = [
-                group
-                for i in range(first, first + per_word, 4)
-                for group in per_thread.load(self.g_idx, 0, k + u32(i), 4)
-            ]
+            groups = []
+            for i in range(first, first + per_word, 4):
+                groups += per_thread.load(self.g_idx, 0, k + u32(i), 4)
             for i, group in enumerate(groups):
                 by_input.append(self._dequantize([field(w, i * bits, bits) for w in words], group))
         return [list(weights) for weights in zip(*by_input, strict=True)]
 
     def _code_words(self, first_bit: jax.Array) -> list[jax.Array]:
         def words(row: jax.Array) -> list[jax.Array]:
-            loaded = per_thread.load(self.qweight, row, self.column, OUTPUTS)
+            loaded = per_thread.load(self.qweight, row, self.column, _OUTPUTS)
             return [lax.bitcast_convert_type(word, u32) for word in loaded]
 
         row, shift = divide(first_bit, 32)
@@ -90,9 +82,10 @@ class _Weight:
     def _dequantize(self, codes: list[jax.Array], group: jax.Array) -> list[jax.Array]:
         group = jnp.minimum(jnp.maximum(group, np.int32(0)), np.int32(self.scales.shape[0] - 1))
         group = group.astype(u32)
-        zeros = load_bits(self.qzeros, group, self.column * u32(self.bits), OUTPUTS * self.bits)
+        zeros = load_bits(self.qzeros, group, self.column * u32(self.bits), _OUTPUTS * self.bits)
         scales = [
-            s.astype(jnp.float32) for s in per_thread.load(self.scales, group, self.column, OUTPUTS)
+            s.astype(jnp.float32)
+            for s in per_thread.load(self.scales, group, self.column, _OUTPUTS)
         ]
         return [
             INTEGER.decode(code, scale, field(zeros, i * self.bits, self.bits, minus=-1))
@@ -100,16 +93,16 @@ class _Weight:
         ]
 
 
-def _kernel(bits: int, rows: int, steps: int, a_gmem: Any, *refs: Any) -> None:
+def _kernel(bits: int, rows: int, iterations: int, a_gmem: Any, *refs: Any) -> None:
     *weight_refs, y_gmem = refs
     (m, k), n = a_gmem.shape, y_gmem.shape[1]
     share, first_row = lax.axis_index("share"), lax.axis_index("m").astype(u32) * u32(rows)
     quads, lane = divide(per_thread.lane_ids(), 4)
-    column = lax.axis_index("n").astype(u32) * u32(per_thread.THREADS) + quads * u32(OUTPUTS)
-    weight = _Weight(bits, jnp.minimum(column, u32(n - OUTPUTS)), *weight_refs)
+    column = lax.axis_index("n").astype(u32) * u32(per_thread.THREADS) + quads * u32(_OUTPUTS)
+    weight = _Reader(bits, jnp.minimum(column, u32(n - _OUTPUTS)), *weight_refs)
 
-    def step(i: jax.Array, sums: list[Any]) -> list[Any]:
-        at = i.astype(u32) * u32(STEP) + lane * u32(_INPUTS)
+    def iterate(i: jax.Array, sums: list[Any]) -> list[Any]:
+        at = i.astype(u32) * u32(_WARP_INPUTS) + lane * u32(_INPUTS)
         w, updated = weight.read(at), []
         for chunk, pairs in enumerate(sums):
             row = jnp.minimum(first_row + u32(8 * chunk) + (quads & u32(7)), u32(m - 1))
@@ -122,10 +115,10 @@ def _kernel(bits: int, rows: int, steps: int, a_gmem: Any, *refs: Any) -> None:
             updated.append(pairs)
         return updated
 
-    # [8 rows of a][pair of outputs][output of the pair, row 2 lane or the next]
+    # Indexed by: chunk of 8 rows of `a`; pair of outputs; the four sums of `per_thread.mma`.
     zeros = [[[per_thread.spread(0, jnp.float32)] * 4] * 2] * (rows // 8)
-    stop = jnp.minimum((share + 1) * steps, k // STEP)
-    for chunk, (low, high) in enumerate(lax.fori_loop(share * steps, stop, step, zeros)):
+    stop = jnp.minimum((share + 1) * iterations, k // _WARP_INPUTS)
+    for chunk, (low, high) in enumerate(lax.fori_loop(share * iterations, stop, iterate, zeros)):
         for odd in range(2):
             row = first_row + u32(8 * chunk + odd) + lane * u32(2)
             inside = (row < u32(m)) & (column < u32(n))

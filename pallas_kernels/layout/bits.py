@@ -20,14 +20,14 @@ def unpack_fields(words: jax.Array, bits: int, width: int = 32) -> jax.Array:
     """The uint32 fields of a stream held in the low `width` bits of 32-bit words."""
     words = lax.bitcast_convert_type(words, jnp.uint32)
     period = math.lcm(bits, width)  # The pattern of fields repeats after this many bits.
-    runs = _split_last(words, period // width)
+    periods = _split_last(words, period // width)
     index, shift = jnp.divmod(lax.iota(jnp.uint32, period // bits) * bits, width)
     if period == width:
-        fields = runs >> shift
+        fields = periods >> shift
     else:
         fields = jnp.zeros((), jnp.uint32)
         for i in range(period // width):
-            word = runs[..., i, None] & np.uint32(2**width - 1)
+            word = periods[..., i, None] & np.uint32(2**width - 1)
             fields |= jnp.where(index == i, word >> shift, 0)
             fields |= jnp.where(index == i - 1, word << (width - shift - 1) << 1, 0)
     return _merge_last(fields & np.uint32(2**bits - 1))
@@ -36,13 +36,13 @@ def unpack_fields(words: jax.Array, bits: int, width: int = 32) -> jax.Array:
 def pack_fields(fields: jax.Array, bits: int, width: int = 32) -> jax.Array:
     """The inverse of `unpack_fields`. Each field must be below ``2**bits``."""
     period = math.lcm(bits, width)
-    runs = _split_last(fields, period // bits).astype(jnp.uint32)
+    periods = _split_last(fields, period // bits).astype(jnp.uint32)
 
     def word(start: int) -> jax.Array:
         parts = []
         for i in range(start // bits, cdiv(start + width, bits)):
             offset = i * bits - start
-            parts.append(runs[..., i] << offset if offset >= 0 else runs[..., i] >> -offset)
+            parts.append(periods[..., i] << offset if offset >= 0 else periods[..., i] >> -offset)
         return functools.reduce(operator.or_, parts) & np.uint32(2**width - 1)
 
     return _merge_last(jnp.stack([word(start) for start in range(0, period, width)], axis=-1))

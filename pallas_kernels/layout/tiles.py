@@ -38,7 +38,7 @@ from pallas_kernels.layout.encodings import ENCODINGS
 from pallas_kernels.sizes import cdiv, pad_to_multiple
 
 # Stored weights carry this number. A new layout raises it and keeps a decoder for the old.
-VERSION = 1
+LAYOUT_VERSION = 1
 
 TILE_N, TILE_K, LANES = 64, 128, 4
 

@@ -1,4 +1,4 @@
-"""Bit fields for kernels that hold one value a thread (see `lanes`)."""
+"""Bit fields for arrays with one value for each thread (see `per_thread.py`)."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def load_word(matrix_ref: Any, row: Any, column: Any) -> jax.Array:
 
 
 def load_bits(matrix_ref: Any, row: Any, first_bit: jax.Array, length: int) -> jax.Array:
-    """At least `length` bits of a row's bit stream, from a multiple of `length` on."""
+    """At least `length` bits of a row's bit stream. `first_bit` is a multiple of `length`."""
     index, shift = first_bit >> u32(5), first_bit & u32(31)
     low = load_word(matrix_ref, row, index)
     if 32 % length == 0:
@@ -37,7 +37,7 @@ def join(low: jax.Array, high: jax.Array, shift: jax.Array) -> jax.Array:
 
 
 def field(word: jax.Array, shift: int, bits: int, minus: int = 0) -> jax.Array:
-    """A field of a word, less a constant, in float32.
+    """A field of a word, minus a constant, in float32.
 
     A conversion instruction is slow. So the field stays where it is, in the mantissa of a power of
     two whose exponent makes the field's last place worth 1. Subtracting that power is exact.

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 
 Index = Any  # A Python integer or a traced int32.
-SLAB = 64  # Columns of x in one 128-byte swizzle pattern, and in one wgmma.
+SLAB = 64  # The 16-bit columns in one 128-byte swizzle pattern, and in one wgmma.
 # Shared memory in this form is read by tensor cores without bank conflicts.
 SWIZZLED = plgpu.TilingTransform((8, SLAB)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
@@ -21,9 +21,9 @@ def divide(a: Index, b: int) -> tuple[Index, Index]:
     """`divmod` for indices that are never negative, where it needs no sign corrections."""
     if b == 1:
         return a, 0
-    return (
-        divmod(a, b) if isinstance(a, int) else (lax.div(a, np.int32(b)), lax.rem(a, np.int32(b)))
-    )
+    if isinstance(a, int):
+        return divmod(a, b)
+    return lax.div(a, np.int32(b)), lax.rem(a, np.int32(b))
 
 
 def loop(start: Index, stop: Index, body: Callable[[Index], None]) -> None:
@@ -43,7 +43,7 @@ def tma_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory ``[..., rows, SLAB]`` with two views, which `views` hands out.
 
     Tensor cores want it tiled by 8 rows, but TMA could then not stop at a row M that is no
-    multiple of 8. For a single slab the bytes lie alike with and without the tiling.
+    multiple of 8. A single slab has the same bytes with and without the tiling.
     """
     tiled = plgpu.SMEM(shape, dtype, transforms=SWIZZLED)
     if target.interpreting():

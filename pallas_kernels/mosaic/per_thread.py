@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -44,6 +45,11 @@ def launch(
 def lane_ids(dtype: Any = jnp.uint32) -> jax.Array:
     """0 to 127."""
     return plgpu.broadcasted_iota(dtype, (THREADS,), 0, layout=_LAYOUT)
+
+
+def grid_ids(per_block: int = THREADS) -> jax.Array:
+    """Numbers the threads along the grid's axis "block", leaving `per_block` numbers to each."""
+    return lax.axis_index("block").astype(jnp.uint32) * np.uint32(per_block) + lane_ids()
 
 
 def spread(value: Any, dtype: Any = None) -> jax.Array:

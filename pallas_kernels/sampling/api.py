@@ -150,7 +150,7 @@ def _draw(
             xla=functools.partial(xla.sample_rows, scale=scale, with_cut=with_cut),
             kernel=functools.partial(_kernel, scale=scale, with_cut=with_cut),
             capabilities=target.SINCE_AMPERE,  # The reductions need `redux.sync`.
-            obstacle="the batch size is symbolic" if jax.export.is_symbolic_dim(rows) else None,
+            unsupported="the batch size is symbolic" if jax.export.is_symbolic_dim(rows) else None,
         )
 
     values = values if values.dtype in _KERNEL_DTYPES else values.astype(jnp.float32)

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels.sampling.settings import Draw, Settings
-from pallas_kernels.shard_mapping import open_axes, split_rows
+from pallas_kernels.shard_mapping import open_axes, split_rows, vary_alike
 
 Sampler = Callable[[jax.Array, Settings], Draw]
 
@@ -63,16 +63,6 @@ def _as_rows(sample_rows: Sampler, values: jax.Array, settings: Settings) -> Dra
     values = values.reshape(math.prod(batch), vocab)
     draw = sample_rows(*vary_alike((values, jax.tree.map(flatten, settings, _ROW_AXES))))
     return jax.tree.map(lambda result: result.reshape(batch), draw)
-
-
-def vary_alike(arrays: Any) -> Any:
-    """Inside `shard_map`, marks all as varying over the same axes, as loops and branches need."""
-
-    def varying(x: jax.Array) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(arrays)))
-    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying(x)), to="varying"), arrays)
 
 
 def _on_each_device(sample: Sampler, values: jax.Array, settings: Settings) -> Draw:

@@ -16,12 +16,12 @@ from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.sampling import search
 from pallas_kernels.sampling.all_reduce import AllReduce, InterpretedAllReduce
-from pallas_kernels.sampling.batching import vary_alike
 from pallas_kernels.sampling.noise import LANES, TILE
 from pallas_kernels.sampling.passes import Passes
 from pallas_kernels.sampling.plan import Plan, choose
 from pallas_kernels.sampling.settings import Draw, Scale, Settings
 from pallas_kernels.sampling.tiles import GlobalTiles, SharedTiles
+from pallas_kernels.shard_mapping import vary_alike
 
 # The default lowering cannot bitcast a scalar. Automatic barriers around stores would deadlock, as
 # warps branch on their own. None is needed: before the first all-reduce, a thread reads only what

@@ -31,7 +31,7 @@ def test_pipeline(name, place):
 
     *sizes, window, plan = PIPELINES[name]
     inputs = random_inputs(*sizes)
-    check(inputs, kernel.decode_attention(*inputs, window, plan), window)
+    check(inputs, kernel.decode_attention(inputs, plan, window, None), window)
 
 
 @interpreted_and_on_gpu
