@@ -1,1 +1,1 @@
-"""Products of 16-bit activations with packed integer weights."""
+"""Products of 16-bit activations with packed weights."""

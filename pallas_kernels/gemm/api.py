@@ -31,10 +31,10 @@ def packed_gemm(
 
     Args:
         x: Activations ``[M, K]``.
-        tiles: The weight, from `layout.pack`.
+        tiles: The weight, from `pack`.
         layout: What the tiles hold.
         n: The number of outputs.
-        fusion: Steps before and after the product. Which of them the kernel does depends on M.
+        fusion: Ops before and after the product. Which of them the kernel does depends on M.
         batch_invariant: Give a row the same bits at every M and position. It excludes `fusion`.
         implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
 
@@ -47,7 +47,7 @@ def packed_gemm(
             f"{n} outputs in {layout}."
         )
     if batch_invariant and not fusion.is_empty:
-        raise ValueError("Fused steps are not batch-invariant: do them around the product.")
+        raise ValueError("Fused ops are not batch-invariant: do them around the product.")
     if len(x) == 0:
         return fusion.after(jnp.zeros((0, n), x.dtype))
 
@@ -85,7 +85,7 @@ def reorder_inputs(
 ) -> jax.Array:
     """``x[:, order]`` for a product, with 0 for an index past the end.
 
-    The kernel is only a matter of speed: ``"mosaic_gpu"`` allows it, and does not demand it.
+    Here ``"mosaic_gpu"`` allows the kernel but does not demand it: `jnp.take` gives the same bits.
     """
 
     def on_kernel(x: jax.Array, order: jax.Array) -> jax.Array:

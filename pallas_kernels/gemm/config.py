@@ -1,4 +1,4 @@
-"""How a product is cut up over a GPU. No kernel code: this imports under any JAX."""
+"""How a product is cut up over a GPU. It has no kernel code, so any JAX can import it."""
 
 import dataclasses
 from typing import Literal
@@ -10,14 +10,14 @@ from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout
 from pallas_kernels.sizes import cdiv
 
 Math = Literal["mma", "wgmma", "wgmma_scaled"]
-FEW_ROWS = 16  # Up to here, memory sets the pace.
+FEW_ROWS = 16  # Up to this many rows, a product is bound by memory bandwidth.
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """``[m, k]`` activations of `dtype` times a packed weight with `n` outputs.
 
-    `gated` says whether the kernel does that step of `fusion.py`.
+    `gated` says whether the kernel applies the gate of `fusion.py`.
     """
 
     m: int
@@ -43,23 +43,23 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """A block's share of the work, and how it goes about it.
+    """A block's share of the work. A worker is a warpgroup that multiplies.
 
     Attributes:
         rows: Rows of x in a block; a multiple of 8.
-        math: ``"mma"`` and ``"wgmma"`` multiply by the exact ``code - zero`` and scale each run's
-            float32 sum. ``"wgmma_scaled"`` multiplies by weights rounded to the activations' dtype,
-            which needs no second accumulator.
-        n_workers: Warpgroups side by side along N,
-        n_tiles: each with this many tiles.
-        k_workers: Warpgroups along K,
-        k_tiles: each with this many tiles in a pipeline step.
-        stages: Steps in flight.
+        math: ``"mma"`` and ``"wgmma"`` multiply by the unscaled weights, and then scale each
+            scale block's float32 sum. ``"wgmma_scaled"`` multiplies by weights rounded to the
+            activations' dtype, which needs no second accumulator.
+        n_workers: Workers side by side along N.
+        n_tiles: Each worker's tiles along N.
+        k_workers: Workers along K.
+        k_tiles: Each worker's tiles along K in one iteration of the pipeline.
+        stages: The iterations whose data is in shared memory or in flight.
         split: Blocks along K. They form a cluster.
         producer: Whether a warpgroup of its own issues the copies.
         blocks: The size of a persistent grid, whose blocks take one job after another.
-        columns: How many jobs share N, if more than need be. The later ones are then a tile
-            narrower, which evens out the blocks' work.
+        columns: How many jobs share N, if more than the minimum. The later ones are then one
+            tile narrower, which evens out the blocks' work.
     """
 
     rows: int = 8
@@ -85,7 +85,7 @@ class Config:
 
     @property
     def depth(self) -> int:
-        """A step's tiles along K."""
+        """An iteration's tiles along K."""
         return self.k_workers * self.k_tiles
 
     @property
@@ -102,74 +102,36 @@ class Config:
         return self.depth * (4 * layout.words * self.width + 2 * TILE_K * self.rows)
 
 
-@dataclasses.dataclass(frozen=True)
 class Schedule:
     """What follows from a configuration for one problem. A job is one block of the output."""
 
-    problem: Problem
-    config: Config
+    def __init__(self, problem: Problem, config: Config) -> None:
+        p, c = self.problem, self.config = problem, config
+        self.m_blocks = cdiv(p.m, c.rows)
+        self.n_blocks = c.columns or cdiv(p.n_tiles, c.width)
+        # How many of `n_blocks` have the full width.
+        self.wide_blocks = p.n_tiles - c.columns * (c.width - 1) if c.columns else self.n_blocks
+        self.jobs = self.m_blocks * self.n_blocks
+        self.blocks = min(c.blocks or self.jobs, self.jobs)
+        self.persistent = self.blocks < self.jobs
+        self.iterations = cdiv(p.k_tiles, c.depth * c.split)  # Of the pipeline, in one job.
+        self.stages = c.stages if self.persistent else min(c.stages, self.iterations)
+        self.reuses_stages = self.persistent or self.iterations > self.stages
+        # Whether the iterations pass the last tile. There, x reads as zero.
+        self.overhangs_k = self.iterations * c.depth * c.split > p.k_tiles
 
-    def __post_init__(self) -> None:
-        if self.persistent and (self.config.sources > 1 or not self.config.producer):
-            raise ValueError(f"A persistent grid needs a producer and a whole K: {self.config}.")
-        if self.config.columns and (
-            self.config.sources > 1 or not 0 <= self.wide_blocks <= self.n_blocks
-        ):
-            raise ValueError(f"The columns do not cover {self.problem}: {self.config}.")
-        if self.problem.gated and (self.config.n_tiles != 2 or self.config.sources > 1):
-            raise ValueError(f"The gate needs pairs of tiles and a whole K: {self.config}.")
-        if self.config.stages < 2 and self.reuses_stages:
-            raise ValueError(f"A pipeline that reuses its stages needs two: {self.config}.")
+        if self.persistent and (c.sources > 1 or not c.producer):
+            raise ValueError(f"A persistent grid needs a producer and a whole K: {c}.")
+        if c.columns and (c.sources > 1 or not 0 <= self.wide_blocks <= self.n_blocks):
+            raise ValueError(f"The columns do not cover {p}: {c}.")
+        if p.gated and (c.n_tiles != 2 or c.sources > 1):
+            raise ValueError(f"The gate needs pairs of tiles and a whole K: {c}.")
+        if c.stages < 2 and self.reuses_stages:
+            raise ValueError(f"A pipeline that reuses its stages needs two: {c}.")
 
-    @property
-    def of_result(self) -> "Schedule":
-        """The same jobs as the store sees them: a gated pair of tiles gives one."""
+    def after_gate(self) -> "Schedule":
+        """The same jobs as the store sees them: the gate turns each pair of tiles into one."""
         if not self.problem.gated:
             return self
         problem = dataclasses.replace(self.problem, n=self.problem.n // 2, gated=False)
         return Schedule(problem, dataclasses.replace(self.config, n_tiles=1))
-
-    @property
-    def m_blocks(self) -> int:
-        return cdiv(self.problem.m, self.config.rows)
-
-    @property
-    def n_blocks(self) -> int:
-        return self.config.columns or cdiv(self.problem.n_tiles, self.config.width)
-
-    @property
-    def wide_blocks(self) -> int:
-        """How many of `n_blocks` have the full width."""
-        if self.config.columns is None:
-            return self.n_blocks
-        return self.problem.n_tiles - self.n_blocks * (self.config.width - 1)
-
-    @property
-    def jobs(self) -> int:
-        return self.m_blocks * self.n_blocks
-
-    @property
-    def blocks(self) -> int:
-        return min(self.config.blocks or self.jobs, self.jobs)
-
-    @property
-    def persistent(self) -> bool:
-        return self.blocks < self.jobs
-
-    @property
-    def steps(self) -> int:
-        """Pipeline steps in a job."""
-        return cdiv(self.problem.k_tiles, self.config.depth * self.config.split)
-
-    @property
-    def stages(self) -> int:
-        return self.config.stages if self.persistent else min(self.config.stages, self.steps)
-
-    @property
-    def reuses_stages(self) -> bool:
-        return self.persistent or self.steps > self.stages
-
-    @property
-    def overhangs_k(self) -> bool:
-        """Whether the steps pass the last tile. There, x reads as zero."""
-        return self.steps * self.config.depth * self.config.split > self.problem.k_tiles

@@ -1,14 +1,14 @@
-"""What may be done around a product, in plain jnp. No kernel code: this imports under any JAX.
+"""The ops that may be fused with a product, in plain jnp.
 
-In order:
-
-    x = rms_norm(x, gain)
-    y = x @ w.T + bias
-    y = silu(y[..., :N/2]) * y[..., N/2:]    if gated
-    y = y + residual
+x = rms_norm(x, norm)                                 the prologue
+y = x @ w.T
+y = y + bias                                          the epilogue
+y = silu(y[..., :N/2]) * y[..., N/2:]    if gated
+y = y + residual
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Self
 
@@ -20,13 +20,11 @@ from pallas_kernels.gemm.config import FEW_ROWS, Problem
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.sizes import pad_to_multiple
 
-
-def _mean(x: jax.Array) -> jax.Array:
-    return jnp.mean(x, axis=-1, keepdims=True)
+_mean = functools.partial(jnp.mean, axis=-1, keepdims=True)
 
 
 def _mean_in_fixed_order(x: jax.Array) -> jax.Array:
-    """By halves. The order of a reduction is the compiler's to choose, and depends on the batch."""
+    """Adds halves. With `jnp.mean`, XLA would pick an order that depends on the batch size."""
     count = x.shape[-1]
     while x.shape[-1] > 1:
         x = jnp.add(*jnp.split(pad_to_multiple(x, 2), 2, axis=-1))
@@ -34,12 +32,12 @@ def _mean_in_fixed_order(x: jax.Array) -> jax.Array:
 
 
 def rms_norm(
-    x: jax.Array, gain: jax.Array, epsilon: float, mean: Callable[[jax.Array], jax.Array] = _mean
+    x: jax.Array, weight: jax.Array, epsilon: float, mean: Callable[..., jax.Array] = _mean
 ) -> jax.Array:
-    """``gain * x / rms(x)`` over the last axis, in float32 and rounded once."""
+    """``weight * x / rms(x)`` over the last axis, in float32 and rounded once."""
     wide = x.astype(jnp.float32)
     normed = wide * lax.rsqrt(mean(wide * wide) + epsilon)
-    return (normed * gain.astype(jnp.float32)).astype(x.dtype)
+    return (normed * weight.astype(jnp.float32)).astype(x.dtype)
 
 
 def gated_unit(gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -49,9 +47,9 @@ def gated_unit(gate: jax.Array, up: jax.Array) -> jax.Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """Some of the steps above, with `gain` ``[K]``, `bias` ``[N]`` and `residual` shaped as y."""
+    """Some of the ops above. `norm` is ``[K]``, `bias` is ``[N]``, `residual` is like y."""
 
-    gain: jax.Array | None = None
+    norm: jax.Array | None = None
     bias: jax.Array | None = None
     residual: jax.Array | None = None
     epsilon: float = dataclasses.field(default=0.0, metadata={"static": True})
@@ -62,12 +60,12 @@ class Fusion:
         return not (self.gated or jax.tree.leaves(self))
 
     def before(self, x: jax.Array, batch_invariant: bool = False) -> jax.Array:
-        """The product's input."""
+        """The prologue: the product's input."""
         mean = _mean_in_fixed_order if batch_invariant else _mean
-        return x if self.gain is None else rms_norm(x, self.gain, self.epsilon, mean)
+        return x if self.norm is None else rms_norm(x, self.norm, self.epsilon, mean)
 
     def after(self, y: jax.Array) -> jax.Array:
-        """The result, from the product: computed in float32 at least, and rounded once."""
+        """The epilogue, on the product `y`: computed in float32 at least, and rounded once."""
         wide = y.astype(jnp.promote_types(y.dtype, jnp.float32))
         if self.bias is not None:
             wide += self.bias.astype(wide.dtype)
@@ -78,20 +76,20 @@ class Fusion:
         return wide.astype(y.dtype)
 
     def applied_to(self, p: Problem) -> Problem:
-        """The problem of a kernel that does all these steps."""
+        """The problem of a kernel that does all these ops."""
         return dataclasses.replace(p, gated=self.gated)
 
     def divide(self, p: Problem, can_norm: bool = False) -> tuple[Self, Self]:
-        """The steps that a kernel does itself, and those that are left around it.
+        """The ops that a kernel does itself, and those that are left to jnp around it.
 
-        What fusing saves is a launch, which counts only for a few rows. Each block repeats the
-        norm, which pays only in the kernel for up to four.
+        Fusing saves a launch, which matters only for a few rows. Each block has to repeat the norm,
+        so fusing that pays only in the GEMV.
         """
         adds = p.m <= FEW_ROWS and p.n % TILE_N == 0
         takes = {
-            "gain": can_norm and p.k % 8 == 0,
+            "norm": can_norm and p.k % 8 == 0,
             "bias": adds,
-            # A block needs whole sums to gate them, so N alone must fill the card.
+            # Gating needs whole sums, so K cannot be split, and N alone must fill the card.
             "gated": adds and p.n % (2 * TILE_N) == 0 and p.n >= p.k,
             "residual": adds and not self.gated,
         }
@@ -99,7 +97,7 @@ class Fusion:
         return self.only(inside), self.only(takes.keys() - inside)
 
     def only(self, names: Iterable[str]) -> Self:
-        """The steps that these fields stand for, and no others."""
+        """A fusion with only the ops that these fields stand for."""
         return type(self)(epsilon=self.epsilon, **{name: getattr(self, name) for name in names})
 
 

@@ -1,6 +1,6 @@
-"""Picks a configuration for a problem: list, filter, rank. Nothing is tuned at run time.
+"""Picks a configuration by listing, filtering and ranking candidates. Nothing is tuned at run time.
 
-The constants were fitted on an H200. An H100 has the same multiprocessors and slower memory.
+The cost model was fitted on an H200. An H100 has the same multiprocessors and slower memory.
 """
 
 import dataclasses
@@ -20,30 +20,30 @@ from pallas_kernels.sizes import cdiv
 _SM90_SHARED_BYTES = 226 * 1024  # A kilobyte is left for barriers and alignment.
 _SM80_SHARED_BYTES = 98 * 1024
 _HEIGHTS = (16, 32, 64, 96, 128, 192, 256)
-# Warpgroups along N, tiles for each, warpgroups along K; and the most rows that registers hold.
-# Of two that tie, the earlier is taken.
-_TEAMS = (
-    (1, 1, 1, 256),
-    (4, 1, 1, 64),
-    (3, 1, 1, 96),
-    (2, 1, 1, 256),
-    (2, 2, 1, 128),
-    (1, 1, 2, 64),
-)
+# `Config.n_workers`, `n_tiles` and `k_workers`, and the most rows whose sums then fit in registers.
+# If two have the same cost, the earlier is taken.
+_WORKER_SHAPES = {
+    (1, 1, 1): 256,
+    (4, 1, 1): 64,
+    (3, 1, 1): 96,
+    (2, 1, 1): 256,
+    (2, 2, 1): 128,
+    (1, 1, 2): 64,
+}
 
 # Nanoseconds on one multiprocessor.
 _TENSOR_NS_PER_ROW = 1.85  # A tile's wgmmas, for each row of x.
 _DEQUANTIZE_NS = 200  # One warpgroup's loads and arithmetic for a tile, when it waits for each.
-_RIVAL_NS = 40  # What each other warpgroup adds to that.
+_CONTENTION_NS = 40  # What each other warpgroup adds to that.
 _TILE_NS, _TILE_NS_PER_ROW = 145, 1.35  # All work on a tile, when warpgroups overlap fully.
-_TALL_TILE_NS, _TALL_TILE_NS_PER_ROW = 47, 2.3  # The same, once the tensor cores set the pace.
+_TALL_TILE_NS, _TALL_TILE_NS_PER_ROW = 47, 2.3  # The same, once the tensor cores are the limit.
 _BYTES_PER_NS = 105  # From L2 into shared memory.
-_STORE_NS_PER_ROW = 6.5  # A tile's way out, or a warpgroup's partial sum's way to its owner.
-_DOUBLING_NS = 400  # Waiting for twice as many partial sums.
+_STORE_NS_PER_ROW = 6.5  # Storing a tile, or sending a warpgroup's partial sum to its owner.
+_DOUBLING_NS = 400  # The extra wait each time that the number of partial sums doubles.
 
 
 class Selection(NamedTuple):
-    """A kernel, its configuration, and the fused steps that are done inside and outside it."""
+    """A kernel, its configuration, and the fused ops that are done inside and outside it."""
 
     kernel: Literal["gemv", "sm90", "sm80"]
     config: Config | gemv_plan.Plan
@@ -74,17 +74,17 @@ def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 
 
 def _decode_config(p: Problem, sms: int) -> Config:
-    """Memory sets the pace: keep every multiprocessor's copies in flight from the start."""
+    """For a product bound by memory: every multiprocessor has copies in flight from the start."""
     rows = _round_rows(p.m)
     is_wide = rows > 8 and p.n_tiles > 3 * sms and p.layout.scales_per_row == 1
     if p.gated or is_wide:  # Two tiles share the copies of x.
-        # Under 4 bits, unpacking sets the pace, and halves are shared out more evenly.
+        # Under 4 bits, unpacking is the limit, and splitting K in two balances the load better.
         halves = p.layout.bits < 4 and p.n_tiles > 6 * sms and p.k_tiles >= 4 and not p.gated
         return Config(rows, n_tiles=2, k_tiles=2, split=2 if halves else 1)
-    if 7 * sms // 16 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block each.
+    if 7 * sms // 16 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block on each SM.
         config = Config(rows, k_workers=2, k_tiles=2, stages=3, split=2, producer=True)
         return _fit_stages(p, config, _SM90_SHARED_BYTES)
-    # Else about four small blocks on each.
+    # Otherwise, about four small blocks on each multiprocessor.
     share = cdiv(p.k_tiles, min(max(4 * sms // p.n_tiles, 1), 8))
     k_tiles = 1 if share in (1, 3, 5) or p.layout.bits == 8 else 2
     split = cdiv(p.k_tiles, cdiv(share, k_tiles) * k_tiles)
@@ -102,19 +102,18 @@ def _exact_config(p: Problem, sms: int) -> Config:
 def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
     """The candidates for more than a few rows."""
     heights = {_round_rows(cdiv(p.m, cdiv(p.m, most))) for most in _HEIGHTS}
-    for rows, (n_workers, n_tiles, k_workers, most) in itertools.product(sorted(heights), _TEAMS):
+    for rows, (shape, most) in itertools.product(sorted(heights), _WORKER_SHAPES.items()):
         if rows > most:
             continue
-        stages = 4 if rows <= 64 else 5  # In a short step, it pays to divide by a power of two.
-        team = n_workers, n_tiles, k_workers
-        config = Config(rows, "wgmma_scaled", *team, producer=True, stages=stages)
+        stages = 4 if rows <= 64 else 5  # Short iterations gain from dividing by a power of two.
+        config = Config(rows, "wgmma_scaled", *shape, producer=True, stages=stages)
         s = Schedule(p, config)
         options = [config] if s.jobs <= sms else []
         # Clusters of 2 reach every multiprocessor; larger ones reach about 120 of 132.
         splits = (n for n in (2, 4) if s.jobs * n <= sms * (1 if n == 2 else 0.9))
-        if n_tiles == 1:  # Else the inbox leaves too few stages.
-            options += [dataclasses.replace(config, split=n) for n in splits if n <= s.steps]
-        if s.jobs > sms and k_workers == 1:
+        if config.n_tiles == 1:  # With more, the inbox for partial sums leaves too few stages.
+            options += [dataclasses.replace(config, split=n) for n in splits if n <= s.iterations]
+        if s.jobs > sms and config.k_workers == 1:
             columns = cdiv(s.jobs, sms) * sms // s.m_blocks  # As many as fill the last wave.
             fills = columns > s.n_blocks and 0 < columns * (config.width - 1) < p.n_tiles
             if fills and s.m_blocks <= 8:
@@ -125,24 +124,25 @@ def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
 
 
 def estimate(p: Problem, c: Config, sms: int) -> float:
-    """Nanoseconds on the busiest multiprocessor, launch left out."""
+    """Nanoseconds on the busiest multiprocessor, without the launch."""
     s = Schedule(p, c)
     tiles = c.width * c.depth
-    step = max(
-        _DEQUANTIZE_NS + _RIVAL_NS * (c.workers - 1) + tiles * _TENSOR_NS_PER_ROW * c.rows,
+    iteration = max(
+        _DEQUANTIZE_NS + _CONTENTION_NS * (c.workers - 1) + tiles * _TENSOR_NS_PER_ROW * c.rows,
         tiles * (_TILE_NS + _TILE_NS_PER_ROW * c.rows),
         tiles * (_TALL_TILE_NS + _TALL_TILE_NS_PER_ROW * c.rows),
         c.stage_bytes(p.layout) / _BYTES_PER_NS,
     )
     moves = c.width * (1 + c.k_workers if c.sources > 1 else 1)
-    job = s.steps * step + moves * _STORE_NS_PER_ROW * c.rows + _DOUBLING_NS * math.log2(c.sources)
+    job = s.iterations * iteration + moves * _STORE_NS_PER_ROW * c.rows
+    job += _DOUBLING_NS * math.log2(c.sources)
     waves = cdiv(s.jobs * c.split, sms)
     narrow_waves = waves - cdiv(s.wide_blocks * s.m_blocks * c.split, sms)
     return job * (waves - narrow_waves / c.width)
 
 
 def sm80_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
-    """Small blocks, about four to a multiprocessor. It is not tuned on any card that it is for."""
+    """Small blocks, about four to a multiprocessor. This was not tuned on the cards that use it."""
     rows = min(_round_rows(p.m), 32 if p.layout.bits < 8 else 16)
     jobs = p.n_tiles * cdiv(p.m, rows)
     split = 1 if batch_invariant else min(max(4 * sms // jobs, 1), 8, cdiv(p.k_tiles, 2))

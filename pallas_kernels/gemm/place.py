@@ -1,6 +1,7 @@
-"""Where a block's data lies, for both GEMM kernels.
+"""Where a block's data lies, for the sm90 and sm80 kernels.
 
-A block's steps are numbered from 0 across all of its jobs. Step ``i`` uses stage ``i % stages``.
+A block's pipeline iterations are numbered from 0 across all of its jobs. Iteration ``i`` uses stage
+``i % stages``.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ from pallas_kernels.gemm.config import Schedule
 from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic.helpers import SLAB, Index, divide
 
-_BAND = 8  # Up to this many blocks of rows go through the weights together, and stay in L2.
+_BAND = 8  # Up to this many blocks of rows go through the weights together, and so stay in L2.
 
 
 def stage_shapes(schedule: Schedule, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -55,7 +56,7 @@ class Place:
         s = self.schedule
         job = self.block + job * s.blocks
         if s.m_blocks == 1:
-            return 0 * job, job  # Traced: a static slice may not pass row M.
+            return 0 * job, job  # The 0 is traced, as a static slice may not pass row M.
         size = max(size for size in range(1, _BAND + 1) if s.m_blocks % size == 0)
         across, in_band = divide(job, size)
         band, column = divide(across, s.n_blocks)
@@ -86,11 +87,11 @@ class Place:
         pair, half = divide(tile, 2)
         return pair + half * (p.n_tiles // 2)
 
-    def locate(self, step: Index) -> tuple[Index, Index, Index]:
-        """The first row of x, tile along N and tile along K of a step."""
-        s, (job, step) = self.schedule, self.job_of(step)
-        return *self.corner(job), (self.rank * s.steps + step) * s.config.depth
+    def locate(self, i: Index) -> tuple[Index, Index, Index]:
+        """The first row of x, tile along N and tile along K of iteration `i`."""
+        s, (job, in_job) = self.schedule, self.job_of(i)
+        return *self.corner(job), (self.rank * s.iterations + in_job) * s.config.depth
 
-    def job_of(self, step: Index) -> tuple[Index, Index]:
-        """The job that a step belongs to, and its number within it."""
-        return divide(step, self.schedule.steps) if self.schedule.persistent else (0, step)
+    def job_of(self, i: Index) -> tuple[Index, Index]:
+        """The job that iteration `i` belongs to, and its number within that job."""
+        return divide(i, self.schedule.iterations) if self.schedule.persistent else (0, i)

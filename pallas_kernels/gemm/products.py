@@ -1,4 +1,4 @@
-"""One warpgroup's products for one pipeline step, on tensor cores.
+"""One warpgroup's products for one iteration of the pipeline, on tensor cores.
 
 They compute ``y.T = w @ x.T``: dequantized weights are the left operand, in registers, and the few
 rows of x are the narrow right operand. A sum is float32 ``[64 outputs, rows]``, one for each tile.
@@ -19,9 +19,11 @@ from pallas_kernels.layout.tiles import TILE_K, TILE_N
 from pallas_kernels.mosaic.helpers import SLAB, Index
 from pallas_kernels.mosaic.operands import InterpretedTile, Tile
 
+Sums = list[jax.Array]
+
 
 class Products:
-    """`x_slab(stage, slab)` is the shared memory ``[rows, SLAB]`` of a step's activations."""
+    """`x_slab(stage, slab)` is the shared memory ``[rows, SLAB]`` of a stage's activations."""
 
     def __init__(self, place: Place, x_slab: Callable[[Index, Index], Any], w_smem: Any) -> None:
         self.problem, self.config = place.schedule.problem, place.schedule.config
@@ -32,9 +34,7 @@ class Products:
         zeros = jnp.zeros((TILE_N, self.config.rows), jnp.float32)
         return plgpu.layout_cast(zeros, plgpu.Layout.WGMMA)
 
-    def with_accumulators(
-        self, body: Callable[..., list[jax.Array]], count: int
-    ) -> list[jax.Array]:
+    def with_accumulators(self, body: Callable[..., Sums], count: int) -> Sums:
         """Runs `body` on `count` wgmma accumulators that start at zero."""
         shape = TILE_N, self.config.rows
         if count == 0:
@@ -42,15 +42,15 @@ class Products:
         if not target.interpreting():
             return pl.run_scoped(body, *[plgpu.ACC(shape, jnp.float32)] * count)
 
-        def twin(*refs: Any) -> list[jax.Array]:
+        def fallback(*refs: Any) -> Sums:
             for ref in refs:
                 ref[...] = self.zeros()
             return body(*refs)
 
-        return pl.run_scoped(twin, *[plgpu.MemorySpace.REGS(shape, jnp.float32)] * count)
+        return pl.run_scoped(fallback, *[plgpu.MemorySpace.REGS(shape, jnp.float32)] * count)
 
-    def add_by_mma(self, stage: Index, sums: Sequence[jax.Array]) -> list[jax.Array]:
-        """Synchronous and lean: the fastest for up to 16 rows."""
+    def add_by_mma(self, stage: Index, sums: Sums) -> Sums:
+        """Synchronous, with little overhead: the fastest for up to 16 rows."""
         c, dtype, block = self.config, self.problem.dtype, self.problem.layout.scale_block
         sums, width = list(sums), min(block, SLAB)
         for k_tile in range(c.k_tiles):
@@ -66,11 +66,11 @@ class Products:
                     sums[n_tile] += part * tile.scales(first // block, c.rows)
         return sums
 
-    def add_by_wgmma(self, stage: Index, sums: Sequence[jax.Array]) -> list[jax.Array]:
+    def add_by_wgmma(self, stage: Index, sums: Sums) -> Sums:
         """Each scale block is dequantized while the wgmmas of the one before are in flight."""
         c, block, totals = self.config, self.problem.layout.scale_block, list(sums)
 
-        def add(part_ref: Any) -> list[jax.Array]:
+        def add(part_ref: Any) -> Sums:
             pending = None
             for k_tile, n_tile in np.ndindex(c.k_tiles, len(sums)):
                 tile = self._tile(stage, n_tile, k_tile)
@@ -90,11 +90,11 @@ class Products:
         return self.with_accumulators(add, 1)
 
     def add_scaled(
-        self, stage: Index, sum_refs: Sequence[Any], previous_step_done: Callable[[], None]
+        self, stage: Index, sum_refs: Sequence[Any], release_previous: Callable[[], None]
     ) -> None:
-        """Leaves its last wgmma in flight; `previous_step_done` is called once that is so."""
+        """Leaves a wgmma in flight. Calls `release_previous` once the last call's has finished."""
         if not sum_refs:
-            previous_step_done()
+            release_previous()
         for k_tile, n_tile in np.ndindex(self.config.k_tiles, len(sum_refs)):
             tile = self._tile(stage, n_tile, k_tile)
             for start in range(0, TILE_K, SLAB):
@@ -102,7 +102,7 @@ class Products:
                 _wgmma(sum_refs[n_tile], weights, self._x(stage, k_tile, start))
                 plgpu.wgmma_wait(1)  # The next slab is dequantized while this one runs.
                 if k_tile == n_tile == start == 0:
-                    previous_step_done()
+                    release_previous()
 
     def _tile(self, stage: Index, n_tile: int, k_tile: int) -> Any:
         c = self.config
@@ -128,7 +128,7 @@ def _mma(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _wgmma(total_ref: Any, a: jax.Array, b_smem: Any) -> None:
-    if target.interpreting():  # Before jax 0.12.1 it takes no operand from registers.
+    if target.interpreting():  # Before jax 0.12.1, its wgmma takes no operand from registers.
         total_ref[...] = _mma(total_ref[...], a, b_smem[...])
     else:
         plgpu.wgmma(total_ref, a, b_smem)

@@ -2,16 +2,14 @@
 
 The unit is one warp's 16 outputs by 8 rows: four floats a thread. Where K is split, every unit has
 one owner, whose block has an inbox in shared memory with a place for each partial sum. The owner
-adds them in a fixed order, so the result is the same on every run.
+adds them in a fixed order, so the result is the same in every call.
 
     inbox: | mbarrier, 16 bytes | unit 0: source 0, source 1, ... | unit 1: ... |
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
@@ -21,6 +19,7 @@ from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels.gemm.config import Config, Schedule
 from pallas_kernels.gemm.place import Place
+from pallas_kernels.gemm.products import Sums
 from pallas_kernels.gemm.stores import Store
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.mosaic import ptx
@@ -31,7 +30,7 @@ _HEADER_BYTES, _UNIT_BYTES = 16, 32 * 16
 
 
 class RegisterStore(Store):
-    """`PartialStore` is its twin in the interpreter."""
+    """Its interpreter fallback is `PartialStore`."""
 
     def scratch(self) -> Any:
         c = self.schedule.config
@@ -60,9 +59,7 @@ class RegisterStore(Store):
         owned = divide(_units(c) - place.rank + c.split - 1, c.split)[0]
         open_inbox(smem, owned * c.sources * _UNIT_BYTES)
 
-    def write(
-        self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
-    ) -> None:
+    def write(self, place: Place, job: Index, sums: Sums, y_gmem: Any, smem: Any) -> None:
         if not sums:
             return
         accumulators = [plgpu.Layout.WGMMA] * len(sums)
@@ -71,7 +68,7 @@ class RegisterStore(Store):
         def write(_: Any, sums: list[Any], y: ir.Value, inbox: ir.Value, *where: Any) -> None:
             _Warp(self.schedule, y, inbox, *map(ptx.integer, where)).write(sums)
 
-        write(list(sums), y_gmem, smem, *map(jnp.int32, (*place.own_corner(job), place.rank)))
+        write(sums, y_gmem, smem, *map(jnp.int32, (*place.own_corner(job), place.rank)))
 
 
 def _units(config: Config) -> int:
@@ -122,7 +119,7 @@ class _Warp:
             ptx.effect(f"bar.sync 15, {ptx.WARPGROUP * c.workers};")
             return
         ptx.effect("barrier.cluster.wait.aligned;")  # Every inbox is open.
-        for unit, values in units:  # plgpu.async_store_smem would fence the whole GPU before each.
+        for unit, values in units:  # plgpu.async_store_smem would put a GPU-wide fence before each.
             ptx.effect(
                 """{ .reg .b32 to, barrier;
                 mapa.shared::cluster.u32 to, $4, $6; mapa.shared::cluster.u32 barrier, $5, $6;

@@ -1,7 +1,7 @@
 """Gathers the activations into an act-order weight's packed order. Below the Pallas level.
 
 XLA reads each value from global memory by itself, and the cache serves one such read a cycle. Here
-a block copies its row to shared memory, which serves about ten. `jnp.take` is its twin.
+a block copies its row to shared memory, which serves about ten. The interpreter uses `jnp.take`.
 """
 
 from typing import Any
@@ -16,8 +16,8 @@ from pallas_kernels.mosaic import ptx
 from pallas_kernels.sizes import cdiv
 
 _PIECE, _THREADS = 4, 256  # A thread writes a few pieces, of this many values.
-_MOST_PIECES = 4  # For a thread. Their indices wait in registers while the row arrives.
-_MOST_PARTS = 32  # Of a row. Each part's block copies the whole row.
+_MOST_PIECES = 4  # Per thread. Their indices wait in registers while the row arrives.
+_MOST_PARTS = 32  # Blocks for one row, each of which copies all of it.
 _COPIED = 8  # Values in one copy, of 16 bytes.
 
 

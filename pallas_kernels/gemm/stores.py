@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gemm.config import Schedule
 from pallas_kernels.gemm.place import Place
+from pallas_kernels.gemm.products import Sums
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.mosaic.helpers import Index, store, tma_buffer, views
 
@@ -38,9 +38,7 @@ class Store(abc.ABC):
         """Every thread of the block calls this first."""
 
     @abc.abstractmethod
-    def write(
-        self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
-    ) -> None:
+    def write(self, place: Place, job: Index, sums: Sums, y_gmem: Any, smem: Any) -> None:
         """Stores a warpgroup's sums for one job: ``[64 outputs, rows]`` for each of its tiles."""
 
     def finish(self) -> None:  # noqa: B027
@@ -54,9 +52,7 @@ class TmaStore(Store):
         c = self.schedule.config
         return tma_buffer((c.n_workers, c.piece_rows, TILE_N), self.schedule.problem.dtype)
 
-    def write(
-        self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
-    ) -> None:
+    def write(self, place: Place, job: Index, sums: Sums, y_gmem: Any, smem: Any) -> None:
         (row, tile), c = place.own_corner(job), self.schedule.config
         for (i, total), start in itertools.product(enumerate(sums), range(0, c.rows, c.piece_rows)):
             size = min(c.piece_rows, c.rows - start)
@@ -73,7 +69,7 @@ class TmaStore(Store):
 
 
 class PartialStore(Store):
-    """The kernel writes every partial sum out and jnp adds them: a split K with no cluster."""
+    """For a split K with no cluster: the kernel writes every partial sum, and jnp adds them."""
 
     def out_type(self) -> jax.ShapeDtypeStruct:
         s, c = self.schedule, self.schedule.config
@@ -85,9 +81,7 @@ class PartialStore(Store):
         total = sum(out[1:], out[0])  # In this order, whatever the shape.
         return total.T[: p.m, : p.n_tiles * TILE_N].astype(p.dtype)
 
-    def write(
-        self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
-    ) -> None:
+    def write(self, place: Place, job: Index, sums: Sums, y_gmem: Any, smem: Any) -> None:
         c, (row, tile) = self.schedule.config, place.own_corner(job)
         source = place.rank * c.k_workers + place.k_worker
         for i, total in enumerate(sums):

@@ -39,7 +39,7 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, batch_invariant: bool) 
         ).astype(x.dtype)
 
     if batch_invariant:
-        # Every row goes through the same program. XLA would fuse a one-pass loop with its input.
+        # Every row goes through the same program. XLA would fuse a loop of length 1 with its input.
         return lax.map(lambda row: _unfused(lambda: product(row[None])[0], tiles), x)
     return product(x)
 
@@ -130,7 +130,7 @@ def _add(terms: Iterable[jax.Array]) -> jax.Array:
 
 
 def _unfused(compute: Callable[[], T], tiles: jax.Array) -> T:
-    """Runs `compute` as loops of its own: fused with its neighbours, it would not be vectorized.
+    """Keeps XLA from fusing `compute` with its neighbours, which would stop its vectorization.
 
     jax 0.10 drops an optimization barrier before it fuses, but it keeps a conditional that depends
     on data. Both branches are the same.

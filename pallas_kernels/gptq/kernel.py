@@ -83,10 +83,8 @@ class _Reader:
         group = jnp.minimum(jnp.maximum(group, np.int32(0)), np.int32(self.scales.shape[0] - 1))
         group = group.astype(u32)
         zeros = load_bits(self.qzeros, group, self.column * u32(self.bits), _OUTPUTS * self.bits)
-        scales = [
-            s.astype(jnp.float32)
-            for s in per_thread.load(self.scales, group, self.column, _OUTPUTS)
-        ]
+        loaded = per_thread.load(self.scales, group, self.column, _OUTPUTS)
+        scales = [scale.astype(jnp.float32) for scale in loaded]
         return [
             INTEGER.decode(code, scale, field(zeros, i * self.bits, self.bits, minus=-1))
             for i, (code, scale) in enumerate(zip(codes, scales, strict=True))

@@ -14,7 +14,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, scf, vector
 
 WARPGROUP = 128
 SCALAR, REF = plgpu.Layout.WG_SPLAT, plgpu.RefType()
@@ -116,6 +116,17 @@ def when(condition: Any) -> Any:
     return mgpu.when(raw(condition))
 
 
+def loop(
+    count: Any, body: Callable[[Any, list[ir.Value]], list[ir.Value]], carry: list[ir.Value]
+) -> list[ir.Value]:
+    """As `lax.fori_loop`, on a flat list of one thread's values."""
+    for_op: Any = scf.ForOp  # Its stubs describe another constructor.
+    op = for_op(raw(0), raw(count), raw(1), carry)
+    with ir.InsertionPoint(op.body):
+        scf.yield_(body(integer(op.induction_variable), list(op.inner_iter_args)))
+    return list(op.results)
+
+
 def thread() -> Any:
     """This thread's index in its block."""
     return integer(mgpu.thread_idx())
@@ -175,6 +186,15 @@ def fields(words: Sequence[ir.Value], count: int, bits: int) -> list[ir.Value]:
     places = (divmod(i * bits, 32) for i in range(count))
     shifted = (arith.shrui(words[index], raw(shift)) for index, shift in places)
     return [arith.andi(word, raw(2**bits - 1)) for word in shifted]
+
+
+def load_shared(address: Any) -> Any:
+    """The float32 scalar at an address in shared memory."""
+    return floating(effect("ld.shared.f32 $0, [$1];", address, outs=["f32"])[0])
+
+
+def store_shared(address: Any, value: Any) -> None:
+    effect("st.shared.f32 [$0], $1;", address, value)
 
 
 def private_type(count: int, dtype: DTypeLike) -> Any:

@@ -36,7 +36,7 @@ class Case(NamedTuple):
     m: int
     k: int
     n: int
-    steps: str = ""
+    ops: str = ""
     bits: int = 4
     group_size: int = 128
     dtype: str = "bfloat16"  # Of x. The scales are bfloat16.
@@ -48,7 +48,7 @@ class Case(NamedTuple):
 
 
 def layers():
-    """(K, N, fused steps) of each product in a decoder."""
+    """(K, N, fused ops) of each product in a decoder."""
     for hidden, queries, keys, width, vocab in MODELS.values():
         yield hidden, queries + 2 * keys, "norm"
         yield hidden, queries + 2 * keys, "norm bias"
@@ -61,12 +61,12 @@ def layers():
 
 
 def all_cases():
-    for k, n, steps in sorted(set(layers())):
-        yield from (Case(m, k, n, steps) for m in FEW)
+    for k, n, ops in sorted(set(layers())):
+        yield from (Case(m, k, n, ops) for m in FEW)
         yield from (Case(m, k, n) for m in MANY)  # Nothing is fused into these.
         for m in 5, 13:
-            yield from (Case(m, k, n, steps, bits) for bits in (3, 8))
-            yield Case(m, k, n, steps, group_size=32)
+            yield from (Case(m, k, n, ops, bits) for bits in (3, 8))
+            yield Case(m, k, n, ops, group_size=32)
         for m, group_size in itertools.product((1, 13, 29, 101), (32, 128)):
             yield Case(m, k, n, group_size=group_size, batch_invariant=True)
             yield Case(m, k, n, group_size=group_size, dtype="float16")
@@ -77,14 +77,14 @@ def kind_of(case):
     """What decides a kernel's branches, barriers and stores. Mere sizes are left out."""
     layout = Layout(case.bits, case.group_size, "bfloat16")
     problem = Problem(case.m, case.k, case.n, jnp.dtype(case.dtype), layout)
-    arrays = [name in case.steps or None for name in ("norm", "bias", "residual")]
+    arrays = [name in case.ops or None for name in ("norm", "bias", "residual")]
     with jquant.gpu_target(case.target):
         kernel, c, inside, _ = select(
-            problem, Fusion(*arrays, gated="gated" in case.steps), case.batch_invariant
+            problem, Fusion(*arrays, gated="gated" in case.ops), case.batch_invariant
         )
     problem = inside.applied_to(problem)
     if kernel == "gemv":
-        loops = c.steps(problem) > 1 or c.jobs(problem) > c.blocks
+        loops = c.iterations(problem) > 1 or c.jobs(problem) > c.blocks
         return kernel, inside, case.m > 1, c.strips, c.workers < c.warps, loops
     s, height = Schedule(problem, c), (c.rows > 32) + (c.rows > 128)
     outline = dataclasses.replace(

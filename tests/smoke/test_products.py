@@ -38,13 +38,13 @@ def test_product(case):
     picks = np.random.default_rng(0).integers(POOL, size=case.n // TILE_N)
     w = jax.tree.map(lambda tiles: jax.device_put(np.asarray(tiles)[picks]), few)
     x = random_activations(case.m, case.k, dtype=case.dtype)
-    steps = fusion.random_steps(case.steps, (case.m,), case.k, case.n, case.dtype)
+    ops = fusion.random_steps(case.ops, (case.m,), case.k, case.n, case.dtype)
     with jquant.gpu_target(case.target):
         options = {"batch_invariant": case.batch_invariant, "implementation": "mosaic_gpu"}
-        y = np.asarray(jquant.matmul(x, w.T, **steps, **options))
+        y = np.asarray(jquant.matmul(x, w.T, **ops, **options))
 
-    want = fusion.exact(x, exact, (picks[:, None] * TILE_N + np.arange(TILE_N)).ravel(), **steps)
+    want = fusion.exact(x, exact, (picks[:, None] * TILE_N + np.arange(TILE_N)).ravel(), **ops)
     errors = np.linalg.norm(y.astype("f8") - want, axis=1) / np.linalg.norm(want, axis=1)
-    tolerance = (fusion.TOLERANCE if case.steps else TOLERANCE)[case.dtype]
+    tolerance = (fusion.TOLERANCE if case.ops else TOLERANCE)[case.dtype]
     assert errors.mean() < tolerance
     assert errors.max() < 1.5 * tolerance  # The worst row.

@@ -1,4 +1,4 @@
-"""Operands for the steps around a product, and their result in float64 NumPy."""
+"""Operands for the fused ops around a product, and their result in float64 NumPy."""
 
 import numpy as np
 

@@ -1,1 +1,1 @@
-"""The dequant-GEMM for up to four rows of activations."""
+"""The GEMM kernel for up to four rows of activations, on every card since Ampere."""

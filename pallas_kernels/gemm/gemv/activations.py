@@ -6,7 +6,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.gemm.gemv.block import Block, add_up, load_shared, store_shared, synchronize
+from pallas_kernels.gemm.gemv.block import Block, add_up
 from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.floats import PairMath, widen
@@ -22,7 +22,7 @@ class Operand(NamedTuple):
     dtype: np.dtype
 
     def load(self, index: Any, count: int) -> list[ir.Value]:
-        """The words of the `index`-th run of `count` values."""
+        """The words of the `index`-th piece of `count` values."""
         size = count * self.dtype.itemsize
         return ptx.load_global(ptx.advance(self.start, index, size), size)
 
@@ -33,33 +33,33 @@ class Operand(NamedTuple):
 
 
 class SharedRows:
-    """The constructor starts the loads. `finish` waits for them, so other loads go in between."""
+    """The constructor starts the loads. `finish` waits for them, so others can start between."""
 
-    def __init__(self, block: Block, x: Operand, gain: Operand | None) -> None:
-        self.block, self.x, self.gain = block, x, gain
+    def __init__(self, block: Block, x: Operand, norm: Operand | None) -> None:
+        self.block, self.x, self.norm = block, x, norm
         self.count = block.plan.row_bytes(block.problem) // (2 * _PIECE)
         self.pieces = [block.thread + first for first in range(0, self.count, block.threads)]
         inside = [piece.min(block.problem.k // _PIECE - 1) for piece in self.pieces]
         starts = (row * block.problem.k // _PIECE for row in range(block.problem.m))
         self.x_words = [[x.load(piece + start, _PIECE) for piece in inside] for start in starts]
-        self.gain_words = [gain.load(piece, _PIECE) for piece in inside] if gain else []
+        self.norm_words = [norm.load(piece, _PIECE) for piece in inside] if norm else []
 
     def finish(self, epsilon: float) -> None:
         """All threads call this, and afterwards any may read the rows. Past K, they hold zeros."""
-        rows = list(map(self._cut_off, self.x_words))
-        if self.gain is not None:
-            rows = list(map(self._cut_off, self._normed(rows, self.gain, epsilon)))
+        rows = list(map(self._zero_past_k, self.x_words))
+        if self.norm is not None:
+            rows = list(map(self._zero_past_k, self._normed(rows, self.norm, epsilon)))
         for i, piece in enumerate(self.pieces):
             with ptx.when(piece < self.count):
                 for row, pieces in enumerate(rows):
                     address = self.block.row_at(row) + piece * 16
                     ptx.effect("st.shared.v4.b32 [$4], {$0, $1, $2, $3};", *pieces[i], address)
-        synchronize()
+        ptx.effect("bar.sync 0;")
 
     def operand(self, k_tile: Any) -> list[ir.Value]:
         """A tile's sixteen registers of the right operand of `mma`.
 
-        A quad's lane gets the results of two columns, so each row fills two, and the last the rest.
+        A lane gets two columns of the result, so a row of x fills two. The last row fills the rest.
         """
         block = self.block
         row = (block.lane % 8 // 2).min(block.problem.m - 1)
@@ -68,14 +68,14 @@ class SharedRows:
         offsets = range(0, 2 * TILE_K, 64)
         return [r for i in offsets for r in ptx.effect(text.format(i), at, outs=["i32"] * 4)]
 
-    def _cut_off(self, pieces: Pieces) -> Pieces:
+    def _zero_past_k(self, pieces: Pieces) -> Pieces:
         inside = (ptx.raw(piece < self.block.problem.k // _PIECE) for piece in self.pieces)
         return [
             [arith.select(keep, word, ptx.raw(0)) for word in words]
             for keep, words in zip(inside, pieces, strict=True)
         ]
 
-    def _normed(self, rows: list[Pieces], gain: Operand, epsilon: float) -> list[Pieces]:
+    def _normed(self, rows: list[Pieces], norm: Operand, epsilon: float) -> list[Pieces]:
         """As `fusion.rms_norm`."""
         wide = [[self.x.values(words, _PIECE) for words in pieces] for pieces in rows]
         totals = self._block_sums([add_up([x * x for piece in xs for x in piece]) for xs in wide])
@@ -84,9 +84,9 @@ class SharedRows:
         def scaled(xs: list[list[Any]], total: Any) -> Pieces:
             mean, normed = total * (1 / self.block.problem.k) + epsilon, []
             scale = ptx.floating(ptx.pure("rsqrt.approx.f32 $0, $1;", mean, out="f32"))
-            for piece, words in zip(xs, self.gain_words, strict=True):
-                gains = gain.values(words, _PIECE)
-                values = [x * scale * g for x, g in zip(piece, gains, strict=True)]
+            for piece, words in zip(xs, self.norm_words, strict=True):
+                factors = norm.values(words, _PIECE)
+                values = [x * scale * g for x, g in zip(piece, factors, strict=True)]
                 normed.append(list(map(math.pair, values[::2], values[1::2])))
             return normed
 
@@ -100,7 +100,7 @@ class SharedRows:
             values = [v + ptx.floating(ptx.effect(text, v, outs=["f32"])[0]) for v in values]
         with ptx.when(block.lane == 0):
             for row in rows:
-                store_shared(block.squares_at(row, block.warp), values[row])
-        synchronize()
+                ptx.store_shared(block.squares_at(row, block.warp), values[row])
+        ptx.effect("bar.sync 0;")
         warps = range(block.plan.warps)
-        return [add_up([load_shared(block.squares_at(row, i)) for i in warps]) for row in rows]
+        return [add_up([ptx.load_shared(block.squares_at(row, i)) for i in warps]) for row in rows]

@@ -11,7 +11,6 @@ from typing import Any
 
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import scf
 
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.gemv.plan import STRIP, Plan
@@ -31,9 +30,9 @@ class Block:
 
     @property
     def turns(self) -> Any:
-        """How many jobs this block takes."""
+        """How many jobs this block takes. A job's `turn` is its number among them."""
         jobs, blocks = self.plan.jobs(self.problem), self.plan.blocks
-        if jobs % blocks == 0:  # A constant lets the compiler drop loops of one turn.
+        if jobs % blocks == 0:  # A constant lets the compiler drop loops that run once.
             return ptx.integer(jobs // blocks)
         return (ptx.integer(jobs + blocks - 1) - self.index) // blocks
 
@@ -47,7 +46,7 @@ class Block:
         return self.job(turn) * self.plan.strips + i
 
     def place_in_y(self, turn: Any, i: Any, output: Any) -> tuple[Any, Any]:
-        """The column, and the flat index, of one of the outputs of a job's i-th strip."""
+        """For one output of a job's i-th strip: its column in y, and its index in y flattened."""
         column = self.strip(turn, i) * STRIP + output % STRIP
         return column, output // STRIP * (self.problem.n // (1 + self.problem.gated)) + column
 
@@ -66,7 +65,7 @@ class Block:
         return strip + (source * (STRIP * p.m) + output) * 4
 
     def for_outputs(self, strips: int, body: Callable[[Any, Any, Any], None]) -> None:
-        """Shares out ``body(turn, i, output)`` for the first `strips` strips of all its jobs."""
+        """The threads share the calls ``body(turn, i, output)``, for every i below `strips`."""
         outputs = STRIP * self.problem.m
 
         def one(round: Any, _: list[ir.Value]) -> list[ir.Value]:
@@ -77,18 +76,7 @@ class Block:
             return []
 
         most = cdiv(self.plan.jobs(self.problem), self.plan.blocks) * strips * outputs
-        loop(cdiv(most, self.threads), one, [])
-
-
-def loop(
-    count: Any, body: Callable[[Any, list[ir.Value]], list[ir.Value]], carry: list[ir.Value]
-) -> list[ir.Value]:
-    """As `lax.fori_loop`, on a flat list of one thread's values."""
-    for_op: Any = scf.ForOp  # Its stubs describe another constructor.
-    op = for_op(ptx.raw(0), ptx.raw(count), ptx.raw(1), carry)
-    with ir.InsertionPoint(op.body):
-        scf.yield_(body(ptx.integer(op.induction_variable), list(op.inner_iter_args)))
-    return list(op.results)
+        ptx.loop(cdiv(most, self.threads), one, [])
 
 
 def add_up(terms: Sequence[Any]) -> Any:
@@ -96,15 +84,3 @@ def add_up(terms: Sequence[Any]) -> Any:
     if len(terms) <= 2:
         return functools.reduce(operator.add, terms)
     return add_up(terms[: len(terms) // 2]) + add_up(terms[len(terms) // 2 :])
-
-
-def load_shared(address: Any) -> Any:
-    return ptx.floating(ptx.effect("ld.shared.f32 $0, [$1];", address, outs=["f32"])[0])
-
-
-def store_shared(address: Any, value: Any) -> None:
-    ptx.effect("st.shared.f32 [$0], $1;", address, value)
-
-
-def synchronize() -> None:
-    ptx.effect("bar.sync 0;")

@@ -1,4 +1,4 @@
-"""How a product with up to four rows is cut up. No kernel code: this imports under any JAX.
+"""How a product with up to four rows is cut up. Any JAX can import this file.
 
 A strip is 16 outputs, the height of one `mma`, and a job is a few strips through all of K. Blocks
 take jobs in turn, and a block's warps take the tiles along K in turn.
@@ -11,25 +11,19 @@ from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N
 from pallas_kernels.sizes import cdiv
 
 STRIP = 16
-MOST_ROWS = LANES  # Each lane of a quad keeps the sums of one.
-# A block holds all of x in registers on its way in, and for the norm its gain too.
+MOST_ROWS = LANES  # Each lane of a quad holds the sums of one row.
+# A block holds all of x in registers while loading it, and any norm's weight too.
 MOST_VALUES, _MOST_NORMED_VALUES = 32768, 8192
-_VALUES_A_LOAD = 4096  # Of a full block, whose threads then all spend the registers.
+_VALUES_A_LOAD = 4096  # For a full block. A partial load takes as many registers.
 _MOST_WARPS = 16  # On a multiprocessor. More loads in flight make an H200 slower.
 _SHARED_BYTES = 96 * 1024  # What a block can have on every supported card.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Attributes:
-    strips: In a job. A gated job has two: one in each half of the outputs.
-    workers: The warps that share K. A block has up to three more, to make whole warpgroups.
-    blocks: The size of the grid.
-    """
-
-    strips: int
-    workers: int
-    blocks: int
+    strips: int  # In a job. A gated job has two: one in each half of the outputs.
+    workers: int  # The warps that share K. A block has up to three more, to make whole warpgroups.
+    blocks: int  # The size of the grid.
 
     @property
     def warps(self) -> int:
@@ -43,13 +37,13 @@ class Plan:
         """A strip's partial sums: one from each worker, and one for the bias and the residual."""
         return 4 * STRIP * p.m * (self.workers + 1)
 
-    def steps(self, p: Problem) -> int:
+    def iterations(self, p: Problem) -> int:
         """The tiles of a job for each worker."""
         return cdiv(p.k_tiles, self.workers)
 
     def row_bytes(self, p: Problem) -> int:
-        """A row of x, with zeros to the end of the last step."""
-        return 2 * TILE_K * self.workers * self.steps(p)
+        """A row of x, with zeros to the end of the last iteration."""
+        return 2 * TILE_K * self.workers * self.iterations(p)
 
     def row_stride(self, p: Problem) -> int:
         """Several rows are read at once, so each starts in other banks."""
@@ -69,9 +63,9 @@ class Plan:
 
 
 def suits(p: Problem, sms: int) -> bool:
-    """Whether this kernel takes the product, rather than a pipelined one."""
+    """Whether this kernel takes the product, rather than the sm90 or sm80 kernel."""
     layout = p.layout
-    # Two steps' words must fit in registers, and these have too many constants for that.
+    # Two iterations' words must fit in registers. These have too many scales and zero points.
     is_heavy = layout.scale_block == 16 or (layout.bits, layout.scale_block, layout.scale_bits) == (
         8,
         32,
@@ -92,7 +86,7 @@ def can_norm(p: Problem) -> bool:
 def choose(p: Problem, sms: int) -> Plan:
     """One wave of blocks with equally many jobs, as far as shared memory allows."""
     strips = p.n_tiles * (TILE_N // STRIP)
-    # A light row's words take few registers, and the lightest leave room for a third strip.
+    # A light layout's words take few registers, and the lightest leave room for a third strip.
     is_light = p.layout.bits <= 4 and p.layout.scales_per_row * p.layout.scale_bits <= 32
     is_lightest = is_light and p.layout.scales_per_row == 1
     # With one strip to a job, twice as many warps keep as many loads in flight.

@@ -1,7 +1,7 @@
 """Copies into shared memory by `cp.async`, which every card since Ampere has. Below Pallas.
 
-All threads of a block share each copy, in chunks of 16 bytes. Pallas's own `cp.async` is chosen by
-the card, not by the kernel, and cannot fill in zeros past an edge.
+All threads of a block share each copy, in chunks of 16 bytes. Pallas's own copy will not do: the
+card decides whether it uses `cp.async`, and it cannot fill in zeros past an edge.
 """
 
 import dataclasses
@@ -28,21 +28,19 @@ class AsyncCopies:
     w_gmem: Any
     x_smem: Any
     w_smem: Any
-    barrier: Any = None  # For the twin alone.
+    barrier: Any = None  # Only for the interpreter.
 
-    def start(self, step: Index, stage: Index) -> None:
-        """Starts a step's copies. Rows past M, and all that is past K, arrive as zeros."""
+    def start(self, i: Index, stage: Index) -> None:
+        """Starts an iteration's copies. Rows past M, and all that is past K, arrive as zeros."""
         refs = ptx.INPUT, ptx.INPUT, plgpu.RefType(SWIZZLED), ptx.REF
 
         @plgpu.inline_mgpu(arg_types=(*refs, *[ptx.SCALAR] * 4))
-        def start(
-            _: Any, x: ir.Value, w: ir.Value, x_to: ir.Value, w_to: ir.Value, *at: Any
-        ) -> None:
+        def start(_: Any, x: Any, w: Any, x_to: Any, w_to: Any, *at: Any) -> None:
             stage, row, n_tile, k_tile = map(ptx.integer, at)
-            self._copy_weights(w, w_to, stage, n_tile, k_tile)
-            self._copy_activations(x, x_to, stage, row, k_tile)
+            self._copy_tiles(w, w_to, stage, n_tile, k_tile)
+            self._copy_rows(x, x_to, stage, row, k_tile)
 
-        at = map(jnp.int32, (stage, *self.place.locate(step)))
+        at = map(jnp.int32, (stage, *self.place.locate(i)))
         start(self.x_gmem, self.w_gmem, self.x_smem, self.w_smem, *at)
 
     def commit(self) -> None:
@@ -53,9 +51,7 @@ class AsyncCopies:
         """Waits for the whole block, and for all but its latest `pending` batches."""
         _run(f"cp.async.wait_group {pending}; bar.sync 0;")
 
-    def _copy_weights(
-        self, w: ir.Value, to: ir.Value, stage: Any, n_tile: Any, k_tile: Any
-    ) -> None:
+    def _copy_tiles(self, w: ir.Value, to: ir.Value, stage: Any, n_tile: Any, k_tile: Any) -> None:
         c, p = self.place.schedule.config, self.place.schedule.problem
         per_tile = 4 * p.layout.words // _CHUNK
         count = c.depth * per_tile
@@ -65,9 +61,7 @@ class AsyncCopies:
                 target = ptx.shared_address(to) + ((stage * c.width + i) * count + chunk) * _CHUNK
                 _copy(target, w, (n_tile + i, column), (p.n_tiles, p.k_tiles * per_tile), mine)
 
-    def _copy_activations(
-        self, x: ir.Value, to: ir.Value, stage: Any, row: Any, k_tile: Any
-    ) -> None:
+    def _copy_rows(self, x: ir.Value, to: ir.Value, stage: Any, row: Any, k_tile: Any) -> None:
         c, p = self.place.schedule.config, self.place.schedule.problem
         per_slab, per_tile = 2 * SLAB // _CHUNK, 2 * TILE_K // _CHUNK
         per_row = c.depth * per_tile
@@ -112,11 +106,11 @@ def _copy(
 
 
 class InterpretedCopies(AsyncCopies):
-    """The twin for the interpreter: the first warpgroup copies at once, from padded arrays."""
+    """The interpreter fallback: the first warpgroup copies at once, from padded arrays."""
 
-    def start(self, step: Index, stage: Index) -> None:
+    def start(self, i: Index, stage: Index) -> None:
         c = self.place.schedule.config
-        row, n_tile, k_tile = self.place.locate(step)
+        row, n_tile, k_tile = self.place.locate(i)
 
         @pl.when(self.place.worker == 0)
         def _() -> None:

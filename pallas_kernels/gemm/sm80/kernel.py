@@ -1,7 +1,7 @@
 """The dequant-GEMM kernel for every card since Ampere: `mma` and `cp.async` alone.
 
-It shares the Hopper kernel's products and stores, but has no TMA, no cluster and no producer: the
-whole block copies, then computes, with one barrier a step.
+It shares the sm90 kernel's products and stores, but has no TMA, no cluster and no producer: the
+whole block copies, then computes, with one barrier in each iteration.
 """
 
 import functools
@@ -33,15 +33,15 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.
     partial = config.split > 1 or target.interpreting()
     store = PartialStore(schedule) if partial else RegisterStore(schedule)
     # One stage is refilled while the others are in flight or in use.
-    stages = min(config.stages, schedule.steps + 1)
-    x_shape, w_shape = stage_shapes(schedule, min(stages, schedule.steps))
+    stages = min(config.stages, schedule.iterations + 1)
+    x_shape, w_shape = stage_shapes(schedule, min(stages, schedule.iterations))
     scratch = {
         "x_smem": plgpu.SMEM(x_shape, x.dtype, transforms=SWIZZLED),
         "w_smem": plgpu.SMEM(w_shape, jnp.uint32),
         "y_smem": store.scratch(),
     }
     if target.interpreting():
-        k_tiles = schedule.steps * config.depth * config.split
+        k_tiles = schedule.iterations * config.depth * config.split
         x = pad_to_multiple(pad_to_multiple(x, config.rows, axis=0), k_tiles * TILE_K)
         tiles = pad_to_multiple(pad_to_multiple(tiles, config.width, axis=0), k_tiles, axis=1)
         scratch["barrier"] = plgpu.Barrier(num_arrivals=config.workers)
@@ -59,17 +59,8 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.
     return store.result(out)
 
 
-def _kernel(
-    schedule: Schedule,
-    store: Store,
-    stages: int,
-    x_gmem: Any,
-    w_gmem: Any,
-    y_gmem: Any,
-    *,
-    y_smem: Any,
-    **buffers: Any,
-) -> None:
+def _kernel(schedule: Schedule, store: Store, stages: int, *refs: Any, **buffers: Any) -> None:
+    (x_gmem, w_gmem, y_gmem), y_smem = refs, buffers.pop("y_smem")
     place = Place.here(schedule)
     kind = InterpretedCopies if target.interpreting() else AsyncCopies
     copies = kind(place, x_gmem, w_gmem, **buffers)
@@ -79,14 +70,14 @@ def _kernel(
         copies.start(first, first)
         copies.commit()
 
-    def step(i: Index, sums: list[jax.Array]) -> list[jax.Array]:
-        copies.wait(pending=ahead - 1)  # Step i is here, and everyone is done with step i - 1.
-        if ahead < schedule.steps:
+    def iterate(i: Index, sums: list[jax.Array]) -> list[jax.Array]:
+        copies.wait(pending=ahead - 1)  # Now i's data is here, and all have finished with i - 1.
+        if ahead < schedule.iterations:
             stage = divide(i + ahead, stages)[1]
-            pl.when(i + ahead < schedule.steps)(lambda: copies.start(i + ahead, stage))
+            pl.when(i + ahead < schedule.iterations)(lambda: copies.start(i + ahead, stage))
         copies.commit()
         return products.add_by_mma(divide(i, stages)[1], sums)
 
     zeros = [products.zeros()] * schedule.config.n_tiles
-    sums = lax.fori_loop(jnp.int32(0), jnp.int32(schedule.steps), step, zeros)
+    sums = lax.fori_loop(jnp.int32(0), jnp.int32(schedule.iterations), iterate, zeros)
     store.write(place, 0, sums, y_gmem, y_smem)

@@ -1,6 +1,6 @@
-"""The bias and the residual in the Hopper kernel, where they are the start of a sum.
+"""The bias and the residual, which the kernel uses as its sums' initial values. Below Pallas.
 
-They are read while the first weights are on their way, when a block would otherwise idle.
+They are read while the first weights are in flight, when a block would otherwise idle.
 """
 
 from typing import Any
@@ -40,7 +40,7 @@ def initial_sums(place: Place, fusion: Fusion, zeros: jax.Array, count: int) -> 
 
 
 def _read(gmem: Any, first: Index, rows: int) -> jax.Array:
-    """A tile's outputs of ``[N]`` or ``[M, N]``, as a sum. The last row fills the rest."""
+    """One tile's part of ``[N]`` or ``[M, N]``, as an accumulator. Extra rows repeat the last."""
     if target.interpreting():
         values = jnp.atleast_2d(gmem[..., pl.ds(first, TILE_N)]).astype(jnp.float32)
         return jnp.pad(values, ((0, rows - len(values)), (0, 0)), mode="edge").T
@@ -56,9 +56,8 @@ def _read(gmem: Any, first: Index, rows: int) -> jax.Array:
         def register(j: int, hi: int) -> ir.Value:
             its_rows = ((thread % LANES * 2 + 8 * j + odd).min(last) for odd in range(2))
             places = (row * n + output + 8 * hi for row in its_rows)
-            words = (
-                ptx.load_global(ptx.advance(ptx.pointer(matrix), i, size), size) for i in places
-            )
+            starts = (ptx.advance(ptx.pointer(matrix), place, size) for place in places)
+            words = (ptx.load_global(start, size) for start in starts)
             pair = [widen(word, gmem.dtype.name) for (word,) in words]
             return vector.from_elements(ir.VectorType.get((2,), ir.F32Type.get()), pair)
 

@@ -1,7 +1,7 @@
 """The dequant-GEMM kernel for Hopper.
 
     global memory --TMA--> shared memory --> registers --> tensor cores --> y
-           tma_pipeline.py          registers.py     products.py     stores.py
+           pipeline.py      mosaic/operands.py   products.py     stores.py
 
 Each block takes `config.rows` rows of x and `config.width` tiles of outputs through all of K, or
 through its share of K where a cluster splits it.
@@ -22,7 +22,7 @@ from pallas_kernels import target
 from pallas_kernels.gemm.config import Config, Problem, Schedule
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, gated_unit
 from pallas_kernels.gemm.place import Place
-from pallas_kernels.gemm.products import Products
+from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.register_store import RegisterStore
 from pallas_kernels.gemm.sm90.addends import initial_sums
 from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
@@ -39,12 +39,12 @@ def gemm(
 ) -> jax.Array:
     """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
 
-    `fusion` holds only steps that `Fusion.divide` gives to the kernel, and no norm.
+    `fusion` holds only ops that `Fusion.divide` gives to the kernel, and no norm.
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
-    problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout)
-    schedule = Schedule(fusion.applied_to(problem), config)
-    store = _choose_store(schedule.of_result)
+    problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout, fusion.gated)
+    schedule = Schedule(problem, config)
+    store = _choose_store(schedule.after_gate())
     ring = InterpretedStageRing if target.interpreting() else StageRing
     scratch = ring.scratch(schedule) | {"y_smem": store.scratch()}
     out = plgpu.kernel(
@@ -70,23 +70,15 @@ def _choose_store(schedule: Schedule) -> Store:
 
 
 def _kernel(
-    schedule: Schedule,
-    store: Store,
-    ring: type[StageRing],
-    x_gmem: Any,
-    w_gmem: Any,
-    fusion: Fusion,
-    y_gmem: Any,
-    *,
-    y_smem: Any,
-    **buffers: Any,
+    schedule: Schedule, store: Store, ring: type[StageRing], *refs: Any, y_smem: Any, **buffers: Any
 ) -> None:
+    x_gmem, w_gmem, fusion, y_gmem = refs
     c, place = schedule.config, Place.here(schedule)
     pipeline = TmaPipeline(place, x_gmem, w_gmem, ring(schedule, **buffers))
-    products = Products(place, pipeline.x_slab, pipeline.ring.w_smem)
+    products = Products(place, pipeline.ring.x_slab, pipeline.ring.w_smem)
 
     def run_tiles(job: Index, count: int) -> None:
-        first = job * schedule.steps
+        first = job * schedule.iterations
         if c.math == "wgmma_scaled":
             sums = _sum_scaled(pipeline, products, first, count)
         else:
@@ -132,13 +124,11 @@ def _kernel(
         consume()
 
 
-def _sum_exact(
-    pipeline: TmaPipeline, products: Products, first: Index, initial: Sequence[jax.Array]
-) -> Sequence[jax.Array]:
-    """A job's sums, added to `initial`, by the two kinds of math that scale each run's sum."""
+def _sum_exact(pipeline: TmaPipeline, products: Products, first: Index, initial: Sums) -> Sums:
+    """A job's sums, added to `initial`, for the kinds of math that take unscaled weights."""
     add = products.add_by_mma if products.config.math == "mma" else products.add_by_wgmma
 
-    def step(i: Index, sums: list[jax.Array]) -> list[jax.Array]:
+    def iterate(i: Index, sums: Sums) -> Sums:
         stage = pipeline.acquire(i)
         if sums:
             sums = add(stage, sums)
@@ -146,23 +136,21 @@ def _sum_exact(
         pipeline.top_up(i)
         return sums
 
-    bounds = jnp.int32(first), jnp.int32(first + pipeline.schedule.steps)
-    return lax.fori_loop(*bounds, step, list(initial))
+    bounds = jnp.int32(first), jnp.int32(first + pipeline.schedule.iterations)
+    return lax.fori_loop(*bounds, iterate, initial)
 
 
-def _sum_scaled(
-    pipeline: TmaPipeline, products: Products, first: Index, count: int
-) -> Sequence[jax.Array]:
-    """`count` sums from scaled weights. A stage is in use until the next step's first wgmma."""
-    stop = first + pipeline.schedule.steps
+def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index, count: int) -> Sums:
+    """Sums from scaled weights. A stage is in use until the next iteration's first wgmma."""
+    stop = first + pipeline.schedule.iterations
 
-    def step(sum_refs: Sequence[Any], i: Index) -> None:
+    def iterate(sum_refs: Sequence[Any], i: Index) -> None:
         release_previous = functools.partial(pipeline.release, i - 1, when=i > first)
         products.add_scaled(pipeline.acquire(i), sum_refs, release_previous)
         pipeline.top_up(i)
 
-    def total(*sum_refs: Any) -> list[jax.Array]:
-        loop(first, stop, functools.partial(step, sum_refs))
+    def total(*sum_refs: Any) -> Sums:
+        loop(first, stop, functools.partial(iterate, sum_refs))
         sums = [ref[...] for ref in sum_refs]
         if pipeline.schedule.persistent:
             pipeline.release(stop - 1)

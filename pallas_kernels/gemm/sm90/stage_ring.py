@@ -1,7 +1,7 @@
 """The stages of Hopper's pipeline, their mbarriers and the copies into them. Below Pallas.
 
 Each stage has three barriers: activations arrived, weights arrived, and stage free. A barrier's
-phase ``i // stages`` belongs to step ``i``.
+phase ``i // stages`` belongs to iteration ``i``.
 
 Pallas has all of this too, and the interpreter uses Pallas's. But its wait carries a hint to sleep,
 which under jax 0.12 ends up in the main loop and costs up to 12% of a product's time.
@@ -24,6 +24,7 @@ from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, divide, tma_buffer
 
 X_FULL, W_FULL, EMPTY = range(3)
+Indices = tuple[Index, ...]  # A tile's place along N and K; in the ring, its stage comes first.
 
 
 class StageRing:
@@ -35,7 +36,7 @@ class StageRing:
 
     @classmethod
     def scratch(cls, schedule: Schedule) -> dict[str, Any]:
-        """The barriers follow the weights in one buffer: their own would be padded to 1 KiB."""
+        """The barriers share the weights' buffer, since one of their own would take 1 KiB."""
         weights = plgpu.SMEM(stage_shapes(schedule, schedule.stages)[1], jnp.uint32)
         words = plgpu.SMEM((int(np.prod(weights.shape)) + 6 * schedule.stages,), jnp.uint32)
         return {"x_buffer": _x_buffer(schedule), "w_buffer": plgpu.RefUnion(weights, words)}
@@ -55,8 +56,8 @@ class StageRing:
 
         initialize(self._words)
 
-    def wait(self, kind: int, step: Index) -> None:
-        """Waits until a step's copies have arrived, or until its consumers have released it."""
+    def wait(self, kind: int, i: Index) -> None:
+        """Waits until an iteration's copies have arrived, or its consumers have released it."""
 
         @plgpu.inline_mgpu(arg_types=(ptx.REF, ptx.SCALAR, ptx.SCALAR))
         def wait(_: Any, words: ir.Value, phase: Any, stage: Any) -> None:
@@ -68,10 +69,10 @@ class StageRing:
                 ptx.integer(phase) % 2,
             )
 
-        wait(self._words, *map(jnp.int32, divide(step, self.schedule.stages)))
+        wait(self._words, *map(jnp.int32, divide(i, self.schedule.stages)))
 
     def release(self, stage: Index, when: Any) -> None:
-        """By a predicate: a branch between wgmmas in flight makes ptxas serialize them."""
+        """Uses a predicate, since a branch between wgmmas in flight makes ptxas serialize them."""
 
         @plgpu.inline_mgpu(arg_types=(ptx.REF, ptx.SCALAR, ptx.SCALAR))
         def arrive(_: Any, words: ir.Value, stage: Any, when: Any) -> None:
@@ -80,10 +81,8 @@ class StageRing:
 
         arrive(self._words, jnp.int32(stage), jnp.asarray(when))
 
-    def copy_tiles(
-        self, w_gmem: Any, source: tuple[Index, Index], to: tuple[Index, int, int], when: Any
-    ) -> None:
-        """Copies `tiles_per_copy` tiles along K; if not `when`, the barrier counts no bytes."""
+    def copy_tiles(self, w_gmem: Any, source: Indices, to: Indices, when: Any) -> None:
+        """Copies `tiles_per_copy` tiles along K; if not `when`, it only signals the barrier."""
         s, c = self.schedule, self.schedule.config
         tile_bytes = 4 * s.problem.layout.words
         size = tiles_per_copy(s) * tile_bytes
@@ -108,9 +107,9 @@ class StageRing:
         copy(w_gmem, self._words, jnp.asarray(when), *map(jnp.int32, (*source, to[0])))
 
     def copy_rows(self, x_gmem: Any, row: Index, column: Index, stage: Index) -> None:
-        """Copies a step's activations. Rows past M and columns past K arrive as zeros."""
+        """Copies an iteration's activations. Rows past M and columns past K arrive as zeros."""
         s, c = self.schedule, self.schedule.config
-        whole, width = x_in_one_copy(s), c.depth * TILE_K // _arrivals(s)[X_FULL]
+        whole, width = _x_in_one_copy(s), c.depth * TILE_K // _arrivals(s)[X_FULL]
         target = plgpu.RefType(SWIZZLED if whole else SWIZZLED[1:])
 
         @plgpu.inline_mgpu(arg_types=(ptx.INPUT, target, ptx.REF, *[ptx.SCALAR] * 3))
@@ -119,18 +118,15 @@ class StageRing:
             barrier, lane = self._barrier(words, X_FULL, stage), _one_lane()
             slot, no_phases = ptx.raw(self._slot(X_FULL, stage)), cast(Any, None)
             barrier_ref = mgpu.BarrierRef(ptx.pointer(words), slot, no_phases, 1)
+            text = f"@$1 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {2 * c.rows * width};"
             for i, start in enumerate(range(0, c.depth * TILE_K, width)):
-                text = (
-                    f"@$1 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {2 * c.rows * width};"
-                )
                 ptx.effect(text, barrier, lane)
+                part = mgpu.memref_slice(to, _index(stage) if whole else (_index(stage), i))
+                source = mgpu.ds(_index(row), c.rows), mgpu.ds(_index(column + start), width)
                 launch.async_copy(
                     src_ref=x,
-                    dst_ref=mgpu.memref_slice(to, _index(stage) if whole else (_index(stage), i)),
-                    gmem_slice=(
-                        mgpu.ds(_index(row), c.rows),
-                        mgpu.ds(_index(column + start), width),
-                    ),
+                    dst_ref=part,
+                    gmem_slice=source,
                     gmem_transform=mgpu.TileTransform((8, SLAB)) if whole else (),
                     swizzle=128,
                     barrier=barrier_ref,
@@ -139,6 +135,12 @@ class StageRing:
                 )
 
         copy(x_gmem, self._x_target, self._words, *map(jnp.int32, (row, column, stage)))
+
+    def x_slab(self, stage: Index, slab: Index) -> Any:
+        """One slab ``[rows, SLAB]`` of a stage's activations."""
+        if _x_in_one_copy(self.schedule):
+            return self.x_smem.at[stage, :, pl.ds(slab * SLAB, SLAB)]
+        return self.x_smem.at[stage, slab]
 
     def _slot(self, kind: int, stage: Any) -> Any:
         """A barrier's place in the weights' buffer, in units of its own 8 bytes."""
@@ -149,7 +151,7 @@ class StageRing:
 
 
 class InterpretedStageRing(StageRing):
-    """The same with Pallas's barriers and copies, whose races the interpreter can find."""
+    """The interpreter fallback, with Pallas's barriers and copies, in which it can find races."""
 
     def __init__(self, schedule: Schedule, barriers: Any, **buffers: Any) -> None:
         super().__init__(schedule, **buffers)
@@ -169,17 +171,15 @@ class InterpretedStageRing(StageRing):
     def open(self) -> None:
         pass
 
-    def wait(self, kind: int, step: Index) -> None:
-        plgpu.barrier_wait(self._barriers[kind].at[divide(step, self.schedule.stages)[1]])
+    def wait(self, kind: int, i: Index) -> None:
+        plgpu.barrier_wait(self._barriers[kind].at[divide(i, self.schedule.stages)[1]])
 
     def release(self, stage: Index, when: Any) -> None:
-        plgpu.commit_smem()  # Else it cannot see that the loads were consumed before this point.
+        plgpu.commit_smem()  # Tells the interpreter that the stage's loads are complete.
         plgpu.barrier_arrive(self._barriers[EMPTY].at[stage], predicate=when)
 
-    def copy_tiles(
-        self, w_gmem: Any, source: tuple[Index, Index], to: tuple[Index, int, int], when: Any
-    ) -> None:
-        """Copies whatever `when` says: jax's versions disagree on whether a skipped one arrives."""
+    def copy_tiles(self, w_gmem: Any, source: Indices, to: Indices, when: Any) -> None:
+        """Ignores `when`, as jax's versions disagree on whether a skipped copy arrives."""
         count = tiles_per_copy(self.schedule)
         plgpu.copy_gmem_to_smem(
             w_gmem.at[source[0], pl.ds(source[1], count)],
@@ -189,7 +189,7 @@ class InterpretedStageRing(StageRing):
 
     def copy_rows(self, x_gmem: Any, row: Index, column: Index, stage: Index) -> None:
         parts = [self.x_smem.at[stage]]
-        if not x_in_one_copy(self.schedule):
+        if not _x_in_one_copy(self.schedule):
             parts = [self.x_smem.at[stage, slab] for slab in range(self.x_smem.shape[1])]
         for i, part in enumerate(parts):
             rows, width = part.shape
@@ -197,31 +197,31 @@ class InterpretedStageRing(StageRing):
             plgpu.copy_gmem_to_smem(source, part, self._barriers[X_FULL].at[stage])
 
 
-def x_in_one_copy(schedule: Schedule) -> bool:
-    """Whether a step's activations come as one tiled copy, rather than as one for each slab.
+def _x_in_one_copy(schedule: Schedule) -> bool:
+    """Whether an iteration's activations come as one tiled copy, rather than as one for each slab.
 
-    With few rows, steps are short and many copies hold them up. But a tiled copy takes whole slabs,
-    and either at most 8 rows or a multiple of 8.
+    With few rows, iterations are short and many copies delay them. But a tiled copy takes whole
+    slabs, and either at most 8 rows or a multiple of 8.
     """
     p = schedule.problem
     return schedule.config.math == "mma" and p.k % SLAB == 0 and (p.m <= 8 or p.m % 8 == 0)
 
 
 def tiles_per_copy(schedule: Schedule) -> int:
-    """All of a step's tiles along K, unless some may lie past the end of K."""
+    """All of an iteration's tiles along K, unless some may lie past the end of K."""
     return 1 if schedule.overhangs_k else schedule.config.depth
 
 
 def _arrivals(schedule: Schedule) -> tuple[int, int, int]:
-    """What completes a phase of each kind of barrier: copies, copies, and warpgroups."""
+    """What completes a phase of each barrier: copies of x, copies of tiles, and warpgroups."""
     c = schedule.config
-    x_copies = 1 if x_in_one_copy(schedule) else c.depth * TILE_K // SLAB
+    x_copies = 1 if _x_in_one_copy(schedule) else c.depth * TILE_K // SLAB
     return x_copies, c.width * c.depth // tiles_per_copy(schedule), c.workers
 
 
 def _x_buffer(schedule: Schedule) -> Any:
     c, dtype = schedule.config, schedule.problem.dtype
-    if x_in_one_copy(schedule):
+    if _x_in_one_copy(schedule):
         return [plgpu.SMEM((schedule.stages, c.rows, c.depth * TILE_K), dtype, transforms=SWIZZLED)]
     return tma_buffer(stage_shapes(schedule, schedule.stages)[0], dtype)
 

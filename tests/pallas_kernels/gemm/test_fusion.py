@@ -1,4 +1,4 @@
-"""The steps that the GEMM kernels do themselves: interpreted, compiled, and on a GPU."""
+"""The ops that the GEMM kernels do themselves: interpreted, compiled, and on a GPU."""
 
 import functools
 
@@ -15,7 +15,7 @@ from tests.support.fusion import TOLERANCE, exact, random_steps
 from tests.support.machine_code import abstract_weight, check, compile_kernels
 from tests.support.weights import random_activations, random_weight, relative_error
 
-# (steps, M, K, N, config)
+# (ops, M, K, N, config)
 PIPELINES = {
     "past the end of K": ("bias residual", 1, 384, 64, Config(k_tiles=2, split=2)),
     "gate": ("bias gated", 1, 384, 256, Config(n_tiles=2)),
@@ -24,14 +24,14 @@ PIPELINES = {
         Config(k_workers=2, split=2, producer=True),
     ),
 }
-# (steps, K, N, bits, group size, dtype of the steps' operands, plan)
+# (ops, K, N, bits, group size, dtype of their operands, plan)
 FEW_ROWS = {
     "an idle warp, past K": ("norm bias residual", 840, 128, 4, 128, "float32", Plan(1, 3, 8)),
     "uneven turns": ("norm bias gated", 512, 640, 3, 32, "bfloat16", Plan(2, 4, 3)),
     "more outputs than threads": ("residual", 100, 768, 8, 64, "float16", Plan(3, 1, 2)),
     "a full block": ("norm", 4224, 64, 2, 128, "float16", Plan(1, 32, 4)),
 }
-# A decoder's four products: (steps, K, N).
+# A decoder's four products: (ops, K, N).
 LLAMA = [
     ("norm bias", 4096, 6144),
     ("residual", 4096, 4096),
@@ -48,9 +48,9 @@ def test_pipeline(name, place):
 
     names, m, k, n, config = PIPELINES[name]
     weight, x = random_weight(n, k), random_activations(m, k, dtype="float16")
-    w, steps = weight.pack(), random_steps(names, (m,), k, n, "float16")
-    y = kernel.gemm(x, w._tiles_v1, w._packing.layout, config, Fusion(**steps))
-    assert relative_error(y, exact(x, weight.exact(), **steps)) < TOLERANCE["float16"]
+    w, ops = weight.pack(), random_steps(names, (m,), k, n, "float16")
+    y = kernel.gemm(x, w._tiles_v1, w._packing.layout, config, Fusion(**ops))
+    assert relative_error(y, exact(x, weight.exact(), **ops)) < TOLERANCE["float16"]
 
 
 @pytest.mark.gpu
@@ -62,27 +62,27 @@ def test_pipeline_for_a_few_rows(name, m):
     names, k, n, bits, group_size, dtype, plan = FEW_ROWS[name]
     weight, x = random_weight(n, k, bits, group_size), random_activations(m, k, dtype="float16")
     x *= np.arange(1, m + 1, dtype=x.dtype)[:, None]  # Each row has a norm of its own.
-    w, steps = weight.pack(), random_steps(names, (m,), k, n, dtype)
-    fusion = Fusion(**{"gain" if key == "norm" else key: value for key, value in steps.items()})
+    w, ops = weight.pack(), random_steps(names, (m,), k, n, dtype)
+    fusion = Fusion(**ops)
     y = kernel.gemm(x, w._tiles_v1, w._packing.layout, plan, fusion)
-    assert relative_error(y, exact(x, weight.exact(), **steps)) < TOLERANCE["float16"]
+    assert relative_error(y, exact(x, weight.exact(), **ops)) < TOLERANCE["float16"]
 
 
 @pytest.mark.kernel
-def test_the_steps_that_the_kernel_leaves_are_done_around_it(interpreted):
+def test_the_ops_that_the_kernel_leaves_are_done_around_it(interpreted):
     weight, x = random_weight(128, 128), random_activations(2, 128, dtype="bfloat16")
-    steps = random_steps("norm bias gated residual", (2,), 128, 128, "bfloat16")
-    y = jquant.matmul(x, weight.pack().T, **steps, implementation="mosaic_gpu")
-    assert relative_error(y, exact(x, weight.exact(), **steps)) < TOLERANCE["bfloat16"]
+    ops = random_steps("norm bias gated residual", (2,), 128, 128, "bfloat16")
+    y = jquant.matmul(x, weight.pack().T, **ops, implementation="mosaic_gpu")
+    assert relative_error(y, exact(x, weight.exact(), **ops)) < TOLERANCE["bfloat16"]
 
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(("m", "case"), [(1, 0), (1, 2), (2, 2), (16, 2), (16, 3)])
 def test_machine_code(m, case):
     names, k, n = LLAMA[case]
-    steps = random_steps(names, (m,), k, n, "bfloat16")
-    arrays = {key: steps.pop(key) for key in ("norm", "bias", "residual") if key in steps}
-    product = functools.partial(jquant.matmul, **steps, implementation="mosaic_gpu")
+    ops = random_steps(names, (m,), k, n, "bfloat16")
+    arrays = {key: ops.pop(key) for key in ("norm", "bias", "residual") if key in ops}
+    product = functools.partial(jquant.matmul, **ops, implementation="mosaic_gpu")
     arguments = jax.ShapeDtypeStruct((m, k), "bfloat16"), abstract_weight(n, k), arrays
     ptx = check(compile_kernels(lambda x, w, arrays: product(x, w.T, **arrays), *arguments))
     assert ("rsqrt" in ptx) == (m <= 2)
@@ -96,7 +96,7 @@ def test_a_decoders_products(names, k, n, target):
     weight = random_weight(n, k, scale_dtype="bfloat16")
     w, dense = weight.pack(), weight.exact()
     for m, dtype in *((m, "bfloat16") for m in (1, 13, 40)), (1, "float16"), (2, "float16"):
-        x, steps = random_activations(m, k, dtype=dtype), random_steps(names, (m,), k, n, dtype)
+        x, ops = random_activations(m, k, dtype=dtype), random_steps(names, (m,), k, n, dtype)
         with jquant.gpu_target(target):
-            y = np.asarray(jquant.matmul(x, w.T, **steps, implementation="mosaic_gpu"))
-        assert relative_error(y, exact(x, dense, **steps)) < TOLERANCE[dtype], m
+            y = np.asarray(jquant.matmul(x, w.T, **ops, implementation="mosaic_gpu"))
+        assert relative_error(y, exact(x, dense, **ops)) < TOLERANCE[dtype], m

@@ -32,7 +32,7 @@ def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
         c = choose(p, sms, batch_invariant)
         s = Schedule(p, c)
         assert s.m_blocks * c.rows >= p.m
-        assert s.steps * c.depth * c.split * 128 >= p.k
+        assert s.iterations * c.depth * c.split * 128 >= p.k
         assert (s.n_blocks * (c.width - 1) + s.wide_blocks) * 64 >= p.n
         assert c.stages >= 2
         assert c.split <= 8  # The largest cluster that CUDA promises.
@@ -42,10 +42,10 @@ def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
 
 @settings(max_examples=300)
 @given(st.data(), st.integers(1, 17), st.integers(1, 150), st.integers(1, 900), st.booleans())
-def test_the_kernel_has_a_configuration_for_the_steps_it_takes(data, m, k_tiles, n_tiles, gated):
+def test_the_kernel_has_a_configuration_for_the_ops_it_takes(data, m, k_tiles, n_tiles, gated):
     p = dataclasses.replace(data.draw(problems), m=m, k=128 * k_tiles, n=64 * n_tiles)
-    inside, outside = Fusion("gain", "bias", "residual", gated=gated).divide(p)
-    assert sorted(jax.tree.leaves((inside, outside))) == ["bias", "gain", "residual"]
+    inside, outside = Fusion("norm", "bias", "residual", gated=gated).divide(p)
+    assert sorted(jax.tree.leaves((inside, outside))) == ["bias", "norm", "residual"]
     assert inside.gated + outside.gated == gated
     fused = inside.applied_to(p)
     s = Schedule(fused, c := sm90_config(fused, 132, False))  # It refuses what it cannot do.
@@ -61,7 +61,7 @@ def test_a_plan_for_a_few_rows_covers_its_problem_and_fits(p, k, sms, gated):
     plan = gemv_plan.choose(p, sms)
     assert plan.jobs(p) * plan.strips * 16 == -(-p.n // 64) * 64
     assert 1 <= plan.blocks <= plan.jobs(p)
-    assert plan.steps(p) * plan.workers * 128 >= p.k
+    assert plan.iterations(p) * plan.workers * 128 >= p.k
     assert plan.workers <= plan.warps <= 32
     assert plan.strips == 2 or not gated
     assert plan.shared_bytes(p) <= 98 * 1024

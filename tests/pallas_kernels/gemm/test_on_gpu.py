@@ -138,7 +138,7 @@ def test_a_weight_and_an_output_past_2_to_the_31_elements(target):
 @pytest.mark.parametrize(
     ("m", "k", "n"),
     [
-        # Up to four rows go to the vector kernel. Five are the fewest that soak the pipelines.
+        # Up to four rows go to the GEMV. Five are the fewest that soak the pipelines.
         *((m, 4096, 4096) for m in (1, 2, 5, 64)),
         *((m, 8192, 57344) for m in (1, 2, 5, 16)),
         (16, 14336, 4096),
