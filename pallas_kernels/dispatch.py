@@ -25,7 +25,7 @@ def dispatch(
     *args: Any,
     xla: Callable[..., Result],
     kernel: Callable[..., Result],
-    capabilities: Container[int] = (target.HOPPER,),
+    capabilities: Container[int] = target.SINCE_AMPERE,
     unsupported: str | None = None,
     worthwhile: bool = True,
 ) -> Result:

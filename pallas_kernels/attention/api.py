@@ -101,6 +101,7 @@ def _decode_attention(
             inputs,
             xla=on_xla,
             kernel=on_xla if inputs.qkv.shape[0] == 0 else on_kernel,
+            capabilities=(target.HOPPER,),
             unsupported=_why_unsupported(inputs.qkv, inputs.keys),
         )
 

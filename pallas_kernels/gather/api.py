@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels import target
 from pallas_kernels.blockwise import map_blocks
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gather import reference
@@ -96,7 +95,6 @@ def _dequant_gather(
         scales.reshape(len(scales), -1),
         xla=functools.partial(reference.stored_rows, hidden=hidden, bits=bits),
         kernel=on_kernel,
-        capabilities=target.SINCE_AMPERE,
         unsupported=_why_unsupported(ids.size * hidden, scales.dtype),
         worthwhile=ids.size >= _KERNEL_FROM_IDS,
     )
@@ -140,7 +138,6 @@ def packed_gather(
         tiles,
         xla=on_xla,
         kernel=on_kernel,
-        capabilities=target.SINCE_AMPERE,
         unsupported=_why_unsupported(count * k, dtype),
         worthwhile=count >= _KERNEL_FROM_IDS,
     )

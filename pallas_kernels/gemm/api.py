@@ -75,7 +75,6 @@ def packed_gemm(
         fusion,
         xla=on_xla,
         kernel=on_kernel,
-        capabilities=target.SINCE_AMPERE,
         unsupported=why_unsupported_dtype(x),
     )
 
@@ -102,6 +101,5 @@ def reorder_inputs(
         order,
         xla=functools.partial(jnp.take, axis=1, mode="fill", fill_value=0),
         kernel=on_kernel,
-        capabilities=target.SINCE_AMPERE,
         worthwhile=fits and why_unsupported_dtype(x) is None and not target.interpreting(),
     )

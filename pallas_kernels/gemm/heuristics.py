@@ -105,7 +105,7 @@ def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
     for rows, (shape, most) in itertools.product(sorted(heights), _WORKER_SHAPES.items()):
         if rows > most:
             continue
-        stages = 4 if rows <= 64 else 5  # Short iterations gain from dividing by a power of two.
+        stages = 4 if rows <= 64 else 5  # With short iterations, a cheap `i % stages` matters.
         config = Config(rows, "wgmma_scaled", *shape, producer=True, stages=stages)
         s = Schedule(p, config)
         options = [config] if s.jobs <= sms else []

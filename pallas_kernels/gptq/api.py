@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels import target
 from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gptq import reference
 from pallas_kernels.layout.encodings import BITS, SCALE_DTYPES
@@ -127,7 +126,6 @@ def _gptq_gemm(
         (qweight, qzeros, scales, g_idx),
         xla=functools.partial(reference.gemm, bits=bits),
         kernel=on_kernel,
-        capabilities=target.SINCE_AMPERE,
         unsupported=why_unsupported_dtype(a) or _why_unsupported(a, scales),
         worthwhile=m <= _KERNEL_UP_TO_ROWS,
     )

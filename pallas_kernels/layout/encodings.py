@@ -1,6 +1,6 @@
 """What a code means: ``weight = (value of the code - zero point) * scale``.
 
-This is the decode step for jnp. `mosaic/decoders.py` has each encoding's step for registers.
+Here codes are decoded in jnp. `mosaic/decoders.py` does the same in registers, for tensor cores.
 """
 
 import dataclasses

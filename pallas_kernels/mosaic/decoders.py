@@ -1,4 +1,4 @@
-"""Each encoding's decode step for registers: from packed codes to pairs of 16-bit floats."""
+"""Decoding in registers, for each encoding: from packed codes to pairs of 16-bit floats."""
 
 import abc
 

@@ -1,4 +1,4 @@
-"""Reductions over all threads that share a row, in inline PTX, and their twin for the interpreter.
+"""Reductions over all threads that share a row, in inline PTX, and their interpreter fallback.
 
     warp      redux.sync; lane 0 puts the result on the block's stage, in shared memory
     block     after a barrier, lane w reads warp w's entry; redux.sync again
@@ -6,7 +6,7 @@
               counts towards that block's mbarrier; lane b reads block b's entry; redux.sync again
 
 No thread can be more than one reduction ahead of another, so two mailboxes take turns. With no
-cluster, two stages do.
+cluster, two stages do. It needs Ampere or later, for redux.sync.
 """
 
 import functools
@@ -26,7 +26,7 @@ from pallas_kernels.sampling.plan import Plan
 Operation = Literal["add", "max", "min", "tiebreak"]
 Reductions = Sequence[tuple[Operation, jax.Array]]
 
-# Words travel in vectors of these widths. Two more words would cost a multiprocessor one block.
+# Words travel in vectors of these widths. With two more, one block fewer would fit on an SM.
 _WIDTHS = (4, 4, 2)
 MAX_WORDS = sum(_WIDTHS)
 _INT_MAX = 2**31 - 1
@@ -140,7 +140,7 @@ class AllReduce:
             *sends,
             "setp.eq.u32 p, lane, 0;",
             f"@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [bar], {expected_bytes};",
-            # This barrier frees the stage for the next reduction, while the mail is on its way.
+            # This barrier frees the stage for the next reduction, while the results are in flight.
             "SENT: bar.sync 0; bfe.u32 t, turn, 1, 1; WAIT:",
             "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [bar], t; @!p bra WAIT;",
             f"mad.lo.u32 base, side, {self._mail_bytes}, base;",
@@ -187,7 +187,7 @@ def _collect(operations: Sequence[Operation], entries: int, offset: int) -> list
 
 
 class InterpretedAllReduce(AllReduce):
-    """The twin. Workers meet at a board in global memory, which is not safe on a real GPU."""
+    """The interpreter fallback. Workers exchange results in global memory: unsafe on a GPU."""
 
     def output_types(self, rows: int) -> list[Any]:
         return [jax.ShapeDtypeStruct((rows, self._plan.workers, MAX_WORDS), jnp.int32)]

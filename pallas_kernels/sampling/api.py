@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import target
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.sampling import arguments, batching, levels, xla
 from pallas_kernels.sampling.settings import Draw, Logits, Probabilities, Scale, Settings
@@ -103,7 +102,7 @@ def _sample_probabilities(
 
 
 def _complete(settings: Settings, batch: tuple[int, ...]) -> Settings:
-    """Gives the settings their dtypes, and each row that shares its seed a stream."""
+    """Gives the settings their dtypes, and a stream of its own to each row that shares a seed."""
     top_k = settings.top_k
     if top_k.dtype != jnp.int32:
         top_k = jnp.clip(top_k, 0, min(jnp.iinfo(top_k.dtype).max, 2**31 - 1)).astype(jnp.int32)
@@ -137,6 +136,11 @@ def _draw(
     with_cut: bool,
     implementation: Implementation | None,
 ) -> Draw:
+    def on_kernel(values: jax.Array, settings: Settings) -> Draw:
+        from pallas_kernels.sampling import kernel
+
+        return kernel.sample_rows(values, settings, scale=scale, with_cut=with_cut)
+
     def sample_rows(values: jax.Array, settings: Settings) -> Draw:
         rows = values.shape[0]
         if rows == 0:
@@ -148,19 +152,12 @@ def _draw(
             values,
             settings,
             xla=functools.partial(xla.sample_rows, scale=scale, with_cut=with_cut),
-            kernel=functools.partial(_kernel, scale=scale, with_cut=with_cut),
-            capabilities=target.SINCE_AMPERE,  # The reductions need `redux.sync`.
+            kernel=on_kernel,
             unsupported="the batch size is symbolic" if jax.export.is_symbolic_dim(rows) else None,
         )
 
     values = values if values.dtype in _KERNEL_DTYPES else values.astype(jnp.float32)
     return batching.over_batch(sample_rows, values, settings)
-
-
-def _kernel(values: jax.Array, settings: Settings, **options: Any) -> Draw:
-    from pallas_kernels.sampling import kernel
-
-    return kernel.sample_rows(values, settings, **options)
 
 
 def _logprobs(logits: jax.Array, settings: Settings, draw: Draw) -> jax.Array:

@@ -1,5 +1,6 @@
 """Checks and converts what users pass: values, settings, seeds and steps."""
 
+import functools
 import numbers
 from typing import Any
 
@@ -14,7 +15,7 @@ AnyArray = jax.Array | np.ndarray
 _INT32_MAX = 2**31 - 1
 _KEY_TYPE = "threefry2x32"
 
-# The largest value of each setting, the least being 0, and that range in words.
+# For each setting: its largest value (the least is 0), and its range in words.
 _RANGES = {
     "temperature": (float(np.finfo(np.float32).max), "finite and at least 0 (0 is greedy)"),
     "top_k": (np.inf, "at least 0 (0 turns it off)"),
@@ -86,9 +87,8 @@ def seed_words(seed: AnyArray) -> AnyArray:
         words = jax.random.key_data(seed)
         if words.shape[-1] == 2:
             return words
-        return jnp.vectorize(lambda k: jax.random.bits(k, (2,), jnp.uint32), signature="()->(2)")(
-            seed
-        )
+        two_words = functools.partial(jax.random.bits, shape=(2,), dtype=jnp.uint32)
+        return jnp.vectorize(two_words, signature="()->(2)")(seed)
     wide = seed if seed.dtype.itemsize >= 4 else seed.astype(jnp.int32)
     return jnp.stack([wide >> 16 >> 16, wide], axis=-1).astype(jnp.uint32)
 

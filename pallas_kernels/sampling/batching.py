@@ -1,4 +1,4 @@
-"""Takes a function of ``[rows, vocab]`` to any batch shape, to `jax.vmap` and to meshes."""
+"""Extends a function of ``[rows, vocab]`` to any batch shape, to `jax.vmap` and to meshes."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from pallas_kernels.shard_mapping import open_axes, split_rows, vary_alike
 
 Sampler = Callable[[jax.Array, Settings], Draw]
 
-# How many last axes of each setting belong to one row.
+# How many trailing axes of each setting belong to one row.
 _ROW_AXES = Settings(temperature=0, top_k=0, top_p=0, min_p=0, step=0, stream=0, seed=1)
 
 
@@ -25,7 +25,9 @@ def over_batch(sample_rows: Sampler, values: jax.Array, settings: Settings) -> D
 
     @jax.custom_batching.custom_vmap
     def sample(values: jax.Array, settings: Settings) -> Draw:
-        settings = jax.tree.map(functools.partial(_spread, values.shape[:-1]), settings, _ROW_AXES)
+        settings = jax.tree.map(
+            functools.partial(_broadcast, values.shape[:-1]), settings, _ROW_AXES
+        )
         return _on_each_device(functools.partial(_as_rows, sample_rows), values, settings)
 
     @sample.def_vmap
@@ -45,8 +47,8 @@ def over_batch(sample_rows: Sampler, values: jax.Array, settings: Settings) -> D
     return sample(*lax.stop_gradient((values, settings)))
 
 
-def _spread(batch: tuple[int, ...], setting: jax.Array, row_axes: int) -> jax.Array:
-    """Gives a setting the batch's shape. A scalar stays one: spreading it would cost a launch."""
+def _broadcast(batch: tuple[int, ...], setting: jax.Array, row_axes: int) -> jax.Array:
+    """Gives a setting the batch's shape. A scalar is left alone, which saves a launch."""
     if setting.ndim == row_axes:
         return setting
     shape = (*batch, *setting.shape[setting.ndim - row_axes :])

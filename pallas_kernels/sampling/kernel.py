@@ -31,7 +31,7 @@ _COMPILER_PARAMS = dataclasses.replace(ptx.PER_THREAD, approx_math=True)
 
 class _Scratch(NamedTuple):
     copy: tuple[Any, ...]  # The resident tiles and a barrier for each.
-    words: Any  # Group maxima, then the all-reduce's scratch: apart, each would be padded to 1 KiB.
+    words: Any  # Group maxima, then the all-reduce's scratch. Two buffers would each pad to 1 KiB.
     barriers: list[Any]
 
 
@@ -49,7 +49,7 @@ def sample_rows(
     all_reduce = (InterpretedAllReduce if target.interpreting() else AllReduce)(plan)
     per_row = jax.ShapeDtypeStruct((rows,), jnp.int32)
     block_tiles = plan.warpgroups * plan.tiles_per_worker(vocab)
-    maxima_words = block_tiles * LANES if plan.keep_maxima else 0
+    maxima_words = block_tiles * LANES if plan.cache_maxima else 0
 
     def sample(values_gmem: Any, *refs: Any, scratch: _Scratch) -> None:
         split = len(Settings._fields)
@@ -62,7 +62,7 @@ def sample_rows(
         own = _read_settings(Settings(*refs[:split]), row)
         key = lax.optimization_barrier(own.key())  # Computed while the row loads.
         all_reduce.await_start()
-        passes = Passes(tiles, scratch.words if plan.keep_maxima else None, all_reduce, key)
+        passes = Passes(tiles, scratch.words if plan.cache_maxima else None, all_reduce, key)
         draw = search.sample_row(passes, own, scale, with_cut)
 
         @pl.when(worker == 0)

@@ -1,7 +1,7 @@
 """The random numbers: a function of seed, step and token id, the same on every path.
 
-Sampling is a race. Token i arrives at time ``E_i / weight_i``, the E_i being independent Exp(1)
-variates, and the first kept token to arrive wins: that is an exact draw (Gumbel-max).
+Sampling uses the Gumbel-max trick. With independent Exp(1) variates E_i, the kept token with the
+largest ``log(weight_i) - log(E_i)`` is an exact draw. That token is called the winner.
 
 Tokens come in groups of 16, the columns of a tile:
 
@@ -13,7 +13,7 @@ Tokens come in groups of 16, the columns of a tile:
 
 The least of 16 Exp(1) variates is Exp(1) / 16, it falls on a uniform slot, and the other 15 exceed
 it by fresh Exp(1) variates. The noise is built in that order. So one hash bounds a whole group, and
-the kernel can pass over nearly every group without computing its tokens' noise.
+the kernel can skip nearly every group without computing its tokens' noise.
 
 Any change to this file changes the token for every seed.
 """
@@ -58,7 +58,7 @@ def row_key(high: jax.Array, low: jax.Array, step: jax.Array, stream: jax.Array)
     return RowKey(a, b)
 
 
-def earliest(key: RowKey, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+def group_minimum(key: RowKey, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each token's group: the least of its variates, and the token that has it."""
     first = tokens & ~_SLOT_BITS
     bits = _hash(key, ~first)  # Negative ids belong to no token.
@@ -71,7 +71,7 @@ def gumbel(key: RowKey, tokens: jax.Array, groups: jax.Array | None = None) -> j
 
     To save work, `groups` may give one token of each group, in a shape that broadcasts.
     """
-    least, holder = earliest(key, tokens if groups is None else groups)
+    least, holder = group_minimum(key, tokens if groups is None else groups)
     return -jnp.log2(jnp.where(tokens == holder, least, least + _exponential(_hash(key, tokens))))
 
 

@@ -1,7 +1,7 @@
 """The passes that the kernel makes over a row. Each ends in one all-reduce.
 
-Only `survey` must read every value. It keeps each group's maximum, by which later passes skip the
-groups that cannot matter.
+Only `summarize` must read every value. It caches each group's maximum, with which later passes skip
+the groups that cannot matter.
 """
 
 import functools
@@ -21,7 +21,7 @@ from pallas_kernels.sampling.all_reduce import AllReduce, Operation
 from pallas_kernels.sampling.levels import level_of, top_level, value_of
 from pallas_kernels.sampling.mass import FixedPoint, Limbs
 from pallas_kernels.sampling.noise import LANES, SLOTS
-from pallas_kernels.sampling.search import Point, Survey, Winner
+from pallas_kernels.sampling.search import Point, Summary, Winner
 from pallas_kernels.sampling.settings import Scale
 from pallas_kernels.sampling.tiles import Tiles
 
@@ -34,7 +34,7 @@ class _Tally(NamedTuple):
     """What each lane has seen above each of some cuts."""
 
     masses: list[Limbs]
-    counts: list[jax.Array]  # float32: its additions have a pipeline to themselves.
+    counts: list[jax.Array]  # In float32, so that they leave the integer pipeline free.
     least: jax.Array  # The least value above the first cut.
 
 
@@ -46,12 +46,12 @@ class Passes:
         self._tiles, self._maxima_smem, self._all_reduce = tiles, maxima_smem, all_reduce
         self._key, self._fixed = key, FixedPoint(tiles.vocab)
 
-    def survey(self, scale: Scale) -> Survey:
-        """The first pass. `scale` may have any top: it serves only to compare scores."""
+    def summarize(self, scale: Scale) -> Summary:
+        """The first pass. `scale` only serves to compare scores, so its top may be anything."""
 
         def visit(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             top, low, score = carry
-            least, holder = self._earliest(tile)
+            least, holder = self._group_minimum(tile)
             gumbel = lax.optimization_barrier(-jnp.log2(least))  # Computed while the tile loads.
             self._tiles.await_tile(tile)
             maxima = _tree_max(self._tiles.read(tile))
@@ -66,7 +66,7 @@ class Passes:
         top, low, score = self._all_reduce(
             [("max", top_level(top)), ("min", level_of(low)), ("max", level_of(score))]
         )
-        return Survey(top, value_of(low), value_of(score) - scale.log2_weight(value_of(top)))
+        return Summary(top, value_of(low), value_of(score) - scale.log2_weight(value_of(top)))
 
     def first_above(self, level: jax.Array) -> jax.Array:
         cut = value_of(level)
@@ -79,11 +79,11 @@ class Passes:
 
         return self._all_reduce([("min", self._fold_above(cut, visit, spread(_NO_ID)))])[0]
 
-    def race(self, scale: Scale, floor: jax.Array, bar: jax.Array) -> Winner:
+    def gumbel_max(self, scale: Scale, floor: jax.Array, threshold: jax.Array) -> Winner:
         cut, lane = value_of(floor), per_thread.lane_ids(jnp.int32)
 
         def score_group(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            """The warp turns to one lane's group, and each of its lanes takes one slot."""
+            """The whole warp scores one lane's group: each of its lanes takes one slot."""
             chosen, waiting, best = carry
             tokens = (lane & (SLOTS - 1)) * LANES + (self._tiles.first_token(tile) + chosen)
             x = self._tiles.gather(tile, tokens)
@@ -95,8 +95,8 @@ class Passes:
 
         def visit(tile: Any, best: tuple[Any, ...]) -> tuple[Any, ...]:
             maxima = self._maxima(tile)
-            bound = scale.log2_weight(maxima) - jnp.log2(self._earliest(tile)[0])
-            waiting = jnp.where((maxima > cut) & (bound >= bar), lane, LANES)
+            bound = scale.log2_weight(maxima) - jnp.log2(self._group_minimum(tile)[0])
+            waiting = jnp.where((maxima > cut) & (bound >= threshold), lane, LANES)
             start = per_thread.warp_min(waiting), waiting, best
             body = functools.partial(score_group, tile)
             return lax.while_loop(lambda carry: carry[0] < LANES, body, start)[2]
@@ -124,9 +124,8 @@ class Passes:
             for x in self._tiles.read(tile):
                 weight = scale.weight(x)
                 above, total = lax.select(x > cut, above + weight, above), total + weight
-            return carry[0].plus(self._fixed.encode(above)), carry[1].plus(
-                self._fixed.encode(total)
-            )
+            encode = self._fixed.encode
+            return carry[0].plus(encode(above)), carry[1].plus(encode(total))
 
         above, total = self._tiles.fold(visit, (_no_mass(), _no_mass()))
         words = self._all_reduce([("add", limb) for limb in (*above.carried(), *total.carried())])
@@ -182,8 +181,8 @@ class Passes:
     def _slot_zero(self, tile: Any) -> jax.Array:
         return per_thread.lane_ids(jnp.int32) + self._tiles.first_token(tile)
 
-    def _earliest(self, tile: Any) -> tuple[jax.Array, jax.Array]:
-        return noise.earliest(self._key, self._slot_zero(tile))
+    def _group_minimum(self, tile: Any) -> tuple[jax.Array, jax.Array]:
+        return noise.group_minimum(self._key, self._slot_zero(tile))
 
     def _maxima_ref(self, tile: Any) -> Any:
         return self._maxima_smem.at[pl.ds(self._tiles.place(tile) * LANES, LANES)]
@@ -199,7 +198,7 @@ def _no_mass() -> Limbs:
 
 
 def _tree_max(xs: list[jax.Array]) -> jax.Array:
-    """The maximum, NaN if any is. A tree's steps need not wait for each other."""
+    """The maximum, NaN if any is. In a tree, the comparisons can overlap."""
     while len(xs) > 1:
         xs = list(map(jnp.maximum, xs[::2], xs[1::2]))
     return xs[0]

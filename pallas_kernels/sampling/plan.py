@@ -8,12 +8,12 @@ from pallas_kernels.sizes import cdiv
 
 # CUDA promises clusters of 8. Those of 16 fit a whole H100 SXM or H200, not a smaller Hopper card.
 _SURE_CLUSTER, _MAX_CLUSTER, _WHOLE_CARD = 8, 16, 132
-_MAX_RESIDENT_TILES = 32  # Each has a barrier, and Mosaic allows so many in an array.
+_MAX_RESIDENT_TILES = 32  # Each has a barrier, and Mosaic allows only this many in an array.
 _MAX_CLUSTER_ROWS = 65535  # The cluster takes the grid's x axis, and the y axis ends here.
 _MAX_WARPGROUPS = 6  # With more, a thread would have too few registers.
 _HOPPER_SHARED_BYTES = 220 * 1024
 _COMMON_SHARED_BYTES = 96 * 1024  # What a block can have on every supported card.
-_COPY_ALIGNMENT = 128  # Mosaic's bulk copies move a multiple of so many bytes.
+_COPY_ALIGNMENT = 128  # Mosaic's bulk copies move a multiple of this many bytes.
 
 # With five float32 tiles each, five blocks fit an H100's multiprocessor, so that some
 # load while others search.
@@ -22,12 +22,12 @@ _TILES_PER_BLOCK = 5
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Tiles are dealt in turn to the workers: the warpgroups of the blocks of a cluster."""
+    """Tiles go in turn to the workers: the warpgroups of the blocks of a cluster."""
 
     blocks: int  # Per row. More than one makes a cluster, which needs Hopper.
     warpgroups: int  # Per block.
     resident: bool  # The row is copied to shared memory, or else read again in each pass.
-    keep_maxima: bool = True  # Each group's maximum is kept in shared memory, or else recomputed.
+    cache_maxima: bool = True  # Each group's maximum stays in shared memory, or is recomputed.
 
     @property
     def workers(self) -> int:
@@ -62,4 +62,4 @@ def _single_block(rows: int, tiles: int) -> Plan:
     crowded = rows > 4 * target.multiprocessors()
     warpgroups = min(tiles, 2 if crowded else _MAX_WARPGROUPS)
     fits = (tiles + warpgroups) * LANES * 4 <= _COMMON_SHARED_BYTES
-    return Plan(1, warpgroups, resident=False, keep_maxima=fits)
+    return Plan(1, warpgroups, resident=False, cache_maxima=fits)

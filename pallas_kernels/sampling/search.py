@@ -1,17 +1,18 @@
 """How the kernel finds a row's token in a few passes, mostly without finding the cut.
 
-The kept set is everything above some cut. If the winner of the race among a larger set turns out
-to be kept, it has also won among the kept set. So: race among all that is not yet known to be
-rejected, and judge the winner; if it is rejected, so is all below it, and the race is run again
-with the same noise. At top_p 0.95 the first winner stands 19 times in 20.
+The kept set is everything above some cut. If the Gumbel-max winner among a larger set turns out to
+be kept, it is also the winner among the kept set. So the search takes the winner among all tokens
+that are not yet known to be rejected, and tests whether it is kept. If it is not, neither is any
+token below it, and Gumbel-max is repeated among the rest, with the same noise. At top_p 0.95 the
+first winner is kept 19 times in 20.
 
-Two brackets hold what is known, and they narrow only as far as the verdict needs:
+Two brackets hold what is known, and they are narrowed only as far as that test needs:
 
     k_low < the k-th largest value <= k_high     bounds the mass that top_p is a share of
-    out < the least kept value <= sure
+    out < the least kept value <= sure           `out` is surely rejected, and `sure` surely kept
 
-Where to look next is a guess, which affects the time alone. Verdicts rest on exact counts and on
-the sums of `mass`. All of this is scalar code, which every thread runs alike.
+Where to look next is a guess, which affects only the time. The test rests on exact counts and on
+the sums of `mass.py`. All of this is scalar code, which every thread runs alike.
 """
 
 import functools
@@ -32,26 +33,26 @@ Tree = TypeVar("Tree")
 
 _UNKNOWN_COUNT, _UNKNOWN_MASS = i32(2**31 - 1), f32(np.inf)
 
-# Scores are in log2 units. Among tokens of mass z, the best misses log2(z) - 3 once in 256 races.
-_BAR_MARGIN = f32(3)
-_BAR_STEP = f32(4)
-_LOWEST_BAR = f32(-8)  # The noise is never below -5.3, so the largest value always clears this.
+# A score is a token's log2 weight plus its noise. To save time, Gumbel-max skips the scores under a
+# threshold. Among tokens of mass z, the best score is under log2(z) - 3 only once in 256 times.
+_THRESHOLD_MARGIN = f32(3)
+_THRESHOLD_DROP = f32(4)  # How far it is lowered when no token reaches it.
+_LOWEST_THRESHOLD = f32(-8)  # The largest value always clears this: noise is never below -5.3.
 _SCORE_ERROR = f32(1e-3)  # Allows for approximate logarithms in a group's bound.
 
-_WIDEST_SPAN = f32(56)  # log2 units. Anything further below the top is likely a mask.
-_CENSUS_CUTS = 10
-_CENSUS_ROUNDS = 2
-_SMALL_TOP_P = f32(0.7)  # Below this, a race among all would be lost too often.
-_TIGHT = f32(1.3)  # A race is worth running among this many times the kept mass.
-_EARLY_PROBES = 3  # At most so many before the first race: a tie can keep a bracket wide for ever.
+_WIDEST_SPAN = f32(56)  # In log2 units. A value further below the top is likely masked.
+_COUNT_CUTS, _COUNT_ROUNDS = 10, 2  # For `_bound_top_k`.
+_SMALL_TOP_P = f32(0.7)  # Below this, the winner among all tokens is rejected too often.
+_TIGHT = f32(1.3)  # Gumbel-max is worth trying among up to this many times the kept mass.
+_EARLY_PROBES = 3  # The most before the first Gumbel-max: a tie can keep a bracket wide for ever.
 _GUESSED_PROBES = 6  # After these, each probe also halves its bracket.
-_FUSE = 256  # Steps. No row needs half as many, but a fault should not hang the GPU.
+_MAX_ITERATIONS = 256  # No row needs half as many, but a fault should not hang the GPU.
 
 
-class Survey(NamedTuple):
+class Summary(NamedTuple):
     top: jax.Array  # The level of the largest value.
     low: jax.Array  # The least group maximum above -inf.
-    score: jax.Array  # A score that some token has, roughly; as a rule near the best.
+    score: jax.Array  # Roughly the score of some token, and usually near the best.
 
 
 class Winner(NamedTuple):
@@ -77,13 +78,13 @@ class Row(Protocol):
 
     vocab: int
 
-    def survey(self, scale: Scale) -> Survey: ...
+    def summarize(self, scale: Scale) -> Summary: ...
 
     def first_above(self, level: jax.Array) -> jax.Array:
         """The first token above a level."""
 
-    def race(self, scale: Scale, floor: jax.Array, bar: jax.Array) -> Winner:
-        """The best token above the level `floor`. Those that score below `bar` may be missed."""
+    def gumbel_max(self, scale: Scale, floor: jax.Array, threshold: jax.Array) -> Winner:
+        """The best token above the level `floor`. It may skip scores under `threshold`."""
 
     def count_groups(self, cuts: Sequence[jax.Array]) -> list[jax.Array]:
         """How many groups have a value above each of these values."""
@@ -100,12 +101,12 @@ class _State(NamedTuple):
     k_high: Point
     out: Point
     sure: Point
-    candidate: Point  # Of the last race's winner. At or below `out`, there is none.
+    candidate: Point  # The last winner's level. If that is at or below `out`, there is no winner.
     token: jax.Array
-    bar: jax.Array  # For the next race, unless `out` is measured.
-    census_due: jax.Array
+    threshold: jax.Array  # For the next Gumbel-max, unless `out` is measured.
+    bound_due: jax.Array  # 1 until `_bound_top_k` has run, if the row needs it.
     probes: jax.Array
-    steps: jax.Array
+    iterations: jax.Array
 
     @property
     def has_candidate(self) -> jax.Array:
@@ -122,8 +123,8 @@ class _State(NamedTuple):
 
 def sample_row(row: Row, settings: Settings, scale_type: type[Scale], with_cut: bool) -> Draw:
     """The row's token. The cut is exact only if `with_cut` asks for it."""
-    survey = row.survey(scale_type(jnp.float32(1), settings.temperature))
-    top = survey.top
+    summary = row.summarize(scale_type(jnp.float32(1), settings.temperature))
+    top = summary.top
 
     def greedy() -> Draw:
         token = row.first_above(top - 1)
@@ -131,55 +132,55 @@ def sample_row(row: Row, settings: Settings, scale_type: type[Scale], with_cut: 
 
     return lax.cond(
         has_token(scale_type, top) & ~settings.is_greedy(top),
-        lambda: _Search(row, settings, scale_type, survey, with_cut).run(),
+        lambda: _Search(row, settings, scale_type, summary, with_cut).run(),
         greedy,
     )
 
 
 class _Search:
     def __init__(
-        self, row: Row, settings: Settings, scale_type: type[Scale], survey: Survey, with_cut: bool
+        self, row: Row, settings: Settings, scale: type[Scale], summary: Summary, with_cut: bool
     ):
-        self.row, self.settings, self.survey, self.with_cut = row, settings, survey, with_cut
-        self.scale = scale_type(value_of(survey.top), settings.temperature)
-        # Guesses interpolate between positions: log2 weights at temperature 1.
-        self.ruler = scale_type(value_of(survey.top), jnp.float32(1))
+        self.row, self.settings, self.summary, self.with_cut = row, settings, summary, with_cut
+        self.scale = scale(value_of(summary.top), settings.temperature)
+        # Guesses interpolate between "positions", which are log2 weights at temperature 1.
+        self.untempered = scale(value_of(summary.top), jnp.float32(1))
         self.uses_k, self.uses_p = settings.uses_top_k(row.vocab), settings.uses_top_p()
         self.top_k = jnp.where(self.uses_k, settings.top_k, _UNKNOWN_COUNT)
 
     def run(self) -> Draw:
         def unfinished(s: _State) -> jax.Array:
-            return (~s.has_candidate | self._needs_verdict_or_cut(s)) & (s.steps < _FUSE)
+            return (~s.has_candidate | self._needs_narrowing(s)) & (s.iterations < _MAX_ITERATIONS)
 
-        s = lax.while_loop(unfinished, self._step, self._start())
+        s = lax.while_loop(unfinished, self._iterate, self._start())
         return Draw(s.token, s.out.level)
 
-    def _step(self, s: _State) -> _State:
+    def _iterate(self, s: _State) -> _State:
         """Makes each kind of pass at most once, so that the kernel holds one copy of each."""
-        s = _when((s.census_due == 1) & (s.has_candidate | ~self._race_first(s)), self._census, s)
-        s = _when(~s.has_candidate & ~self._too_wide_to_race(s), self._race, s)
+        bound_now = (s.bound_due == 1) & (s.has_candidate | ~self._draw_first(s))
+        s = _when(bound_now, self._bound_top_k, s)
+        s = _when(~s.has_candidate & ~self._too_wide_to_draw(s), self._gumbel_max, s)
         s = _when(s.undecided & ~self.uses_k, self._weigh_candidate, s)
-        wanted = jnp.where(
-            s.has_candidate, self._needs_verdict_or_cut(s), self._too_wide_to_race(s)
-        )
-        return _when(wanted & (s.census_due == 0), self._probe, s)._replace(steps=s.steps + 1)
+        wanted = jnp.where(s.has_candidate, self._needs_narrowing(s), self._too_wide_to_draw(s))
+        probed = _when(wanted & (s.bound_due == 0), self._probe, s)
+        return probed._replace(iterations=s.iterations + 1)
 
-    def _race_first(self, s: _State) -> jax.Array:
+    def _draw_first(self, s: _State) -> jax.Array:
         """A low score suggests a peaked row. Its largest value often wins, and is always kept."""
-        return (s.steps == 0) & (self.survey.score < 0)
+        return (s.iterations == 0) & (self.summary.score < 0)
 
-    def _needs_verdict_or_cut(self, s: _State) -> jax.Array:
+    def _needs_narrowing(self, s: _State) -> jax.Array:
         return s.cut_is_open if self.with_cut else s.undecided
 
-    def _too_wide_to_race(self, s: _State) -> jax.Array:
+    def _too_wide_to_draw(self, s: _State) -> jax.Array:
         top_p = self.settings.top_p
         kept = jnp.maximum(top_p * self._top_k_mass(s)[0], f32(1))
         worthwhile = (top_p < _SMALL_TOP_P) & (s.probes < _EARLY_PROBES) & s.cut_is_open
-        return worthwhile & (s.out.mass > _TIGHT * kept) & ~self._race_first(s)
+        return worthwhile & (s.out.mass > _TIGHT * kept) & ~self._draw_first(s)
 
     def _start(self) -> _State:
-        top, bottom, min_p = self.survey.top, jnp.int32(self.scale.bottom), self.settings.min_p
-        hint = jnp.where(self.survey.score < 64, self.survey.score - 10 * _SCORE_ERROR, f32(0))
+        top, bottom, min_p = self.summary.top, jnp.int32(self.scale.bottom), self.settings.min_p
+        hint = jnp.where(self.summary.score < 64, self.summary.score - 10 * _SCORE_ERROR, f32(0))
         out = lax.cond(min_p > 0, lambda: min_p_cut(self.scale, top, min_p), lambda: bottom)
         sure = jnp.where(self.uses_k | self.uses_p, top, out + 1)
         return _State(
@@ -189,62 +190,63 @@ class _Search:
             sure=Point(sure, i32(0), f32(0)),
             candidate=Point(bottom),
             token=jnp.int32(NO_TOKEN),
-            bar=jnp.maximum(hint, -_BAR_MARGIN),
-            census_due=self.uses_k.astype(i32),
+            threshold=jnp.maximum(hint, -_THRESHOLD_MARGIN),
+            bound_due=self.uses_k.astype(i32),
             probes=jnp.int32(0),
-            steps=jnp.int32(0),
+            iterations=jnp.int32(0),
         )
 
-    def _census(self, s: _State) -> _State:
+    def _bound_top_k(self, s: _State) -> _State:
         """Raises `k_low` to just under the k-th largest group maximum, which is cheap to find."""
 
         def refine(_: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             level, start, span = carry
-            step = span * f32(1 / (_CENSUS_CUTS + 1))
-            cuts = [self.ruler.value(start + step * f32(j + 1)) for j in range(_CENSUS_CUTS)]
+            spacing = span * f32(1 / (_COUNT_CUTS + 1))
+            cuts = [self.untempered.value(start + spacing * f32(j + 1)) for j in range(_COUNT_CUTS)]
             highest, below = value_of(level), jnp.float32(0)
             for cut, groups in zip(cuts, self.row.count_groups(cuts), strict=True):
                 enough = groups >= self.top_k
                 highest = jnp.where(enough, cut, highest)
                 below = jnp.where(enough, below + f32(1), below)
             # A subnormal cut may have counted values that share its level.
-            return jnp.maximum(level, level_of(highest) - 1), start + step * below, step
+            return jnp.maximum(level, level_of(highest) - 1), start + spacing * below, spacing
 
         low = self._low_position()
         start = jnp.int32(self.scale.bottom), low, -low
-        level = lax.fori_loop(0, _CENSUS_ROUNDS, refine, start)[0]
+        level = lax.fori_loop(0, _COUNT_ROUNDS, refine, start)[0]
         log2_mass = jnp.log2(self.top_k.astype(f32)) + self.scale.log2_weight(value_of(level))
         return s._replace(
             k_low=Point(level),
             out=Point(jnp.maximum(s.out.level, level)),
-            bar=jnp.maximum(log2_mass, f32(0)) - _BAR_MARGIN,
-            census_due=jnp.int32(0),
+            threshold=jnp.maximum(log2_mass, f32(0)) - _THRESHOLD_MARGIN,
+            bound_due=jnp.int32(0),
         )
 
-    def _race(self, s: _State) -> _State:
+    def _gumbel_max(self, s: _State) -> _State:
         def run(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            bar = carry[1]
-            winner = self.row.race(self.scale, s.out.level, bar - _SCORE_ERROR)
-            done = (winner.score >= bar) | (bar <= _LOWEST_BAR)
-            lower = jnp.maximum(jnp.maximum(winner.score, bar - _BAR_STEP), _LOWEST_BAR)
+            threshold = carry[1]
+            winner = self.row.gumbel_max(self.scale, s.out.level, threshold - _SCORE_ERROR)
+            done = (winner.score >= threshold) | (threshold <= _LOWEST_THRESHOLD)
+            lower = jnp.maximum(winner.score, threshold - _THRESHOLD_DROP)
+            lower = jnp.maximum(lower, _LOWEST_THRESHOLD)
             return done.astype(i32), lower, winner.token, winner.level
 
-        bar = jnp.where(s.out.measured, jnp.log2(s.out.mass) - _BAR_MARGIN, s.bar)
-        start = i32(0), bar, s.token, s.candidate.level
+        threshold = jnp.where(s.out.measured, jnp.log2(s.out.mass) - _THRESHOLD_MARGIN, s.threshold)
+        start = i32(0), threshold, s.token, s.candidate.level
         _, _, token, level = lax.while_loop(lambda carry: carry[0] == 0, run, start)
         token = jnp.where(level > s.out.level, token, NO_TOKEN)
         return s._replace(candidate=Point(level), token=token)
 
     def _weigh_candidate(self, s: _State) -> _State:
-        """Without top_k, one cheap pass gives the verdict."""
+        """Without top_k, one cheap pass decides whether the candidate is kept."""
         mass, total = self.row.weigh(self.scale, s.candidate.level)
         candidate = Point(s.candidate.level, i32(0), mass)
         s = s._replace(k_low=Point(s.k_low.level, i32(0), total), candidate=candidate)
-        return self._check_top(self._judge(s, candidate, candidate.level, total, total), total)
+        return self._check_top(self._classify(s, candidate, candidate.level, total, total), total)
 
     def _probe(self, s: _State) -> _State:
         (first, under, over), following = self.row.probe(self.scale, self._choose_levels(s))
-        # Nothing lies between a level and the value that follows it, so a low end can move up.
+        # No value lies between `first` and `following`, so a bracket's low end can move up to it.
         reaches = [(first, following - 1), (under, under.level), (over, over.level)]
         for point, reach in reaches:
             s = self._narrow_top_k(s, point, reach)
@@ -252,13 +254,13 @@ class _Search:
 
         least, most = self._top_k_mass(s)
         for point, reach in [*reaches, (s.candidate, s.candidate.level)]:
-            s = self._judge(s, point, reach, least, most)
+            s = self._classify(s, point, reach, least, most)
         return self._check_top(s, most)._replace(probes=s.probes + 1)
 
     def _check_top(self, s: _State, most: jax.Array) -> _State:
         """Rejects all but the largest values if their weight of 1 fills the nucleus."""
         fills = self.uses_p & (self.settings.top_p * most < f32(0.999))
-        return s._replace(out=_select(fills, Point(self.survey.top - 1, i32(1), f32(1)), s.out))
+        return s._replace(out=_select(fills, Point(self.summary.top - 1, i32(1), f32(1)), s.out))
 
     def _narrow_top_k(self, s: _State, point: Point, reach: jax.Array) -> _State:
         # A row may have fewer than k values in all; then k_low is where they start.
@@ -269,10 +271,10 @@ class _Search:
             k_high=_select(~is_low & (point.level < s.k_high.level), point, s.k_high),
         )
 
-    def _judge(
+    def _classify(
         self, s: _State, point: Point, reach: jax.Array, least: jax.Array, most: jax.Array
     ) -> _State:
-        """Moves `out` or `sure` to a point, if the bounds on top_k's mass allow a verdict."""
+        """Moves `out` or `sure` to a point, if the bounds on top_k's mass tell if it is kept."""
         top_p, in_top_k = self.settings.top_p, point.count < self.top_k
         rejected = point.measured & (~in_top_k | (self.uses_p & (point.mass >= top_p * most)))
         kept = in_top_k & (~self.uses_p | (point.mass < top_p * least))
@@ -289,7 +291,7 @@ class _Search:
     def _top_k_mass(self, s: _State) -> tuple[jax.Array, jax.Array]:
         """Bounds on the mass that top_k keeps."""
         low, high = s.k_low, s.k_high
-        # It takes the heaviest values in the bracket, which weigh at least their share.
+        # top_k keeps the bracket's heaviest values, which weigh at least the bracket's average.
         share = (self.top_k - high.count).astype(f32) / (low.count - high.count).astype(f32)
         least = high.mass + jnp.where(low.measured, share * (low.mass - high.mass), f32(0))
         least = least * f32(1 - 3 * FixedPoint(self.row.vocab).error)
@@ -313,7 +315,7 @@ class _Search:
         first = jnp.where(s.k_low.measured, first, s.k_low.level)
         under = jnp.where(s.probes < _GUESSED_PROBES, under, midpoint(low.level, high.level))
         over = jnp.where(s.undecided & ~s.candidate.measured, s.candidate.level, over)
-        return [jnp.minimum(level, self.survey.top - 1) for level in (first, under, over)]
+        return [jnp.minimum(level, self.summary.top - 1) for level in (first, under, over)]
 
     def _interpolate(
         self, low: Point, high: Point, at_low: jax.Array, wanted: jax.Array, at_high: jax.Array
@@ -322,19 +324,19 @@ class _Search:
         log_low = jnp.log2(at_low)
         fall = log_low - jnp.log2(jnp.maximum(at_high, f32(0.5)))
         fraction = jnp.where(low.measured, (log_low - jnp.log2(wanted)) / fall, f32(0.5))
-        # The guess errs by chance where values are few, and by curvature where the fall is great.
+        # The guess is less sure if the bracket has few values, or the logarithm falls a lot in it.
         between = jnp.maximum(low.count - high.count, 1).astype(f32)
-        doubt = jnp.minimum(f32(0.6) * lax.rsqrt(between) + f32(0.04) * fall, f32(0.14))
+        margin = jnp.minimum(f32(0.6) * lax.rsqrt(between) + f32(0.04) * fall, f32(0.14))
 
-        end, floor = self.ruler.log2_weight(value_of(high.level)), self._low_position()
-        start = self.ruler.log2_weight(value_of(low.level))
+        end, floor = self.untempered.log2_weight(value_of(high.level)), self._low_position()
+        start = self.untempered.log2_weight(value_of(low.level))
         start = jnp.maximum(start, jnp.minimum(floor, end + floor * f32(1 / 3)))
-        guesses = [fraction - doubt, fraction, fraction + doubt]
-        levels = [level_of(self.ruler.value(start + f * (end - start))) for f in guesses]
+        guesses = [fraction - margin, fraction, fraction + margin]
+        levels = [level_of(self.untempered.value(start + f * (end - start))) for f in guesses]
         return [jnp.maximum(jnp.minimum(level, high.level - 1), low.level) for level in levels]
 
     def _low_position(self) -> jax.Array:
-        return jnp.maximum(self.ruler.log2_weight(self.survey.low), -_WIDEST_SPAN)
+        return jnp.maximum(self.untempered.log2_weight(self.summary.low), -_WIDEST_SPAN)
 
 
 def _select(condition: jax.Array, yes: Tree, no: Tree) -> Tree:

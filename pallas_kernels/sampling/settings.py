@@ -1,6 +1,6 @@
 """What a row is sampled with, and how its values turn into weights."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,28 +53,15 @@ class Draw(NamedTuple):
     cut: jax.Array | None  # If asked for: the kept tokens are those at a level above this.
 
 
-class Scale(Protocol):
-    """The weights of a row's values, the largest having weight 1."""
-
-    bottom: np.int32  # Values at this level or below have no weight.
-
-    def __init__(self, top: jax.Array, temperature: jax.Array): ...
-
-    def weight(self, x: jax.Array) -> jax.Array: ...
-
-    def log2_weight(self, x: jax.Array) -> jax.Array: ...
-
-    def value(self, log2_weight: jax.Array) -> jax.Array: ...
-
-
 class Logits:
-    """``weight = exp((x - top) / temperature)``"""
+    """``weight = exp((x - top) / temperature)``. `value` is the inverse of `log2_weight`."""
 
-    bottom = levels.BOTTOM
+    bottom = levels.BOTTOM  # Values at this level or below have no weight.
 
     def __init__(self, top: jax.Array, temperature: jax.Array):
         temperature = jnp.minimum(temperature, _HOTTEST)
-        self._top, self._slope, self._run = top, _LOG2E / temperature, temperature * (1 / _LOG2E)
+        self._top, self._slope = top, _LOG2E / temperature
+        self._inverse_slope = temperature * (1 / _LOG2E)
 
     def weight(self, x: jax.Array) -> jax.Array:
         return lax.exp2(self.log2_weight(x))
@@ -83,7 +70,7 @@ class Logits:
         return (x - self._top) * self._slope
 
     def value(self, log2_weight: jax.Array) -> jax.Array:
-        return self._top + log2_weight * self._run
+        return self._top + log2_weight * self._inverse_slope
 
 
 class Probabilities:
@@ -102,6 +89,9 @@ class Probabilities:
 
     def value(self, log2_weight: jax.Array) -> jax.Array:
         return self._top * lax.exp2(log2_weight)
+
+
+Scale = Logits | Probabilities  # How a row's values turn into weights; the largest has weight 1.
 
 
 def has_token(scale: type[Scale], top: jax.Array) -> jax.Array:

@@ -37,12 +37,12 @@ class Tiles(abc.ABC):
         """The tile's number within its block."""
         return self._warpgroup * self._most + tile
 
-    def fold(self, step: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
-        """``carry = step(tile, carry)`` for each of this worker's tiles."""
+    def fold(self, visit: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
+        """``carry = visit(tile, carry)`` for each of this worker's tiles."""
         has_last = self.first_token(self._most - 1) < self.vocab
         if self._most == 1:
-            return lax.cond(has_last, lambda: step(0, carry), lambda: carry)
-        return lax.fori_loop(0, has_last.astype(jnp.int32) + (self._most - 1), step, carry)
+            return lax.cond(has_last, lambda: visit(0, carry), lambda: carry)
+        return lax.fori_loop(0, has_last.astype(jnp.int32) + (self._most - 1), visit, carry)
 
     @abc.abstractmethod
     def await_tile(self, tile: Any) -> None:
@@ -121,13 +121,13 @@ class SharedTiles(Tiles):
     def _blank_from(self, tile: Any, start: int) -> None:
         """A lane writes its own group, which no other reads before the first all-reduce."""
         for slot in range(start // LANES, SLOTS):
-            ref, real = self._slot(tile, slot), start - slot * LANES
+            ref, valid = self._slot(tile, slot), start - slot * LANES
             blank = spread(jnp.float32(-jnp.inf))
             values = (
                 jnp.where(
-                    per_thread.lane_ids(jnp.int32) < real, per_thread.load_consecutive(ref), blank
+                    per_thread.lane_ids(jnp.int32) < valid, per_thread.load_consecutive(ref), blank
                 )
-                if real > 0
+                if valid > 0
                 else blank
             )
             ref[...] = values.astype(ref.dtype)

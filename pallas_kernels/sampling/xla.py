@@ -1,4 +1,4 @@
-"""The jnp path. It never sorts: top_k's cut is found by bisection, and top_p judges winners."""
+"""The jnp path. It never sorts: it bisects for top_k's cut, and tests winners against top_p."""
 
 import functools
 from collections.abc import Callable
@@ -61,18 +61,20 @@ def _sample_row(
         cut = _highest_rejected(rejects, cut, jnp.where(uses_p, top, cut))
     tokens = jnp.arange(x.size, dtype=jnp.int32).reshape(x.shape)
     gumbel = noise.gumbel(settings.key(), tokens, groups=tokens[:, :1])
-    token = _race(x, tokens, jnp.where(greedy, 0, scale.log2_weight(x) + gumbel), cut, rejects)
+    token = _gumbel_max(
+        x, tokens, jnp.where(greedy, 0, scale.log2_weight(x) + gumbel), cut, rejects
+    )
     return Draw(jnp.where(valid, token, NO_TOKEN), cut if with_cut else None)
 
 
-def _race(
+def _gumbel_max(
     x: jax.Array,
     tokens: jax.Array,
     scores: jax.Array,
     floor: jax.Array,
     rejects: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
-    """The best kept token. A rejected winner takes all below it out, and the rest race again."""
+    """The best kept token. If the winner is rejected, it tries again among the larger values."""
 
     def run(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         floor = levels.value_of(carry[1])

@@ -38,29 +38,32 @@ def kept(values, cut):
 class DenseRow:
     """`search.Row` in jnp, so that a CPU can run the kernel's search thousands of times."""
 
-    PASSES = ("race", "count_groups", "weigh", "probe")
+    PASSES = ("gumbel_max", "count_groups", "weigh", "probe")
 
     def __init__(self, x, key):
         self.x, self.vocab, self.tiles = x, x.size, xla._as_tiles(x)
         self.ids = jnp.arange(x.size, dtype=jnp.int32)
-        self.gumbel, self.holders = noise.gumbel(key, self.ids), noise.earliest(key, self.ids)[1]
+        self.gumbel, self.holders = (
+            noise.gumbel(key, self.ids),
+            noise.group_minimum(key, self.ids)[1],
+        )
         self.passes = jax.new_ref(jnp.zeros(len(self.PASSES), jnp.int32))
 
-    def survey(self, scale):
+    def summarize(self, scale):
         top, maxima = top_level(self.x).max(), self.tiles.max(1)
         scores = scale.log2_weight(self.x) + self.gumbel
         score = jnp.where(self.holders == self.ids, scores, -jnp.inf).max()
         low = jnp.where(maxima > -jnp.inf, maxima, jnp.inf).min()
-        return search.Survey(top, low, score - scale.log2_weight(value_of(top)))
+        return search.Summary(top, low, score - scale.log2_weight(value_of(top)))
 
     def first_above(self, level):
         return jnp.argmax(self.x > value_of(level))
 
-    def race(self, scale, floor, bar):
+    def gumbel_max(self, scale, floor, threshold):
         self.passes[0] += 1
         scores = scale.log2_weight(self.x) + self.gumbel
-        # The kernel may or may not see a token under the bar; this sees every other one.
-        seen = (self.x > value_of(floor)) & ((scores >= bar) | (self.ids % 2 == 0))
+        # The kernel may or may not see a token under the threshold; this sees every other one.
+        seen = (self.x > value_of(floor)) & ((scores >= threshold) | (self.ids % 2 == 0))
         scores = jnp.where(seen, scores, -jnp.inf)
         token = jnp.argmax(scores)
         return search.Winner(

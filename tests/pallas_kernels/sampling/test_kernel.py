@@ -120,7 +120,7 @@ def test_every_plan_fits_its_card(target):
             for vocab, itemsize in ((v, size) for v in vocabs for size in (2, 4)):
                 plan = plans.choose(rows, vocab, itemsize)
                 tiles = plan.warpgroups * plan.tiles_per_worker(vocab)
-                shared = tiles * (2048 * itemsize * plan.resident + 512 * plan.keep_maxima)
+                shared = tiles * (2048 * itemsize * plan.resident + 512 * plan.cache_maxima)
                 assert shared + 4 * AllReduce(plan).scratch_words + 2048 <= limit
                 assert tiles <= 32 or not plan.resident
                 assert plan.blocks <= (16 if target == "sm_90" and rows < 2**16 else 1)

@@ -91,7 +91,7 @@ def test_neighbouring_seeds_steps_and_ids_are_independent():
         (VOCAB, "float32", Plan(15, 5, resident=True)),
         (VOCAB, "bfloat16", Plan(8, 2, resident=True)),
         (VOCAB, "float32", Plan(3, 3, resident=False)),
-        (VOCAB, "float16", Plan(1, 6, resident=False, keep_maxima=False)),
+        (VOCAB, "float16", Plan(1, 6, resident=False, cache_maxima=False)),
         (50257, "bfloat16", None),
         (2**20 + 7, "float32", None),
     ],
