@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 import pallas_kernels
@@ -13,12 +15,19 @@ interpreted_and_on_gpu = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture
-def interpreted(capfd):
-    """Kernels run in the CPU interpreter, and a race fails the test."""
+@contextlib.contextmanager
+def interpreted_without_races(capfd):
+    """Kernels run in the CPU interpreter. A race that it prints, rather than raises, fails too."""
     with pallas_kernels.interpret():
         yield
-    assert "RACE DETECTED" not in "".join(capfd.readouterr())
+    output = "".join(capfd.readouterr())
+    assert "RACE DETECTED" not in output, output
+
+
+@pytest.fixture
+def interpreted(capfd):
+    with interpreted_without_races(capfd):
+        yield
 
 
 @pytest.fixture

@@ -26,5 +26,9 @@ def table_case(vocab, hidden, bits, group_size, dtype):
     scales = rng.standard_normal((vocab, hidden // group_size)).astype(jnp.dtype(dtype))
     stream = np.unpackbits(packed.view(np.uint8), axis=1, bitorder="little")[:, : hidden * bits]
     codes = np.packbits(stream.reshape(vocab, hidden, bits), axis=-1, bitorder="little")[..., 0]
-    steps = codes.astype(np.float32) - 2 ** (bits - 1)
-    return packed, scales, (steps * scales.astype("f4").repeat(group_size, 1)).astype(scales.dtype)
+    unscaled = codes.astype(np.float32) - 2 ** (bits - 1)
+    return (
+        packed,
+        scales,
+        (unscaled * scales.astype("f4").repeat(group_size, 1)).astype(scales.dtype),
+    )

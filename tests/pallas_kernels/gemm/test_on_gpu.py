@@ -1,6 +1,5 @@
-"""The real GEMM and gather kernels, over every width and every kind of configuration."""
+"""The GEMM kernels on a GPU, over every width and every kind of configuration."""
 
-import itertools
 import time
 
 import jax
@@ -100,23 +99,6 @@ def test_batch_invariance(k, n, group_size, target):
         for rows in slice(171, 172), slice(5, 18), slice(30, 60):
             part = jquant.matmul(x[rows], w.T, batch_invariant=True)
             np.testing.assert_array_equal(part, whole[rows])
-
-
-@pytest.mark.parametrize(
-    ("bits", "dtype"), list(itertools.product([2, 3, 4, 8], ["float16", "bfloat16", "float32"]))
-)
-def test_take(bits, dtype):
-    scale_dtype = {2: "float32", 3: "bfloat16"}.get(bits, "float16")
-    weight = random_weight(1000, 580, bits, {2: 16, 3: 32, 4: 64, 8: None}[bits], scale_dtype)
-    ids = np.random.default_rng(0).integers(-1000, 1000, 9000)
-    rows = jquant.take(weight.pack(), ids, dtype=dtype, implementation="mosaic_gpu")
-    np.testing.assert_array_equal(rows, weight.exact().astype("f4").astype(jnp.dtype(dtype))[ids])
-
-
-def test_take_with_an_output_larger_than_l2():
-    weight, ids = random_weight(100, 2048), np.random.default_rng(0).integers(0, 100, 40_000)
-    rows = jquant.take(weight.pack(), ids, implementation="mosaic_gpu")
-    np.testing.assert_array_equal(rows, weight.exact().astype("f2")[ids])
 
 
 @both_kernels

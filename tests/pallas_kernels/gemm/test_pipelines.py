@@ -5,6 +5,7 @@ import importlib
 import numpy as np
 import pytest
 
+import jquant
 from pallas_kernels.gemm.config import Config
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
@@ -47,3 +48,12 @@ def test_pipeline(name, place):
     gemm = importlib.import_module(f"pallas_kernels.gemm.{kernel}.kernel").gemm
     y = np.asarray(gemm(x, w._tiles_v1, w._packing.layout, config))[:, :n]
     assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["float16"]
+
+
+@pytest.mark.kernel
+@pytest.mark.usefixtures("interpreted")
+def test_matmul_with_act_order():
+    weight = random_weight(70, 192, group_size=64, order="shuffled")
+    x = random_activations(2, 192, dtype="bfloat16")
+    y = jquant.matmul(x, weight.pack().T, implementation="mosaic_gpu")
+    assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["bfloat16"]

@@ -1,4 +1,4 @@
-"""A new weight type is one decode step for jnp and one for registers, and nothing else."""
+"""A new weight type is one way to decode in jnp and one in registers, and nothing else."""
 
 import functools
 import importlib
@@ -156,7 +156,7 @@ def test_the_gemm_kernels_compile_with_its_decoder(capability, m, dtype, name):
 
 
 @pytest.mark.kernel
-def test_the_gather_kernel_compiles_with_its_jnp_step():
+def test_the_gather_kernel_compiles_with_its_values():
     tiles, layout, exact = random_tiles(70, 150)
     gather = functools.partial(packed_gather, layout=layout, shape=exact.shape, dtype="float16")
     assert "dequant_gather" in check(compile_kernels(gather, np.zeros(9, np.int32), tiles))

@@ -1,4 +1,4 @@
-"""The real sampling kernel, at a real vocabulary."""
+"""The sampling kernel on a GPU, at a model's vocabulary."""
 
 import functools
 

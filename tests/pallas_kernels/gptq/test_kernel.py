@@ -1,0 +1,40 @@
+"""The kernel of `gptq_gemm` with no GPU: interpreted, and compiled to machine code."""
+
+import functools
+
+import jax
+import pytest
+
+import pallas_kernels
+from tests.support.machine_code import (
+    check,
+    compile_kernels,
+)
+from tests.support.stored import gptq_case
+from tests.support.weights import TOLERANCE, random_activations, relative_error
+
+Shape = jax.ShapeDtypeStruct
+
+
+@pytest.mark.kernel
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(("bits", "m"), [(3, 2), (4, 11), (8, 1)])
+def test_interpreted(bits, m):
+    stored, exact = gptq_case(64, 160, bits, 24, "uneven")
+    a = random_activations(m, 64, dtype="float16")
+    y = pallas_kernels.gptq_gemm(a, *stored, bits, implementation="mosaic_gpu")
+    assert relative_error(y, a.astype("f8") @ exact) < TOLERANCE["float16"]
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("capability", "bits"), [(90, 4), (80, 3), (120, 8)])
+def test_machine_code(capability, bits):
+    arguments = (
+        Shape((128, 2048), "float16"),
+        Shape((64 * bits, 2048), "int32"),
+        Shape((16, 64 * bits), "int32"),
+        Shape((16, 2048), "float16"),
+        Shape((2048,), "int32"),
+    )
+    product = functools.partial(pallas_kernels.gptq_gemm, bits=bits)
+    check(compile_kernels(product, *arguments, capability=capability))
