@@ -1,4 +1,4 @@
-"""Indices, loops and buffers for kernels at the Pallas level."""
+"""Indices, loops, buffers and compiler settings for kernels at the Pallas level."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,12 @@ Index = Any  # A Python integer or a traced int32.
 SLAB = 64  # The 16-bit columns in one 128-byte swizzle pattern, and in one wgmma.
 # Shared memory in this form is read by tensor cores without bank conflicts.
 SWIZZLED = plgpu.TilingTransform((8, SLAB)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+# For a kernel whose threads work one by one, and which places any barriers itself.
+PER_THREAD = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+)
 
 
 def divide(a: Index, b: int) -> tuple[Index, Index]:

@@ -22,6 +22,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels import target
 from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.helpers import PER_THREAD
 
 THREADS = ptx.WARPGROUP
 _PAST_L2_BYTES = 2**27  # An output this large cannot stay in L2, so it is marked for eviction.
@@ -37,7 +38,7 @@ def launch(
         out_type=out_type,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
-        compiler_params=ptx.PER_THREAD,
+        compiler_params=PER_THREAD,
         kernel_name=name,
     )
 

@@ -16,17 +16,13 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf, vector
 
+from pallas_kernels.mosaic.helpers import PER_THREAD
+
 WARPGROUP = 128
 SCALAR, REF = plgpu.Layout.WG_SPLAT, plgpu.RefType()
 # From jax 0.12 on, inline code that takes a kernel's input must declare that it only reads it.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(REF, "write") else {}
 INPUT = plgpu.RefType(**_READ_ONLY)
-# For a kernel whose threads work one by one, and which places any barriers itself.
-PER_THREAD = plgpu.CompilerParams(
-    lowering_semantics=plgpu.LoweringSemantics.Lane,
-    unsafe_no_auto_barriers=True,
-    reduction_scratch_bytes=0,
-)
 
 
 def launch(

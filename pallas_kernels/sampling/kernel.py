@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.helpers import PER_THREAD
 from pallas_kernels.sampling import search
 from pallas_kernels.sampling.all_reduce import AllReduce, InterpretedAllReduce
 from pallas_kernels.sampling.noise import LANES, TILE
@@ -26,7 +26,7 @@ from pallas_kernels.shard_mapping import vary_alike
 # The default lowering cannot bitcast a scalar. Automatic barriers around stores would deadlock, as
 # warps branch on their own. None is needed: before the first all-reduce, a thread reads only what
 # it stored itself. Approximate math makes exp2 and log2 one instruction each.
-_COMPILER_PARAMS = dataclasses.replace(ptx.PER_THREAD, approx_math=True)
+_COMPILER_PARAMS = dataclasses.replace(PER_THREAD, approx_math=True)
 
 
 class _Scratch(NamedTuple):

@@ -95,7 +95,7 @@ def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Val
 
 
 def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
-    """Each lane of a quad stores the sums of one row of x. If M is 1, they divide that row's.
+    """Each lane of a quad stores the sums of one row of x. If M is 1, each stores a part.
 
     No lane may skip its store: ptxas would move the scales' loads into the branch, and wait there.
     """
@@ -123,9 +123,8 @@ def _stage_addends(block: Block, fusion: Any, turn: Any, i: Any, output: Any) ->
 
 def _store(block: Block, y: ir.Value, sources: int, turn: Any, i: Any, output: Any) -> None:
     def total(strip: Any) -> Any:
-        return add_up(
-            [ptx.load_shared(block.sum_at(turn, strip, s, output)) for s in range(sources)]
-        )
+        addresses = (block.sum_at(turn, strip, source, output) for source in range(sources))
+        return add_up(list(map(ptx.load_shared, addresses)))
 
     value = total(i)
     if block.problem.gated:

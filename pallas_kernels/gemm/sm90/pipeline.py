@@ -27,11 +27,11 @@ class TmaPipeline:
 
     def __post_init__(self) -> None:
         self.schedule = self.place.schedule
-        self.iterations = self.place.job_count() * self.schedule.iterations
+        self.all_iterations = self.place.job_count() * self.schedule.iterations
 
     def produce(self) -> None:
         """All that a producer warpgroup does."""
-        total = self.iterations
+        total = self.all_iterations
 
         def stream(fetch: Callable[[Index], None]) -> None:
             first: Index = self.schedule.stages
@@ -67,7 +67,7 @@ class TmaPipeline:
     def release(self, i: Index, when: Any = True) -> None:
         """Hands an iteration's stage back, if a later one is to use it."""
         if self.schedule.reuses_stages:
-            is_needed = i + self.schedule.stages < self.iterations
+            is_needed = i + self.schedule.stages < self.all_iterations
             self.ring.release(self._stage(i), when & is_needed)
 
     def _stage(self, i: Index) -> Index:
@@ -94,7 +94,10 @@ class TmaPipeline:
         self.ring.copy_rows(self.x_gmem, row, k_tile * TILE_K, self._stage(i))
 
     def _fetch_weights(self, i: Index) -> None:
-        """Past the end of K or N, it reloads the last tile: x is zero, or y is not stored."""
+        """Past the end of K or N, it reloads the last tile.
+
+        Past K, x is zero, so the tile adds nothing. Past N, its sums are not stored.
+        """
         s, stage = self.schedule, self._stage(i)
         c, p = s.config, s.problem
         job, first_k = self.place.job_of(i)[0], self.place.locate(i)[2]
