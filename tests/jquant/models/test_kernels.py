@@ -37,7 +37,7 @@ def model():
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("kernel", ["gemm", "sampl"])
+@pytest.mark.parametrize("kernel", ["gemv", "sampl"])
 def test_a_decode_step_holds(kernel, model, sampler):
     draw = steps.Draw(np.zeros((1, 1), np.int32), None, np.int32(1))
     arguments = model.init_cache(1, 256), draw, sampler
