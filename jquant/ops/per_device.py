@@ -65,7 +65,7 @@ def fused_product(
 ) -> jax.Array:
     """`product` with steps around it, of which the kernel does what it can."""
     if w._order is not None:  # The gain is in the inputs' order, so the norm comes first.
-        x, fusion = fusion.before(x), dataclasses.replace(fusion, gain=None)
+        x, fusion = fusion.before(x), dataclasses.replace(fusion, norm=None)
 
     def as_rows(array: jax.Array) -> jax.Array:
         return array.reshape(math.prod(x.shape[:-1]), array.shape[-1])

@@ -131,7 +131,7 @@ def _to_tiles(
     source, scales, zeros = (a.T if flip else a for a, flip in zip(parts, transposed, strict=True))
     layout = packing.layout
     positions = in_features if order is None else len(order)
-    run_starts = np.arange(0, positions, layout.run)
+    run_starts = np.arange(0, positions, layout.scale_block)
     group_of_run = np.minimum(run_starts // (packing.stride or positions), scales.shape[1] - 1)
 
     def pack_block(*blocks: jax.Array) -> jax.Array:
@@ -154,7 +154,9 @@ def from_tiles(
     """Codes ``[out, in]``, scales and zero points ``[out, groups]``, and any group indices."""
     n, k = packing.shape(tiles)
     stride = packing.stride or k
-    first_runs = np.arange(count_groups(k, packing.group_size)) * stride // packing.layout.run
+    first_runs = (
+        np.arange(count_groups(k, packing.group_size)) * stride // packing.layout.scale_block
+    )
 
     def codes_of(block: jax.Array) -> jax.Array:
         codes = unpack(block, packing.layout)[0]

@@ -85,7 +85,7 @@ def recut(tiles: jax.Array, layout: Layout, axis: int, old: Pieces, new: Pieces)
     index = np.arange(old.length(tiles.shape[axis]))
     source = np.full(len(index) // new.size * new.slots, tiles.shape[axis] * old.tile, np.int32)
     source[new.slot_of(index)] = old.slot_of(index)  # type: ignore[arg-type]
-    of_constants = source if axis == 0 else source[:: layout.run] // layout.run
+    of_constants = source if axis == 0 else source[:: layout.scale_block] // layout.scale_block
 
     def repack(block: jax.Array) -> jax.Array:
         parts = zip(unpack(block, layout), (source, of_constants, of_constants), strict=True)
