@@ -63,7 +63,7 @@ def fused_product(
 ) -> jax.Array:
     """`product` with the operations of `fusion`, of which the kernel does those that it can."""
     if w.order is not None:  # The norm's weight is in the inputs' order, so the norm comes first.
-        x, fusion = fusion.before(x), dataclasses.replace(fusion, gain=None)
+        x, fusion = fusion.before(x), dataclasses.replace(fusion, norm=None)
 
     def as_rows(array: jax.Array) -> jax.Array:
         return array.reshape(math.prod(x.shape[:-1]), array.shape[-1])

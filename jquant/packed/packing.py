@@ -131,7 +131,7 @@ def _to_tiles(
     source, scales, zeros = (a.T if flip else a for a, flip in zip(parts, transposed, strict=True))
     layout = packing.layout
     positions = in_features if order is None else len(order)
-    starts = np.arange(0, positions, layout.run)
+    starts = np.arange(0, positions, layout.scale_block)
     groups = np.minimum(starts // (packing.stride or positions), scales.shape[1] - 1)
 
     def pack_block(*blocks: jax.Array) -> jax.Array:
@@ -154,7 +154,8 @@ def from_tiles(
     """Codes ``[out, in]``, scales and zero points ``[out, groups]``, and any group indices."""
     n, k = packing.shape(tiles)
     stride = packing.stride or k
-    first_blocks = np.arange(count_groups(k, packing.group_size)) * stride // packing.layout.run
+    starts = np.arange(count_groups(k, packing.group_size)) * stride
+    first_blocks = starts // packing.layout.scale_block
 
     def codes_of(block: jax.Array) -> jax.Array:
         codes = unpack(block, packing.layout)[0]

@@ -6,21 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import target
-from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gemm import xla
-from pallas_kernels.gemm.choose import select
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
-from pallas_kernels.gemm.layout import Layout
+from pallas_kernels.gemm.heuristics import select
+from pallas_kernels.layout.tiles import Layout
 
 _LONGEST_REORDERED_ROW = 32768  # It must fit any card's shared memory.
-
-
-def dtype_obstacle(x: jax.Array) -> str | None:
-    """Why tensor cores cannot take these activations, if they cannot."""
-    if x.dtype in (jnp.float16, jnp.bfloat16):
-        return None
-    return f"the kernel takes float16 or bfloat16 activations, not {x.dtype}"
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "n", "batch_invariant", "implementation"))
@@ -38,10 +31,10 @@ def packed_gemm(
 
     Args:
         x: Activations ``[M, K]``.
-        tiles: The weight, from `layout.pack`.
+        tiles: The weight, from `pack`.
         layout: What the tiles hold.
         n: The number of outputs.
-        fusion: Steps before and after the product. Which of them the kernel does depends on M.
+        fusion: Ops before and after the product. Which of them the kernel does depends on M.
         batch_invariant: Give a row the same bits at every M and position. It excludes `fusion`.
         implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
 
@@ -54,7 +47,7 @@ def packed_gemm(
             f"{n} outputs in {layout}."
         )
     if batch_invariant and not fusion.is_empty:
-        raise ValueError("Fused steps are not batch-invariant: do them around the product.")
+        raise ValueError("Fused ops are not batch-invariant: do them around the product.")
     if len(x) == 0:
         return fusion.after(jnp.zeros((0, n), x.dtype))
 
@@ -62,15 +55,16 @@ def packed_gemm(
         return fusion.after(xla.gemm(fusion.before(x), tiles, layout, batch_invariant)[:, :n])
 
     def on_kernel(x: jax.Array, tiles: jax.Array, fusion: Fusion) -> jax.Array:
-        from pallas_kernels.gemm import hopper, portable
-        from pallas_kernels.gemm.vector import kernel as vector
+        from pallas_kernels.gemm.gemv import kernel as gemv
+        from pallas_kernels.gemm.sm80 import kernel as sm80
+        from pallas_kernels.gemm.sm90 import kernel as sm90
 
         problem = Problem(len(x), x.shape[1], n, x.dtype, layout)
         kernel, config, inside, outside = select(problem, fusion, batch_invariant)
         operands = outside.before(x), tiles, layout, config
-        if kernel == "portable":
-            return outside.after(portable.gemm(*operands)[:, :n])
-        gemm = vector.gemm if kernel == "vector" else hopper.gemm
+        if kernel == "sm80":
+            return outside.after(sm80.gemm(*operands)[:, :n])
+        gemm = gemv.gemm if kernel == "gemv" else sm90.gemm
         return outside.after(gemm(*operands, inside)[:, :n])
 
     return dispatch(
@@ -81,8 +75,7 @@ def packed_gemm(
         fusion,
         xla=on_xla,
         kernel=on_kernel,
-        capabilities=target.SINCE_AMPERE,
-        obstacle=dtype_obstacle(x),
+        unsupported=why_unsupported_dtype(x),
     )
 
 
@@ -91,7 +84,7 @@ def reorder_inputs(
 ) -> jax.Array:
     """``x[:, order]`` for a product, with 0 for an index past the end.
 
-    The kernel is only a matter of speed: ``"mosaic_gpu"`` allows it, and does not demand it.
+    Here ``"mosaic_gpu"`` allows the kernel but does not demand it: `jnp.take` gives the same bits.
     """
 
     def on_kernel(x: jax.Array, order: jax.Array) -> jax.Array:
@@ -108,6 +101,5 @@ def reorder_inputs(
         order,
         xla=functools.partial(jnp.take, axis=1, mode="fill", fill_value=0),
         kernel=on_kernel,
-        capabilities=target.SINCE_AMPERE,
-        worthwhile=fits and dtype_obstacle(x) is None and not target.interpreting(),
+        worthwhile=fits and why_unsupported_dtype(x) is None and not target.interpreting(),
     )

@@ -2,16 +2,14 @@
 
 The unit is one warp's 16 outputs by 8 rows: four floats a thread. Where K is split, every unit has
 one owner, whose block has an inbox in shared memory with a place for each partial sum. The owner
-adds them in a fixed order, so the result is the same on every run.
+adds them in a fixed order, so the result is the same in every call.
 
     inbox: | mbarrier, 16 bytes | unit 0: source 0, source 1, ... | unit 1: ... |
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
@@ -19,18 +17,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
-from pallas_kernels import ptx
 from pallas_kernels.gemm.config import Config, Schedule
-from pallas_kernels.gemm.indexing import Index, Place, divide
-from pallas_kernels.gemm.layout import TILE_N
+from pallas_kernels.gemm.place import Place
+from pallas_kernels.gemm.products import Sums
 from pallas_kernels.gemm.stores import Store
-from pallas_kernels.integers import cdiv
+from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.helpers import Index, divide
+from pallas_kernels.sizes import cdiv
 
 _HEADER_BYTES, _UNIT_BYTES = 16, 32 * 16
 
 
 class RegisterStore(Store):
-    """`PartialStore` is its twin in the interpreter."""
+    """Its interpreter fallback is `PartialStore`."""
 
     def scratch(self) -> Any:
         c = self.schedule.config
@@ -51,15 +51,15 @@ class RegisterStore(Store):
                 @first mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;
                 fence.mbarrier_init.release.cluster;
                 barrier.cluster.arrive.relaxed.aligned; }""",
-                *map(ptx.raw, (ptx.shared_address(inbox), expected_bytes, ptx.thread())),
+                ptx.shared_address(inbox),
+                expected_bytes,
+                ptx.thread(),
             )
 
         owned = divide(_units(c) - place.rank + c.split - 1, c.split)[0]
         open_inbox(smem, owned * c.sources * _UNIT_BYTES)
 
-    def write(
-        self, place: Place, job: Index, sums: Sequence[jax.Array], y_gmem: Any, smem: Any
-    ) -> None:
+    def write(self, place: Place, job: Index, sums: Sums, y_gmem: Any, smem: Any) -> None:
         if not sums:
             return
         accumulators = [plgpu.Layout.WGMMA] * len(sums)
@@ -68,7 +68,7 @@ class RegisterStore(Store):
         def write(_: Any, sums: list[Any], y: ir.Value, inbox: ir.Value, *where: Any) -> None:
             _Warp(self.schedule, y, inbox, *map(ptx.integer, where)).write(sums)
 
-        write(list(sums), y_gmem, smem, *map(jnp.int32, (*place.own_corner(job), place.rank)))
+        write(sums, y_gmem, smem, *map(jnp.int32, (*place.own_corner(job), place.rank)))
 
 
 def _units(config: Config) -> int:
@@ -101,12 +101,12 @@ class _Warp:
         first = self.warp % (4 * c.n_workers) * len(units)
         self._exchange([(first + i, values) for i, values in enumerate(units.values())])
         for i, place in enumerate(units):
-            with mgpu.when(ptx.raw((first + i) % c.sources == self.k_worker * c.split + self.rank)):
+            with ptx.when((first + i) % c.sources == self.k_worker * c.split + self.rank):
                 self._store(*place, self._collect(first + i))
 
-    def _address(self, unit: Any, source: Any) -> ir.Value:
+    def _address(self, unit: Any, source: Any) -> Any:
         place = unit // self.config.split * self.config.sources + source
-        return ptx.raw(self.inbox + _HEADER_BYTES + place * _UNIT_BYTES + self.lane * 16)
+        return self.inbox + _HEADER_BYTES + place * _UNIT_BYTES + self.lane * 16
 
     def _exchange(self, units: list[tuple[Any, list[ir.Value]]]) -> None:
         """Sends each unit to its owner's inbox, and waits until this block's is full."""
@@ -119,7 +119,7 @@ class _Warp:
             ptx.effect(f"bar.sync 15, {ptx.WARPGROUP * c.workers};")
             return
         ptx.effect("barrier.cluster.wait.aligned;")  # Every inbox is open.
-        for unit, values in units:  # plgpu.async_store_smem would fence the whole GPU before each.
+        for unit, values in units:  # plgpu.async_store_smem would put a GPU-wide fence before each.
             ptx.effect(
                 """{ .reg .b32 to, barrier;
                 mapa.shared::cluster.u32 to, $4, $6; mapa.shared::cluster.u32 barrier, $5, $6;
@@ -127,14 +127,14 @@ class _Warp:
                     [to], {$0, $1, $2, $3}, [barrier]; }""",
                 *values,
                 self._address(unit, source),
-                ptx.raw(self.inbox),
-                ptx.raw(unit % c.split),
+                self.inbox,
+                unit % c.split,
             )
         ptx.effect(  # Other blocks wrote the sums, so the wait acquires at the cluster's scope.
             """{ .reg .pred full;
             AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [$0], 0;
             @!full bra AGAIN; }""",
-            ptx.raw(self.inbox),
+            self.inbox,
         )
 
     def _collect(self, unit: Any) -> list[ir.Value]:
@@ -160,6 +160,6 @@ class _Warp:
             @inside st.global.b32 [at], a; @inside st.global.b32 [at + 16], b; }}""",
             *values,
             ptx.pointer(self.y),
-            ptx.raw(row),
-            ptx.raw(column),
+            row,
+            column,
         )

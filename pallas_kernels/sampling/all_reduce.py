@@ -1,4 +1,4 @@
-"""Reductions over all threads that share a row, in inline PTX, and their twin for the interpreter.
+"""Reductions over all threads that share a row, in inline PTX, and their interpreter fallback.
 
     warp      redux.sync; lane 0 puts the result on the block's stage, in shared memory
     block     after a barrier, lane w reads warp w's entry; redux.sync again
@@ -6,7 +6,7 @@
               counts towards that block's mbarrier; lane b reads block b's entry; redux.sync again
 
 No thread can be more than one reduction ahead of another, so two mailboxes take turns. With no
-cluster, two stages do.
+cluster, two stages do. It needs Ampere or later, for redux.sync.
 """
 
 import functools
@@ -19,14 +19,14 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.sampling import lanes
+from pallas_kernels.mosaic import per_thread
 from pallas_kernels.sampling.plan import Plan
 
 # "tiebreak" is the least value among the threads that won the reduction before it.
 Operation = Literal["add", "max", "min", "tiebreak"]
 Reductions = Sequence[tuple[Operation, jax.Array]]
 
-# Words travel in vectors of these widths. Two more words would cost a multiprocessor one block.
+# Words travel in vectors of these widths. With two more, one block fewer would fit on an SM.
 _WIDTHS = (4, 4, 2)
 MAX_WORDS = sum(_WIDTHS)
 _INT_MAX = 2**31 - 1
@@ -88,11 +88,11 @@ class AllReduce:
                 @p mbarrier.init.shared::cta.b64 [$0 + 8], 1;
                 fence.mbarrier_init.release.cluster;
                 barrier.cluster.arrive.relaxed.aligned;"""
-        lanes.ptx(text, scratch=self._scratch)
+        per_thread.run_ptx(text, scratch=self._scratch)
 
     def await_start(self) -> None:
         if self._blocks > 1:
-            lanes.ptx("barrier.cluster.wait.aligned;", scratch=self._scratch)
+            per_thread.run_ptx("barrier.cluster.wait.aligned;", scratch=self._scratch)
 
     def __call__(self, reductions: Reductions) -> list[jax.Array]:
         operations, values = zip(*reductions, strict=True)
@@ -111,7 +111,7 @@ class AllReduce:
             *(self._in_cluster if self._blocks > 1 else self._in_block)(operations),
             *(f"mov.b32 ${j}, v{j};" for j in range(count)),
         ]
-        return lanes.ptx("\n".join(lines), values, results=count, scratch=self._scratch)
+        return per_thread.run_ptx("\n".join(lines), values, results=count, scratch=self._scratch)
 
     def _in_block(self, operations: Sequence[Operation]) -> list[str]:
         return [
@@ -140,7 +140,7 @@ class AllReduce:
             *sends,
             "setp.eq.u32 p, lane, 0;",
             f"@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [bar], {expected_bytes};",
-            # This barrier frees the stage for the next reduction, while the mail is on its way.
+            # This barrier frees the stage for the next reduction, while the results are in flight.
             "SENT: bar.sync 0; bfe.u32 t, turn, 1, 1; WAIT:",
             "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [bar], t; @!p bra WAIT;",
             f"mad.lo.u32 base, side, {self._mail_bytes}, base;",
@@ -187,7 +187,7 @@ def _collect(operations: Sequence[Operation], entries: int, offset: int) -> list
 
 
 class InterpretedAllReduce(AllReduce):
-    """The twin. Workers meet at a board in global memory, which is not safe on a real GPU."""
+    """The interpreter fallback. Workers exchange results in global memory: unsafe on a GPU."""
 
     def output_types(self, rows: int) -> list[Any]:
         return [jax.ShapeDtypeStruct((rows, self._plan.workers, MAX_WORDS), jnp.int32)]

@@ -3,6 +3,7 @@
 `plan` spreads the row, `tiles` reads it, `passes` reduces it, and `search` says which pass is next.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -12,19 +13,25 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
+from pallas_kernels.mosaic.helpers import PER_THREAD
 from pallas_kernels.sampling import search
 from pallas_kernels.sampling.all_reduce import AllReduce, InterpretedAllReduce
-from pallas_kernels.sampling.batching import vary_alike
 from pallas_kernels.sampling.noise import LANES, TILE
 from pallas_kernels.sampling.passes import Passes
 from pallas_kernels.sampling.plan import Plan, choose
 from pallas_kernels.sampling.settings import Draw, Scale, Settings
 from pallas_kernels.sampling.tiles import GlobalTiles, SharedTiles
+from pallas_kernels.shard_mapping import vary_alike
+
+# The default lowering cannot bitcast a scalar. Automatic barriers around stores would deadlock, as
+# warps branch on their own. None is needed: before the first all-reduce, a thread reads only what
+# it stored itself. Approximate math makes exp2 and log2 one instruction each.
+_COMPILER_PARAMS = dataclasses.replace(PER_THREAD, approx_math=True)
 
 
 class _Scratch(NamedTuple):
     copy: tuple[Any, ...]  # The resident tiles and a barrier for each.
-    words: Any  # Group maxima, then the all-reduce's scratch: apart, each would be padded to 1 KiB.
+    words: Any  # Group maxima, then the all-reduce's scratch. Two buffers would each pad to 1 KiB.
     barriers: list[Any]
 
 
@@ -42,7 +49,7 @@ def sample_rows(
     all_reduce = (InterpretedAllReduce if target.interpreting() else AllReduce)(plan)
     per_row = jax.ShapeDtypeStruct((rows,), jnp.int32)
     block_tiles = plan.warpgroups * plan.tiles_per_worker(vocab)
-    maxima_words = block_tiles * LANES if plan.keep_maxima else 0
+    maxima_words = block_tiles * LANES if plan.cache_maxima else 0
 
     def sample(values_gmem: Any, *refs: Any, scratch: _Scratch) -> None:
         split = len(Settings._fields)
@@ -55,7 +62,7 @@ def sample_rows(
         own = _read_settings(Settings(*refs[:split]), row)
         key = lax.optimization_barrier(own.key())  # Computed while the row loads.
         all_reduce.await_start()
-        passes = Passes(tiles, scratch.words if plan.keep_maxima else None, all_reduce, key)
+        passes = Passes(tiles, scratch.words if plan.cache_maxima else None, all_reduce, key)
         draw = search.sample_row(passes, own, scale, with_cut)
 
         @pl.when(worker == 0)
@@ -73,7 +80,7 @@ def sample_rows(
             sample,
             out_type=[per_row, per_row, *all_reduce.output_types(rows)],
             scratch_types={"scratch": scratch},
-            compiler_params=_compiler_params(),
+            compiler_params=_COMPILER_PARAMS,
             **_launch_shape(plan, rows),
         )(values, *settings)
     _, draw = vary_alike((values, Draw(token, cut if with_cut else None)))
@@ -101,14 +108,3 @@ def _read_settings(refs: Settings, row: jax.Array) -> Settings:
         return ref[(row if ref.shape[0] > 1 else 0, *rest)]
 
     return Settings._make([*map(read, refs[:-1]), (read(refs.seed, 0), read(refs.seed, 1))])
-
-
-def _compiler_params() -> plgpu.CompilerParams:
-    return plgpu.CompilerParams(
-        lowering_semantics=plgpu.LoweringSemantics.Lane,  # The default cannot bitcast a scalar.
-        approx_math=True,  # exp2 and log2 become one instruction each.
-        # Warps branch on their own, so barriers around stores would deadlock. None is needed: what
-        # a lane stores, only that lane reads before the first all-reduce.
-        unsafe_no_auto_barriers=True,
-        reduction_scratch_bytes=0,
-    )

@@ -1,7 +1,7 @@
 """The passes that the kernel makes over a row. Each ends in one all-reduce.
 
-Only `survey` must read every value. It keeps each group's maximum, by which later passes skip the
-groups that cannot matter.
+Only `summarize` must read every value. It caches each group's maximum, with which later passes skip
+the groups that cannot matter.
 """
 
 import functools
@@ -14,12 +14,14 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.sampling import lanes, noise
+from pallas_kernels.mosaic import per_thread
+from pallas_kernels.mosaic.per_thread import spread
+from pallas_kernels.sampling import noise
 from pallas_kernels.sampling.all_reduce import AllReduce, Operation
 from pallas_kernels.sampling.levels import level_of, top_level, value_of
 from pallas_kernels.sampling.mass import FixedPoint, Limbs
 from pallas_kernels.sampling.noise import LANES, SLOTS
-from pallas_kernels.sampling.search import Point, Survey, Winner
+from pallas_kernels.sampling.search import Point, Summary, Winner
 from pallas_kernels.sampling.settings import Scale
 from pallas_kernels.sampling.tiles import Tiles
 
@@ -32,7 +34,7 @@ class _Tally(NamedTuple):
     """What each lane has seen above each of some cuts."""
 
     masses: list[Limbs]
-    counts: list[jax.Array]  # float32: its additions have a pipeline to themselves.
+    counts: list[jax.Array]  # In float32, so that they leave the integer pipeline free.
     least: jax.Array  # The least value above the first cut.
 
 
@@ -44,12 +46,12 @@ class Passes:
         self._tiles, self._maxima_smem, self._all_reduce = tiles, maxima_smem, all_reduce
         self._key, self._fixed = key, FixedPoint(tiles.vocab)
 
-    def survey(self, scale: Scale) -> Survey:
-        """The first pass. `scale` may have any top: it serves only to compare scores."""
+    def summarize(self, scale: Scale) -> Summary:
+        """The first pass. `scale` only serves to compare scores, so its top may be anything."""
 
         def visit(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             top, low, score = carry
-            least, holder = self._earliest(tile)
+            least, holder = self._group_minimum(tile)
             gumbel = lax.optimization_barrier(-jnp.log2(least))  # Computed while the tile loads.
             self._tiles.await_tile(tile)
             maxima = _tree_max(self._tiles.read(tile))
@@ -59,12 +61,12 @@ class Passes:
             own = scale.log2_weight(self._tiles.gather(tile, holder)) + gumbel
             return jnp.maximum(top, maxima), low, jnp.maximum(score, own)
 
-        start = lanes.full(-_INF), lanes.full(_INF), lanes.full(-_INF)
+        start = spread(-_INF), spread(_INF), spread(-_INF)
         top, low, score = self._tiles.fold(visit, start)
         top, low, score = self._all_reduce(
             [("max", top_level(top)), ("min", level_of(low)), ("max", level_of(score))]
         )
-        return Survey(top, value_of(low), value_of(score) - scale.log2_weight(value_of(top)))
+        return Summary(top, value_of(low), value_of(score) - scale.log2_weight(value_of(top)))
 
     def first_above(self, level: jax.Array) -> jax.Array:
         cut = value_of(level)
@@ -75,13 +77,13 @@ class Passes:
                 first = jnp.minimum(first, jnp.where(x > cut, tokens + slot * LANES, _NO_ID))
             return first
 
-        return self._all_reduce([("min", self._fold_above(cut, visit, lanes.full(_NO_ID)))])[0]
+        return self._all_reduce([("min", self._fold_above(cut, visit, spread(_NO_ID)))])[0]
 
-    def race(self, scale: Scale, floor: jax.Array, bar: jax.Array) -> Winner:
-        cut, lane = value_of(floor), lanes.index()
+    def gumbel_max(self, scale: Scale, floor: jax.Array, threshold: jax.Array) -> Winner:
+        cut, lane = value_of(floor), per_thread.lane_ids(jnp.int32)
 
         def score_group(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            """The warp turns to one lane's group, and each of its lanes takes one slot."""
+            """The whole warp scores one lane's group: each of its lanes takes one slot."""
             chosen, waiting, best = carry
             tokens = (lane & (SLOTS - 1)) * LANES + (self._tiles.first_token(tile) + chosen)
             x = self._tiles.gather(tile, tokens)
@@ -89,17 +91,17 @@ class Passes:
             wins = (x > cut) & (score > best[0])
             best = jax.tree.map(functools.partial(lax.select, wins), (score, tokens, x), best)
             waiting = jnp.where(lane != chosen, waiting, LANES)
-            return lanes.warp_min(waiting), waiting, best
+            return per_thread.warp_min(waiting), waiting, best
 
         def visit(tile: Any, best: tuple[Any, ...]) -> tuple[Any, ...]:
             maxima = self._maxima(tile)
-            bound = scale.log2_weight(maxima) - jnp.log2(self._earliest(tile)[0])
-            waiting = jnp.where((maxima > cut) & (bound >= bar), lane, LANES)
-            start = lanes.warp_min(waiting), waiting, best
+            bound = scale.log2_weight(maxima) - jnp.log2(self._group_minimum(tile)[0])
+            waiting = jnp.where((maxima > cut) & (bound >= threshold), lane, LANES)
+            start = per_thread.warp_min(waiting), waiting, best
             body = functools.partial(score_group, tile)
             return lax.while_loop(lambda carry: carry[0] < LANES, body, start)[2]
 
-        start = lanes.full(-_INF), lanes.full(_NO_ID), lanes.full(-_INF)
+        start = spread(-_INF), spread(_NO_ID), spread(-_INF)
         score, token, x = self._tiles.fold(visit, start)
         score, token, level = self._all_reduce(
             [("max", level_of(score)), ("tiebreak", token), ("tiebreak", level_of(x))]
@@ -111,20 +113,19 @@ class Passes:
             maxima = self._maxima(tile)
             return [n + (maxima > cut).astype(i32) for n, cut in zip(counts, cuts, strict=True)]
 
-        counts = self._tiles.fold(visit, [lanes.full(i32(0))] * len(cuts))
+        counts = self._tiles.fold(visit, [spread(i32(0))] * len(cuts))
         return self._all_reduce([("add", count) for count in counts])
 
     def weigh(self, scale: Scale, level: jax.Array) -> tuple[jax.Array, jax.Array]:
         cut = value_of(level)
 
         def visit(tile: Any, carry: tuple[Limbs, Limbs]) -> tuple[Limbs, Limbs]:
-            above = total = lanes.full(f32(0))
+            above = total = spread(f32(0))
             for x in self._tiles.read(tile):
                 weight = scale.weight(x)
                 above, total = lax.select(x > cut, above + weight, above), total + weight
-            return carry[0].plus(self._fixed.encode(above)), carry[1].plus(
-                self._fixed.encode(total)
-            )
+            encode = self._fixed.encode
+            return carry[0].plus(encode(above)), carry[1].plus(encode(total))
 
         above, total = self._tiles.fold(visit, (_no_mass(), _no_mass()))
         words = self._all_reduce([("add", limb) for limb in (*above.carried(), *total.carried())])
@@ -136,17 +137,17 @@ class Passes:
 
         def visit(tile: Any, tally: _Tally) -> _Tally:
             xs = self._tiles.read(tile)
-            survivors = lanes.full(f32(0))
+            survivors = spread(f32(0))
             for x in xs:
                 survivors = lax.select(x > lowest, survivors + f32(1), survivors)
             # Under a high cut, a group seldom has more survivors than its maximum.
             return lax.cond(
-                lanes.warp_any(survivors > 1),
+                per_thread.warp_any(survivors > 1),
                 lambda: self._add(tally, scale, xs, cuts),
                 lambda: self._add(tally, scale, [self._maxima(tile)], cuts),
             )
 
-        start = _Tally([_no_mass()] * n, [lanes.full(f32(0))] * n, lanes.full(_INF))
+        start = _Tally([_no_mass()] * n, [spread(f32(0))] * n, spread(_INF))
         tally = self._fold_above(lowest, visit, start)
         reductions: list[tuple[Operation, jax.Array]] = [("min", level_of(tally.least))]
         for mass, count in zip(tally.masses, tally.counts, strict=True):
@@ -158,7 +159,7 @@ class Passes:
     def _add(
         self, tally: _Tally, scale: Scale, xs: list[jax.Array], cuts: list[jax.Array]
     ) -> _Tally:
-        sums, counts, least = [lanes.full(f32(0))] * len(cuts), list(tally.counts), tally.least
+        sums, counts, least = [spread(f32(0))] * len(cuts), list(tally.counts), tally.least
         for x in xs:  # Each select compiles to one predicated instruction.
             weight = scale.weight(x)
             least = lax.select(x > cuts[0], jnp.minimum(least, x), least)
@@ -172,16 +173,16 @@ class Passes:
         """Like `Tiles.fold`, but a warp skips a tile in which it has nothing above `cut`."""
 
         def visit_if_needed(tile: Any, carry: Any) -> Any:
-            needed = lanes.warp_any(self._maxima(tile) > cut)
+            needed = per_thread.warp_any(self._maxima(tile) > cut)
             return lax.cond(needed, lambda: visit(tile, carry), lambda: carry)
 
         return self._tiles.fold(visit_if_needed, carry)
 
     def _slot_zero(self, tile: Any) -> jax.Array:
-        return lanes.index() + self._tiles.first_token(tile)
+        return per_thread.lane_ids(jnp.int32) + self._tiles.first_token(tile)
 
-    def _earliest(self, tile: Any) -> tuple[jax.Array, jax.Array]:
-        return noise.earliest(self._key, self._slot_zero(tile))
+    def _group_minimum(self, tile: Any) -> tuple[jax.Array, jax.Array]:
+        return noise.group_minimum(self._key, self._slot_zero(tile))
 
     def _maxima_ref(self, tile: Any) -> Any:
         return self._maxima_smem.at[pl.ds(self._tiles.place(tile) * LANES, LANES)]
@@ -189,15 +190,15 @@ class Passes:
     def _maxima(self, tile: Any) -> jax.Array:
         if self._maxima_smem is None:
             return _tree_max(self._tiles.read(tile))
-        return lanes.load(self._maxima_ref(tile))
+        return per_thread.load_consecutive(self._maxima_ref(tile))
 
 
 def _no_mass() -> Limbs:
-    return Limbs(lanes.full(i32(0)), lanes.full(i32(0)))
+    return Limbs(spread(i32(0)), spread(i32(0)))
 
 
 def _tree_max(xs: list[jax.Array]) -> jax.Array:
-    """The maximum, NaN if any is. A tree's steps need not wait for each other."""
+    """The maximum, NaN if any is. In a tree, the comparisons can overlap."""
     while len(xs) > 1:
         xs = list(map(jnp.maximum, xs[::2], xs[1::2]))
     return xs[0]

@@ -1,24 +1,33 @@
+import contextlib
+
 import pytest
 
 import pallas_kernels
 
 # For a test that asks for the fixture `place`.
-interpreted_and_real = pytest.mark.parametrize(
+interpreted_and_on_gpu = pytest.mark.parametrize(
     "place",
     [
         pytest.param("interpreted", marks=pytest.mark.kernel),
-        pytest.param("real", marks=pytest.mark.gpu),
+        pytest.param("on_gpu", marks=pytest.mark.gpu),
     ],
     indirect=True,
 )
 
 
-@pytest.fixture
-def interpreted(capfd):
-    """Kernels run in the CPU interpreter, and a race fails the test."""
+@contextlib.contextmanager
+def interpreted_without_races(capfd):
+    """Kernels run in the CPU interpreter. A race that it prints, rather than raises, fails too."""
     with pallas_kernels.interpret():
         yield
-    assert "RACE DETECTED" not in "".join(capfd.readouterr())
+    output = "".join(capfd.readouterr())
+    assert "RACE DETECTED" not in output, output
+
+
+@pytest.fixture
+def interpreted(capfd):
+    with interpreted_without_races(capfd):
+        yield
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def model():
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("kernel", ["gemm", "sampl"])
+@pytest.mark.parametrize("kernel", ["gemv", "sampl"])
 def test_a_decode_step_holds(kernel, model, sampler):
     draw = steps.Draw(np.zeros((1, 1), np.int32), None, np.int32(1))
     arguments = model.init_cache(1, 256), draw, sampler
@@ -58,7 +58,7 @@ def test_a_fused_block_is_four_products_and_attention():
 
     arguments = model.decoder.blocks[0], x, layer, at
     names = kernel_names(run, *arguments).replace("stable", "").split()
-    assert sorted(names) == ["decode_attention", *["dequant_gemm_vector"] * 4]
+    assert sorted(names) == ["decode_attention", *["dequant_gemv"] * 4]
     assert "stablehlo.rsqrt" not in lower_for_cuda(run, *arguments)
 
 

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels.gemm.choose import hopper_config, portable_config
 from pallas_kernels.gemm.config import Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.gemm.layout import BITS, RUNS, SCALE_DTYPES, Layout
-from pallas_kernels.gemm.vector import plan as vector_plan
+from pallas_kernels.gemm.gemv import plan as gemv_plan
+from pallas_kernels.gemm.heuristics import sm80_config, sm90_config
+from pallas_kernels.layout.encodings import BITS, SCALE_BLOCKS, SCALE_DTYPES
+from pallas_kernels.layout.tiles import Layout
 
 sizes = st.one_of(st.integers(1, 700), st.integers(1, 70_000))
 problems = st.builds(
@@ -20,18 +21,18 @@ problems = st.builds(
     k=sizes,
     n=sizes,
     dtype=st.sampled_from([jnp.dtype("float16"), jnp.dtype("bfloat16")]),
-    layout=st.builds(Layout, *map(st.sampled_from, (BITS, RUNS, SCALE_DTYPES))),
+    layout=st.builds(Layout, *map(st.sampled_from, (BITS, SCALE_BLOCKS, SCALE_DTYPES))),
 )
 
 
 @settings(max_examples=300)
 @given(problems, st.sampled_from([28, 114, 132]), st.booleans())
 def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
-    for choose, kib in (hopper_config, 227), (portable_config, 99):
+    for choose, kib in (sm90_config, 227), (sm80_config, 99):
         c = choose(p, sms, batch_invariant)
         s = Schedule(p, c)
         assert s.m_blocks * c.rows >= p.m
-        assert s.steps * c.depth * c.split * 128 >= p.k
+        assert s.iterations * c.depth * c.split * 128 >= p.k
         assert (s.n_blocks * (c.width - 1) + s.wide_blocks) * 64 >= p.n
         assert c.stages >= 2
         assert c.split <= 8  # The largest cluster that CUDA promises.
@@ -41,26 +42,26 @@ def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
 
 @settings(max_examples=300)
 @given(st.data(), st.integers(1, 17), st.integers(1, 150), st.integers(1, 900), st.booleans())
-def test_the_kernel_has_a_configuration_for_the_steps_it_takes(data, m, k_tiles, n_tiles, gated):
+def test_the_kernel_has_a_configuration_for_the_ops_it_takes(data, m, k_tiles, n_tiles, gated):
     p = dataclasses.replace(data.draw(problems), m=m, k=128 * k_tiles, n=64 * n_tiles)
-    inside, outside = Fusion("gain", "bias", "residual", gated=gated).divide(p)
-    assert sorted(jax.tree.leaves((inside, outside))) == ["bias", "gain", "residual"]
+    inside, outside = Fusion("norm", "bias", "residual", gated=gated).divide(p)
+    assert sorted(jax.tree.leaves((inside, outside))) == ["bias", "norm", "residual"]
     assert inside.gated + outside.gated == gated
     fused = inside.applied_to(p)
-    s = Schedule(fused, c := hopper_config(fused, 132, False))  # It refuses what it cannot do.
+    s = Schedule(fused, c := sm90_config(fused, 132, False))  # It refuses what it cannot do.
     assert inside.is_empty or (c.math == "mma" and not s.persistent and s.m_blocks == 1)
     assert c.stages * c.stage_bytes(p.layout) < 227 * 1024
 
 
 @settings(max_examples=300)
-@given(problems, st.integers(1, vector_plan.MOST_VALUES), st.sampled_from([28, 132]), st.booleans())
+@given(problems, st.integers(1, gemv_plan.MOST_VALUES), st.sampled_from([28, 132]), st.booleans())
 def test_a_plan_for_a_few_rows_covers_its_problem_and_fits(p, k, sms, gated):
-    m = 1 + p.m % vector_plan.MOST_ROWS
+    m = 1 + p.m % gemv_plan.MOST_ROWS
     p = dataclasses.replace(p, m=m, k=max(k // m, 1), n=128 * p.n if gated else p.n, gated=gated)
-    plan = vector_plan.choose(p, sms)
+    plan = gemv_plan.choose(p, sms)
     assert plan.jobs(p) * plan.strips * 16 == -(-p.n // 64) * 64
     assert 1 <= plan.blocks <= plan.jobs(p)
-    assert plan.steps(p) * plan.workers * 128 >= p.k
+    assert plan.iterations(p) * plan.workers * 128 >= p.k
     assert plan.workers <= plan.warps <= 32
     assert plan.strips == 2 or not gated
     assert plan.shared_bytes(p) <= 98 * 1024

@@ -1,6 +1,5 @@
-"""The real GEMM and gather kernels, over every width and every kind of configuration."""
+"""The GEMM kernels on a GPU, over every width and every kind of configuration."""
 
-import itertools
 import time
 
 import jax
@@ -102,23 +101,6 @@ def test_batch_invariance(k, n, group_size, target):
             np.testing.assert_array_equal(part, whole[rows])
 
 
-@pytest.mark.parametrize(
-    ("bits", "dtype"), list(itertools.product([2, 3, 4, 8], ["float16", "bfloat16", "float32"]))
-)
-def test_take(bits, dtype):
-    scale_dtype = {2: "float32", 3: "bfloat16"}.get(bits, "float16")
-    weight = random_weight(1000, 580, bits, {2: 16, 3: 32, 4: 64, 8: None}[bits], scale_dtype)
-    ids = np.random.default_rng(0).integers(-1000, 1000, 9000)
-    rows = jquant.take(weight.pack(), ids, dtype=dtype, implementation="mosaic_gpu")
-    np.testing.assert_array_equal(rows, weight.exact().astype("f4").astype(jnp.dtype(dtype))[ids])
-
-
-def test_take_with_an_output_larger_than_l2():
-    weight, ids = random_weight(100, 2048), np.random.default_rng(0).integers(0, 100, 40_000)
-    rows = jquant.take(weight.pack(), ids, implementation="mosaic_gpu")
-    np.testing.assert_array_equal(rows, weight.exact().astype("f2")[ids])
-
-
 @both_kernels
 def test_a_weight_and_an_output_past_2_to_the_31_elements(target):
     """Both are one small block, repeated: the last block must come out as the first."""
@@ -138,7 +120,7 @@ def test_a_weight_and_an_output_past_2_to_the_31_elements(target):
 @pytest.mark.parametrize(
     ("m", "k", "n"),
     [
-        # Up to four rows go to the vector kernel. Five are the fewest that soak the pipelines.
+        # Up to four rows go to the GEMV. Five are the fewest that soak the pipelines.
         *((m, 4096, 4096) for m in (1, 2, 5, 64)),
         *((m, 8192, 57344) for m in (1, 2, 5, 16)),
         (16, 14336, 4096),

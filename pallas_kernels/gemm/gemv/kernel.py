@@ -1,0 +1,134 @@
+"""The dequant-GEMM kernel for up to four rows. All of it is below the Pallas level.
+
+With so few rows, the time is that of reading the weights, plus the delay before the first load and
+the work after the last. So the weights pass through no shared memory and no barrier, and partial
+sums are added inside a block, with no cluster.
+
+    plan.py, block.py   who does what        activations.py   x and its norm
+    weights.py          loads, products      this file        the loop and the epilogue
+
+It has no interpreter fallback: the interpreter gives these rows to the sm90 or sm80 kernel.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels.gemm.config import Problem
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
+from pallas_kernels.gemm.gemv.activations import Operand, SharedRows
+from pallas_kernels.gemm.gemv.block import Block, add_up
+from pallas_kernels.gemm.gemv.plan import STRIP, Plan
+from pallas_kernels.gemm.gemv.weights import Strips
+from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.floats import PairMath
+from pallas_kernels.sizes import pad_to_multiple
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "plan"))
+def gemm(
+    x: jax.Array, tiles: jax.Array, layout: Layout, plan: Plan, fusion: Fusion = NO_FUSION
+) -> jax.Array:
+    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
+
+    `fusion` holds only ops that `Fusion.divide` gives to the kernel.
+    """
+    x = pad_to_multiple(x, 8)  # It is read 16 bytes at a time.
+    problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout, fusion.gated)
+    arrays, tree = jax.tree.flatten((x, tiles, fusion))
+    dtypes = [array.dtype for array in arrays]
+
+    def body(index: Any, smem: ir.Value, y: ir.Value, *inputs: ir.Value) -> None:
+        x, tiles, fusion = jax.tree.unflatten(tree, map(Operand, inputs, dtypes))
+        _run(Block(problem, plan, index, smem), x, tiles, fusion, y)
+
+    y = jax.ShapeDtypeStruct((len(x), problem.n // (1 + fusion.gated)), x.dtype)
+    smem = plgpu.SMEM((plan.shared_bytes(problem) // 4,), jnp.float32)
+    return ptx.launch(body, y, smem, plan.blocks, 32 * plan.warps, "dequant_gemv")(*arrays)
+
+
+def _run(block: Block, x: Operand, tiles: Operand, fusion: Any, y: ir.Value) -> None:
+    """`fusion` is a `Fusion` of `Operand`s. All first loads start before any is awaited."""
+    has_addends = fusion.bias is not None or fusion.residual is not None
+    rows, strips = SharedRows(block, x, fusion.norm), Strips(block, tiles.start)
+    words = strips.load(0, block.warp)
+    if has_addends:
+        block.for_outputs(block.plan.strips, functools.partial(_stage_addends, block, fusion))
+    rows.finish(fusion.epsilon)
+    with ptx.when(block.warp < block.plan.workers):
+        _multiply(block, rows, strips, words)
+    ptx.effect("bar.sync 0;")
+    store = functools.partial(_store, block, y, block.plan.workers + has_addends)
+    block.for_outputs(1 if fusion.gated else block.plan.strips, store)
+
+
+def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Value]) -> None:
+    """A worker's share of all the block's jobs, starting with the first tile's `words`."""
+    per_job, workers = block.plan.iterations(block.problem), block.plan.workers
+    zero, count = mgpu.c(0, ir.F32Type.get()), 2 * block.plan.strips
+
+    def load(i: Any) -> list[ir.Value]:
+        return strips.load(i // per_job, block.warp + i % per_job * workers)
+
+    def add(i: Any, sums: Sequence[ir.Value], words: Sequence[ir.Value]) -> list[ir.Value]:
+        """Every iteration stores its job's sums so far, so that the last needs no branch."""
+        sums = [arith.select(ptx.raw(i % per_job == 0), zero, total) for total in sums]
+        sums = strips.add(sums, words, rows.operand(block.warp + i % per_job * workers))
+        _share_sums(block, i // per_job, sums)
+        return sums
+
+    def iterate(i: Any, carry: list[ir.Value]) -> list[ir.Value]:
+        next_words = load(i + 1)
+        return add(i, carry[:count], carry[count:]) + next_words
+
+    last = block.turns * per_job - 1
+    carry = ptx.loop(last, iterate, [zero] * count + words)
+    add(last, carry[:count], carry[count:])
+
+
+def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
+    """Each lane of a quad stores the sums of one row of x. If M is 1, each stores a part.
+
+    No lane may skip its store: ptxas would move the scales' loads into the branch, and wait there.
+    """
+    m, lane = block.problem.m, block.lane % LANES
+    at_once = LANES if m == 1 else 1
+    for first in range(0, len(sums), at_once):
+        j, total = (lane % at_once + first).min(len(sums) - 1), sums[first]
+        for other in range(first + 1, min(first + at_once, len(sums))):
+            # Inline PTX keeps LLVM from selecting among the scales, which would delay their loads.
+            choices = sums[other], total, j == other
+            total = ptx.pure("selp.f32 $0, $1, $2, $3;", *choices, out="f32")
+        output = lane.min(m - 1) * STRIP + block.lane // LANES + j % 2 * 8
+        ptx.store_shared(block.sum_at(turn, j // 2, block.warp, output), total)
+    # Where spare lanes repeated a store, the next iteration must not overtake it.
+    if (len(sums) if m == 1 else m) % LANES:
+        ptx.effect("bar.warp.sync -1;")
+
+
+def _stage_addends(block: Block, fusion: Any, turn: Any, i: Any, output: Any) -> None:
+    column, index = block.place_in_y(turn, i, output)
+    addends = [(a, at) for a, at in ((fusion.bias, column), (fusion.residual, index)) if a]
+    total = add_up([addend.values(addend.load(at, 1), 1)[0] for addend, at in addends])
+    ptx.store_shared(block.sum_at(turn, i, block.plan.workers, output), total)
+
+
+def _store(block: Block, y: ir.Value, sources: int, turn: Any, i: Any, output: Any) -> None:
+    def total(strip: Any) -> Any:
+        addresses = (block.sum_at(turn, strip, source, output) for source in range(sources))
+        return add_up(list(map(ptx.load_shared, addresses)))
+
+    value = total(i)
+    if block.problem.gated:
+        below = (value * -1.0).exp(approx=True) + 1.0
+        value *= ptx.floating(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32")) * total(1)
+    to = ptx.advance(y, block.place_in_y(turn, i, output)[1], 2)
+    ptx.effect("st.global.b16 [$0], $1;", to, PairMath(block.problem.dtype).splat(value))

@@ -1,0 +1,77 @@
+"""A warp's weights: from global memory straight into registers, and through the tensor cores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import math
+
+from pallas_kernels.gemm.gemv.block import Block
+from pallas_kernels.gemm.gemv.plan import STRIP
+from pallas_kernels.layout.tiles import LANES, TILE_N
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.decoders import DECODERS, Decoder
+from pallas_kernels.sizes import cdiv
+
+
+class Strips:
+    """Of each strip, a thread holds rows ``quad`` and ``quad + 8``, as in `mosaic/operands.py`."""
+
+    def __init__(self, block: Block, tiles: ir.Value) -> None:
+        self.block, self.tiles, self.layout = block, tiles, block.problem.layout
+        # For the codes, the scales and any zero points: the first word in a tile, how many items a
+        # thread reads from one row, and an item's bits.
+        self._parts, count = [(0, self.layout.bits, 32)], self.layout.scales_per_row
+        self._parts += [(start, count, bits) for start, bits in self.layout.sections]
+
+    def load(self, turn: Any, k_tile: Any) -> list[ir.Value]:
+        """One tile along K of each of a job's strips.
+
+        Past the end of K, it reloads the last tile: x is zero there, so it adds nothing.
+        """
+        block, p, words = self.block, self.block.problem, []
+        sizes = [count * bits // 8 for _, count, bits in self._parts]
+        for i in range(block.plan.strips):
+            strip, per_tile = block.strip(turn, i), TILE_N // STRIP
+            index = strip // per_tile * p.k_tiles + k_tile.min(p.k_tiles - 1)
+            tile = ptx.advance(self.tiles, index, 4 * self.layout.words)
+            row = strip % per_tile * STRIP + block.lane // LANES
+            # Each lane has codes of its own, but a row's lanes share its scales and zero points.
+            places = row * LANES + block.lane % LANES, row, row
+            firsts = [ptx.advance(tile, places[part] * size) for part, size in enumerate(sizes)]
+            for hi, part in np.ndindex(2, len(sizes)):
+                row_bytes = sizes[part] * (LANES if part == 0 else 1)
+                start = ptx.advance(firsts[part], 4 * self._parts[part][0] + 8 * hi * row_bytes)
+                words += ptx.load_global(start, sizes[part], reused=part > 0)
+        return words
+
+    def add(
+        self, sums: Sequence[ir.Value], words: Sequence[ir.Value], x: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        """Multiplies the `words` from `load` by a tile's `x`, and adds that to the rows' sums."""
+        rows, sums = self._rows(words), list(sums)
+        zero, registers = mgpu.c(0, ir.F32Type.get()), self.layout.scale_block // 8
+        for strip, scale_block in np.ndindex(len(rows) // 2, self.layout.scales_per_row):
+            pair, part = rows[2 * strip : 2 * strip + 2], [zero] * 4
+            for j in range(scale_block * registers, (scale_block + 1) * registers, 2):
+                unscaled = [row.unscaled(j + far) for far in range(2) for row in pair]
+                part = ptx.mma(pair[0].math.name, part, *unscaled, x[j], x[j + 1])
+            for hi, row in enumerate(pair):
+                at = 2 * strip + hi
+                sums[at] = math.fma(part[2 * hi], row.scale(scale_block), sums[at])
+        return sums
+
+    def _rows(self, words: Sequence[ir.Value]) -> list[Decoder]:
+        """Takes the words apart. Doing that in `load` would make it wait for them to arrive."""
+        remaining, rows = iter(words), []
+        for _ in range(2 * self.block.plan.strips):
+            fields = []
+            for _, count, bits in self._parts:
+                part = [next(remaining) for _ in range(cdiv(count * bits, 32))]
+                fields += ptx.fields(part, count, bits)
+            rows.append(
+                DECODERS[self.layout.encoding](fields, self.layout, self.block.problem.dtype)
+            )
+        return rows

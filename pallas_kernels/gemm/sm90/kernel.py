@@ -1,0 +1,159 @@
+"""The dequant-GEMM kernel for Hopper.
+
+    global memory --TMA--> shared memory --> registers --> tensor cores --> y
+           pipeline.py      mosaic/operands.py   products.py     stores.py
+
+Each block takes `config.rows` rows of x and `config.width` tiles of outputs through all of K, or
+through its share of K where a cluster splits it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.gemm.config import Config, Problem, Schedule
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, gated_unit
+from pallas_kernels.gemm.place import Place
+from pallas_kernels.gemm.products import Products, Sums
+from pallas_kernels.gemm.register_store import RegisterStore
+from pallas_kernels.gemm.sm90.addends import initial_sums
+from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
+from pallas_kernels.gemm.sm90.stage_ring import InterpretedStageRing, StageRing
+from pallas_kernels.gemm.stores import PartialStore, Store, TmaStore
+from pallas_kernels.layout.tiles import TILE_N, Layout
+from pallas_kernels.mosaic.helpers import Index, loop
+from pallas_kernels.sizes import pad_to_multiple
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "config"))
+def gemm(
+    x: jax.Array, tiles: jax.Array, layout: Layout, config: Config, fusion: Fusion = NO_FUSION
+) -> jax.Array:
+    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
+
+    `fusion` holds only ops that `Fusion.divide` gives to the kernel, and no norm.
+    """
+    x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
+    problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout, fusion.gated)
+    schedule = Schedule(problem, config)
+    store = _choose_store(schedule.after_gate())
+    ring = InterpretedStageRing if target.interpreting() else StageRing
+    scratch = ring.scratch(schedule) | {"y_smem": store.scratch()}
+    out = plgpu.kernel(
+        functools.partial(_kernel, schedule, store, ring),
+        out_type=store.out_type(),
+        scratch_types=scratch,
+        grid=(schedule.blocks,),
+        grid_names=("block",),
+        cluster=(config.split,) if config.split > 1 else (),
+        cluster_names=("rank",) if config.split > 1 else (),
+        num_threads=config.workers + config.producer,
+        thread_name="worker",
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
+        kernel_name="dequant_gemm_sm90",
+    )(x, tiles, fusion)
+    return store.result(out)
+
+
+def _choose_store(schedule: Schedule) -> Store:
+    if schedule.config.sources == 1 and schedule.config.rows > 32:
+        return TmaStore(schedule)
+    return PartialStore(schedule) if target.interpreting() else RegisterStore(schedule)
+
+
+def _kernel(
+    schedule: Schedule, store: Store, ring: type[StageRing], *refs: Any, y_smem: Any, **buffers: Any
+) -> None:
+    x_gmem, w_gmem, fusion, y_gmem = refs
+    c, place = schedule.config, Place.here(schedule)
+    pipeline = TmaPipeline(place, x_gmem, w_gmem, ring(schedule, **buffers))
+    products = Products(place, pipeline.ring.x_slab, pipeline.ring.w_smem)
+
+    def run_tiles(job: Index, count: int) -> None:
+        first = job * schedule.iterations
+        if c.math == "wgmma_scaled":
+            sums = _sum_scaled(pipeline, products, first, count)
+        else:
+            sums = initial_sums(place, fusion, products.zeros(), count)
+            sums = _sum_exact(pipeline, products, first, sums)
+        sums = [gated_unit(*sums)] if fusion.gated else sums
+        store.write(dataclasses.replace(place, schedule=store.schedule), job, sums, y_gmem, y_smem)
+
+    def run_job(job: Index) -> None:
+        if c.columns is None:
+            run_tiles(job, c.n_tiles)
+            return
+        has_all = place.is_wide(job) | (place.worker < c.workers - 1)
+        pl.when(has_all)(lambda: run_tiles(job, c.n_tiles))
+        pl.when(~has_all)(lambda: run_tiles(job, c.n_tiles - 1))
+
+    def consume() -> None:
+        if schedule.persistent:
+            loop(0, place.job_count(), run_job)
+        else:
+            run_job(0)
+        store.finish()
+
+    pipeline.ring.open()
+    store.start(place, y_smem)
+    if not c.producer:
+        pl.when(place.worker == 0)(pipeline.fill)
+        consume()
+        return
+    # Two workers with large accumulators take over the producer's registers.
+    rebalance = c.workers == 2 and c.rows * c.n_tiles >= 128
+
+    @pl.when(place.worker == c.workers)
+    def _() -> None:
+        if rebalance:
+            plgpu.set_max_registers(40, action="decrease")
+        pipeline.produce()
+
+    @pl.when(place.worker < c.workers)
+    def _() -> None:
+        if rebalance:
+            plgpu.set_max_registers(232, action="increase")
+        consume()
+
+
+def _sum_exact(pipeline: TmaPipeline, products: Products, first: Index, initial: Sums) -> Sums:
+    """A job's sums, added to `initial`, for the kinds of math that take unscaled weights."""
+    add = products.add_by_mma if products.config.math == "mma" else products.add_by_wgmma
+
+    def iterate(i: Index, sums: Sums) -> Sums:
+        stage = pipeline.acquire(i)
+        if sums:
+            sums = add(stage, sums)
+        pipeline.release(i)
+        pipeline.top_up(i)
+        return sums
+
+    bounds = jnp.int32(first), jnp.int32(first + pipeline.schedule.iterations)
+    return lax.fori_loop(*bounds, iterate, initial)
+
+
+def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index, count: int) -> Sums:
+    """Sums from scaled weights. A stage is in use until the next iteration's first wgmma."""
+    stop = first + pipeline.schedule.iterations
+
+    def iterate(sum_refs: Sequence[Any], i: Index) -> None:
+        release_previous = functools.partial(pipeline.release, i - 1, when=i > first)
+        products.add_scaled(pipeline.acquire(i), sum_refs, release_previous)
+        pipeline.top_up(i)
+
+    def total(*sum_refs: Any) -> Sums:
+        loop(first, stop, functools.partial(iterate, sum_refs))
+        sums = [ref[...] for ref in sum_refs]
+        if pipeline.schedule.persistent:
+            pipeline.release(stop - 1)
+        return sums
+
+    return products.with_accumulators(total, count)

@@ -1,1 +1,0 @@
-"""The dequant-GEMM for up to four rows of activations."""
