@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jquant.checkpoint import progress
 from jquant.language_model import LanguageModel
 from jquant.models import inputs
 from jquant.models.decoder import hidden_states, logits
-from jquant.tasks.windows import Windows, as_text, check_window, progress_bar, token_rows
+from jquant.tasks.windows import Windows, as_text, check_window, token_rows
 
 _LOGIT_ROWS = 512  # Tokens whose logits are held at once.
 
@@ -55,7 +56,7 @@ def evaluate(
     _check_models(models)
     windows = _windows(models, text, window, max_tokens)
     sums = np.zeros(1 if against is None else 4)
-    with progress_bar("Evaluating", windows.tokens) as bar:
+    with progress.bar("Evaluating", windows.tokens, " tokens") as bar:
         for one in windows.batches(1):
             sums += _window_sums(models, one)
             bar.update(one.tokens)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import tqdm
 
+from jquant.checkpoint import progress
 from jquant.language_model import LanguageModel
 from jquant.models import inputs
 from jquant.models.config import Config
@@ -152,7 +152,7 @@ def _generate(model: LanguageModel, samples: int, length: int, seed: int) -> lis
     if new <= 0:
         return rows
     unfiltered: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-    with progress_bar("Generating text", samples * new) as bar:
+    with progress.bar("Generating text", samples * new, " tokens") as bar:
         for start in range(0, samples, _GENERATION_BATCH):
             batch, key = rows[start : start + _GENERATION_BATCH], int(random.integers(2**63))
             prompts = [list(row) for row in batch]
@@ -160,8 +160,3 @@ def _generate(model: LanguageModel, samples: int, length: int, seed: int) -> lis
                 batch[token.request].append(token.id)
                 bar.update()
     return rows
-
-
-def progress_bar(description: str, tokens: int) -> tqdm.tqdm:
-    """A bar on stderr, for work that turns out to be long."""
-    return tqdm.tqdm(desc=description, total=tokens, unit=" tokens", delay=2, mininterval=2)

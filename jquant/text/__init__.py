@@ -1,0 +1,1 @@
+"""The tokenizer, chat templates, streaming text and reading data sets."""

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jquant.text.files import read_json
+from jquant.checkpoint.limits import parse_object
 from jquant.text.tokenizer import Tokenizer
 
 
@@ -34,7 +34,7 @@ class Assets:
     def generation_config(self) -> dict[str, Any]:
         """generation_config.json; older models keep those settings in config.json."""
         name = "generation_config.json"
-        return read_json(self.files, name) if name in self.files else self.config
+        return parse_object(name, self.files[name]) if name in self.files else self.config
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import tokenizers
 
+from jquant.checkpoint.limits import parse_object
 from jquant.text import chat
-from jquant.text.files import read_json, read_text
 
 
 class Tokenizer:
@@ -19,12 +19,12 @@ class Tokenizer:
     """
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        settings = read_json(files, "tokenizer_config.json")
-        self._backend = _open_backend(read_text(files, "tokenizer.json"))
-        self.special_tokens = {
-            **_named_tokens(read_json(files, "special_tokens_map.json")),
-            **_named_tokens(settings),
-        }
+        token_map, settings = (
+            parse_object(name, files.get(name, b"{}"))
+            for name in ("special_tokens_map.json", "tokenizer_config.json")
+        )
+        self._backend = _open_backend(_read_text(files, "tokenizer.json"))
+        self.special_tokens = _named_tokens(token_map) | _named_tokens(settings)
         backend = self._backend
         added = getattr(backend, "added_tokens", None)
         added = backend.get_added_tokens_decoder() if added is None else added
@@ -76,6 +76,13 @@ class Tokenizer:
         return chat.render(templates[name], messages, given)
 
 
+def _read_text(files: Mapping[str, bytes], name: str) -> str:
+    try:
+        return files[name].decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8 text: {error}.") from None
+
+
 def _open_backend(description: str) -> Any:
     """Padding and truncation left in the file would change a prompt, so both are turned off."""
     try:
@@ -101,7 +108,7 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _chat_templates(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, str]:
     if "chat_template.jinja" in files:
-        return {"default": read_text(files, "chat_template.jinja")}
+        return {"default": _read_text(files, "chat_template.jinja")}
     match settings.get("chat_template") or {}:
         case str(template):
             return {"default": template}
