@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import math
 import os
 import pathlib
 import re
@@ -11,17 +12,14 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import charset_normalizer
+
 from jquant.text.assets import Assets
 
 Document = str | list[dict[str, Any]]  # Text, or chat messages.
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _OTHER_FILES = {b"PAR1": "Parquet", b"PK\x03\x04": "zip", b"%PDF-": "PDF", b"ARROW1": "Arrow"}
 # The fields that hold a record's text. The first set whose first field is there is used.
 _FIELDS = (
@@ -83,27 +81,28 @@ def _decode(path: pathlib.Path, content: bytes) -> str:
     for magic, kind in _OTHER_FILES.items():
         if content.startswith(magic):
             raise ValueError(f"{path} is a {kind} file. {advice}")
-    encoding = next((name for bom, name in _BOMS if content.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and content.count(b"\0") > max(1, len(content) // 1000):
-        raise ValueError(f"{path} is binary, or UTF-16 with no byte order mark. {advice}")
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8-sig":
-            raise ValueError(f"{path} is damaged: {error}. {advice}") from None
-        text = _decode_loosely(path, content, error)
+    # Asks for the first encoding that fits the bytes. The library's usual test, of how natural a
+    # text looks, would misjudge code and tables, so it is given one character and no threshold.
+    match = charset_normalizer.from_bytes(
+        _drop_cut_character(content),
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+    ).best()
+    text = content.decode(match.encoding, "ignore").removeprefix("\ufeff") if match else ""
+    if match is None or text.count("\0") > max(1, len(text) // 1000):
+        raise ValueError(f"{path} is binary, damaged or in an unknown encoding. {advice}")
+    if match.encoding == "cp1252":
+        warnings.warn(f"{path} is not UTF-8, so it was read as Windows-1252.", stacklevel=2)
     return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode_loosely(path: pathlib.Path, content: bytes, error: UnicodeDecodeError) -> str:
-    """Damaged UTF-8, such as a file cut in mid-character, or else Windows' encoding."""
-    text = content.decode("utf-8-sig", errors="ignore")
-    outcome = "the bad bytes were dropped"
-    if text.isascii():
-        text, outcome = content.decode("cp1252", errors="replace"), "it was read as Windows-1252"
-    line = content.count(b"\n", 0, error.start) + 1
-    warnings.warn(f"{path}, line {line}, is not UTF-8, so {outcome}.", stacklevel=2)
-    return text
+def _drop_cut_character(content: bytes) -> bytes:
+    """Leaves out the half character at the end of UTF-8 text that was cut short."""
+    whole = content[: codecs.utf_8_decode(content, "ignore", False)[1]]
+    return content if whole.isascii() or b"\xff" in content[:4] else whole  # FF: UTF-16 or -32.
 
 
 def _is_json(path: pathlib.Path, text: str) -> bool:

@@ -35,11 +35,26 @@ def test_a_stray_nul_is_dropped(read):
     assert read("a.txt", TEXT + "\0") == [TEXT]
 
 
-def test_text_that_is_not_utf8_is_read_with_a_warning(read):
-    with pytest.warns(UserWarning, match="line 1, is not UTF-8.*Windows-1252"):
-        assert read("a.txt", TEXT.encode("cp1252")) == [TEXT]
-    with pytest.warns(UserWarning, match="line 3, is not UTF-8.*dropped"):
-        assert read("a.txt", (TEXT + "é").encode()[:-1]) == [TEXT]
+@pytest.mark.parametrize("text", [TEXT, "café", "Déjà vu: «CAFÉ» à Noël", "a\n" * 9000 + "5 €\n"])
+def test_windows_1252_is_read_with_a_warning(read, text):
+    """The bytes of É» are a character in UTF-8 too."""
+    with pytest.warns(UserWarning, match="a.txt is not UTF-8.*Windows-1252"):
+        assert read("a.txt", text.encode("cp1252")) == [text]
+
+
+def test_a_file_cut_inside_a_character_is_still_utf8(read):
+    assert read("a.txt", (TEXT + "é").encode()[:-1]) == [TEXT]
+
+
+@hypothesis.settings(max_examples=100)
+@hypothesis.given(
+    text=st.text("a\n\x1b\x85<|é€\u200b요😊", min_size=1).filter(str.strip),
+    encoding=st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
+)
+def test_unicode_is_read_however_odd_the_text(tmp_path_factory, text, encoding):
+    path = tmp_path_factory.getbasetemp() / "odd.txt"
+    path.write_bytes((text if encoding == "utf-8" else "\ufeff" + text).encode(encoding))
+    assert read_documents(path) == [text]
 
 
 @pytest.mark.parametrize(
