@@ -96,9 +96,7 @@ class _Answer:
         self.index, self.request = index, request
         self.count, self.finished = 0, False
         needs_text = request.is_text or request.stop_strings
-        self._text = (
-            TextStream(assets.tokenizer.decode, request.stop_strings) if needs_text else None
-        )
+        self._text = TextStream(assets.tokenizer, request.stop_strings) if needs_text else None
 
     def add(self, token: int, logprob: float | None) -> Token:
         self.count += 1

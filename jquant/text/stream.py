@@ -1,8 +1,8 @@
 """Turns tokens into text as they arrive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+from jquant.text.tokenizer import Tokenizer
 
 
 class TextStream:
@@ -14,35 +14,29 @@ class TextStream:
         stopped: Whether a stop string has appeared.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
         self.stopped = False
-        self._decode = decode
-        self._stop = stop
-        # A token's text may depend on the one before (a leading space), so the last tokens that
-        # were read are decoded again with the new ones.
-        self._tokens: list[int] = []
-        self._context = 0  # How many of the tokens were read to their end.
-        self._read = 0  # How many characters of the tokens' text were read.
-        self._held = ""
+        self._tokenizer, self._stop = tokenizer, stop
+        self._step = tokenizer.decode_stream([])
+        self._pending: list[int] = []  # The tokens that have given no text yet.
+        self._held = ""  # The text that may begin a stop string.
 
     def push(self, token: int) -> str:
         """The text that `token` makes final; often empty."""
-        self._tokens.append(token)
-        text = self._decode(self._tokens)
-        whole = text.rstrip(_INCOMPLETE)
-        new = whole[self._read :]
-        self._read += len(new)
-        if new and whole == text:
-            self._tokens = self._tokens[self._context :]
-            self._context = len(self._tokens)
-            self._read = len(self._decode(self._tokens))
-        return self._release(new)
+        self._pending.append(token)
+        try:
+            new = self._step(token)
+        except Exception:  # An invalid byte made the decoder change text that it gave before.
+            new = self._tokenizer.decode(self._pending)
+            self._step = self._tokenizer.decode_stream(self._pending)
+        if new:
+            self._pending = []
+        return self._release(new or "")
 
     def flush(self) -> str:
         """The text still held back, once no more tokens will come."""
-        if self.stopped:
-            return ""
-        return self._release(self._decode(self._tokens)[self._read :]) + self._held
+        rest = self._tokenizer.decode(self._pending)
+        return "" if self.stopped else self._release(rest) + self._held
 
     def _release(self, new: str) -> str:
         text = self._held + new

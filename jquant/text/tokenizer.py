@@ -1,9 +1,10 @@
 """Text to token ids and back, from a checkpoint's tokenizer.json and chat template."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import tokenizers
+import tokenizers.decoders
 
 from jquant.checkpoint.limits import parse_object
 from jquant.text import chat
@@ -53,6 +54,13 @@ class Tokenizer:
         if ids and min(ids) < 0:
             raise ValueError(f"Token ids cannot be negative; got {min(ids)}.")
         return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def decode_stream(self, context: Sequence[int]) -> Callable[[int], str | None]:
+        """A function from each id after `context` to its text, or None for half a character."""
+        if hasattr(self._backend, "decode_stream"):
+            return self._backend.decode_stream(context, skip_special_tokens=True).step
+        stream = tokenizers.decoders.DecodeStream(context, skip_special_tokens=True)
+        return functools.partial(stream.step, self._backend)
 
     def apply_chat_template(
         self, messages: chat.Conversation, *, add_generation_prompt: bool = True, **variables: Any

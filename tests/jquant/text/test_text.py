@@ -18,8 +18,8 @@ def render(template, **variables):
     return tokenizer.apply_chat_template(HELLO, **variables)
 
 
-def streamed(decode, ids, stop=()):
-    stream, pieces = TextStream(decode, stop), []
+def streamed(tokenizer, ids, stop=()):
+    stream, pieces = TextStream(tokenizer, stop), []
     for token in ids:
         pieces.append(stream.push(token))
         if stream.stopped:
@@ -93,22 +93,22 @@ def test_a_damaged_file_is_named(name):
 def test_streamed_text_has_whole_characters_and_ends_before_a_stop_string(text, stop):
     read = next((text[:n] for n in range(len(text)) if any(s in text[:n] for s in stop)), text)
     end = min((read.index(s) for s in stop if s in read), default=len(text))
-    assert "".join(streamed(BYTES.decode, text.encode(), stop)) == text[:end]
+    assert "".join(streamed(BYTES, text.encode(), stop)) == text[:end]
 
 
 @settings(max_examples=200)
 @given(st.lists(st.sampled_from([97, 0xC3, 0xA9, 0xF0, 0x9F, 0xFF, tiny.BOS]), max_size=10))
 def test_streaming_broken_bytes_equals_decoding_at_once(ids):
     expected = bytes(i for i in ids if i < 256).decode(errors="replace")
-    assert "".join(streamed(BYTES.decode, ids)) == expected
+    assert "".join(streamed(BYTES, ids)) == expected
 
 
 def test_text_is_released_as_soon_as_it_is_final():
-    assert streamed(BYTES.decode, "aé#b#".encode(), ["##"]) == ["a", "", "é", "", "#b", "", "#"]
+    assert streamed(BYTES, "aé#b#".encode(), ["##"]) == ["a", "", "é", "", "#b", "", "#"]
 
 
 def test_streaming_keeps_sentencepiece_spaces():
-    pieces = ["<s>", "▁one", "▁two", "<0xC3>", "<0xA9>", "▁"]
+    pieces = ["<s>", "▁one", "▁two", "<0xC3>", "<0xA9>", "▁", "<0xFF>"]
     description = json.loads(tiny.tokenizer_files()["tokenizer.json"])
     decoders = [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
@@ -123,4 +123,5 @@ def test_streaming_keeps_sentencepiece_spaces():
         "model": {"type": "BPE", "vocab": {p: i for i, p in enumerate(pieces)}, "merges": []},
     }
     tokenizer = Tokenizer(tiny.as_files({"tokenizer.json": description}))
-    assert "".join(streamed(tokenizer.decode, [1, 0, 2, 5, 3, 4, 5, 1])) == "one two é  one"
+    assert "".join(streamed(tokenizer, [1, 0, 2, 5, 3, 4, 5, 1])) == "one two é  one"
+    assert "".join(streamed(tokenizer, [1, 3, 4, 6, 2, 1, 3])) == "oneé\ufffd two one\ufffd"
