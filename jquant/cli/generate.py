@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     settings = {name: value for name in SETTINGS if (value := getattr(args, name)) is not None}
-    # A mistake in a flag should not cost a download.
+    # The flags are checked first, so that a mistake shows before the model is downloaded.
     sampling.check_settings(**settings)
     check_max_new_tokens(args.max_new_tokens)
     key = sampling.key(args.seed)

@@ -151,8 +151,8 @@ def _settings_per_request(
     rows = []
     for i in range(count):
         asked = {name: column[i] for name, column in columns.items() if column[i] is not None}
-        # As in transformers, a model is greedy unless its file says do_sample. But to give a
-        # setting is to ask for sampling.
+        # As in transformers, a model is greedy unless its file says do_sample. A caller who
+        # passes any sampling setting gets sampling too.
         samples = asked or stored.get("do_sample")
         row = defaults | asked if samples else SETTINGS | {"temperature": 0.0}
         sampling.check_settings(**row)
@@ -161,7 +161,7 @@ def _settings_per_request(
 
 
 def _keys(seed: Any, count: int) -> list[jax.Array]:
-    """One key a request. With one seed for all, the first request draws as it would alone."""
+    """A key for each request. With a shared seed, the first request draws as it would alone."""
     keys = sampling.key(seed)
     if keys.ndim == 0:
         return [keys] + [jax.random.fold_in(keys, i) for i in range(1, count)]

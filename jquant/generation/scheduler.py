@@ -1,4 +1,4 @@
-"""The host's side of generation: reads tokens behind the device, and ends each request."""
+"""The host's side of generation: reads the tokens that the device draws, and ends each request."""
 
 import collections
 import itertools
@@ -57,7 +57,7 @@ def stream_tokens(
 
 
 def _read(draws: Iterator[Draw], answers: Sequence["_Answer"], decoder: Decoder) -> Iterator[Token]:
-    rows = len(answers)  # A draw may have more, which fill its group.
+    rows = len(answers)  # A draw may have more rows, which are padding.
     for draw in _run_ahead(draws):
         ids = np.asarray(draw.tokens)[:rows, 0].tolist()
         logprobs: Sequence[float | None] = (
@@ -73,12 +73,13 @@ def _read(draws: Iterator[Draw], answers: Sequence["_Answer"], decoder: Decoder)
 
 
 def _run_ahead(draws: Iterator[Draw]) -> Iterator[Draw]:
-    """Keeps later steps queued on an accelerator while the host reads this one.
+    """Keeps later decode steps queued on an accelerator while the host reads this one.
 
-    Steps past a stop token are wasted. On a CPU they would take the host's own cores.
+    Decode steps past a stop token are wasted. On a CPU none is queued, since it would compete
+    with the host for the same cores.
     """
     ahead = 0 if jax.default_backend() == "cpu" else steps.steps_per_call()
-    yield from itertools.islice(draws, 1)  # The first token is not to wait for the step to compile.
+    yield from itertools.islice(draws, 1)  # Hand over the first token before decoding compiles.
     queue: collections.deque[Draw] = collections.deque()
     for draw in draws:
         for array in jax.tree.leaves((draw.tokens, draw.logprobs)):

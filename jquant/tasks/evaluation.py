@@ -13,7 +13,7 @@ from jquant.models import inputs
 from jquant.models.decoder import hidden_states, logits
 from jquant.tasks.windows import Windows, as_text, check_window, token_rows
 
-_LOGIT_ROWS = 512  # Tokens whose logits are held at once.
+_LOGIT_ROWS = 512  # How many tokens have their logits in memory at once.
 
 
 class Evaluation(NamedTuple):
@@ -101,9 +101,9 @@ def _windows(
 
 
 def _encode(models: list[LanguageModel], text: str) -> list[int]:
-    """Either model's tokenizer will do, so long as they agree."""
-    able = [model for model in models if "tokenizer.json" in model.assets.files] or models
-    first, *others = (model.tokenizer.encode(text) for model in able)
+    """The ids of `text`. If both models have a tokenizer, the two must agree."""
+    with_tokenizer = [model for model in models if "tokenizer.json" in model.assets.files] or models
+    first, *others = (model.tokenizer.encode(text) for model in with_tokenizer)
     if any(ids != first for ids in others):
         raise ValueError(
             "The models' tokenizers split this text differently, so their predictions cannot be "
@@ -115,7 +115,7 @@ def _encode(models: list[LanguageModel], text: str) -> list[int]:
 def _window_sums(models: list[LanguageModel], window: Windows) -> np.ndarray:
     ids = jnp.asarray(window.ids)
     states = [hidden_states(m.decoder, ids, None, m.init_cache(*ids.shape))[0][0] for m in models]
-    targets, scored = np.roll(window.ids[0], -1), np.append(window.real[0, 1:], False)
+    targets, scored = np.roll(window.ids[0], -1), np.append(window.mask[0, 1:], False)
     sums = []
     for start in range(0, window.tokens - 1, _LOGIT_ROWS):
         part = slice(start, start + _LOGIT_ROWS)

@@ -1,4 +1,4 @@
-"""Tokens cut into windows, each of which a model reads from an empty cache."""
+"""Cuts tokens into windows. A model reads each window without seeing the others."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,26 +18,26 @@ SAMPLES = 128
 
 _CPU_GENERATED_SAMPLES = 16
 _GENERATION_BATCH = 32
-_MOST_CHARACTERS_PER_TOKEN = 16  # On average over a window, with room to spare.
+_MOST_CHARACTERS_PER_TOKEN = 16  # A generous bound on the average over a window.
 
 
 class Windows(NamedTuple):
-    """int32 `ids` ``[windows, time]``, and `real`, which is False for the padding at their ends."""
+    """int32 `ids` ``[windows, time]``, and a `mask` that is False for the padding at their ends."""
 
     ids: np.ndarray
-    real: np.ndarray
+    mask: np.ndarray
 
     @classmethod
     def of(cls, rows: Sequence[Any]) -> "Windows":
         lengths = np.array([len(row) for row in rows])
-        real = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.zeros(real.shape, np.int32)
-        ids[real] = np.concatenate(rows)
-        return cls(ids, real)
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(mask.shape, np.int32)
+        ids[mask] = np.concatenate(rows)
+        return cls(ids, mask)
 
     @property
     def tokens(self) -> int:
-        return int(self.real.sum())
+        return int(self.mask.sum())
 
     def batches(self, most: int) -> Iterator["Windows"]:
         """Batches of one shape, with up to `most` windows each and the least padding."""
@@ -70,7 +70,10 @@ def as_text(source: Any, model: LanguageModel) -> str | None:
 
 
 def token_rows(source: Any, model: LanguageModel, window: int | None) -> list[np.ndarray]:
-    """Checked ids. A sequence is cut into windows; rows only by `window` or the context limit."""
+    """Checks token ids and cuts them into windows.
+
+    Ids that are already in rows are cut only where a row exceeds `window` or the context limit.
+    """
     listed = isinstance(source, list | tuple)
     if not listed and not isinstance(source, np.ndarray | jax.Array):
         raise TypeError(
@@ -143,7 +146,7 @@ def _prefix(model: LanguageModel) -> list[int]:
 
 
 def _generate(model: LanguageModel, samples: int, length: int, seed: int) -> list[list[int]]:
-    """Unfiltered samples of the model's own text. Random first tokens keep them apart."""
+    """Text that the model writes itself. Each sample starts with a random token, for variety."""
     if not isinstance(seed, int | np.integer):
         raise TypeError(f"seed must be an integer; got {seed!r}.")
     random, prefix = np.random.default_rng(int(seed) % 2**64), _prefix(model)

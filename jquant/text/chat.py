@@ -16,7 +16,7 @@ Conversation = Sequence[Mapping[str, Any]]
 
 
 def render(template: str, messages: Conversation, variables: Mapping[str, Any]) -> str:
-    """The text of `messages`. A template is a stranger's program: any failure is a ValueError."""
+    """The text of `messages`. Whatever goes wrong in the template is raised as a ValueError."""
     try:
         return _compile(template).render(messages=messages, **variables)
     except Exception as error:

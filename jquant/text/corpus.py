@@ -106,7 +106,7 @@ def _drop_cut_character(content: bytes) -> bytes:
 
 
 def _is_json(path: pathlib.Path, text: str) -> bool:
-    """By its name; or by its content, if that is objects throughout or starts as a record."""
+    """Whether the file has a JSON suffix, starts like a record or holds only JSON objects."""
     if pathlib.Path(path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES:
         return True
     if not re.match(r'\s*(\[\s*)?\{\s*"', text):
@@ -120,7 +120,7 @@ def _is_json(path: pathlib.Path, text: str) -> bool:
 
 
 def _records(path: pathlib.Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Each JSON value, or each item of a file that is one array, with where it stands."""
+    """Each JSON value, or each item of a file that is one array, with its place in the file."""
     values = list(_values(path, text))
     if len(values) == 1 and isinstance(items := values[0][1], list) and not _is_chat(items):
         return ((f"item {i}", item) for i, item in enumerate(items, 1))

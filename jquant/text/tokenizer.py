@@ -59,8 +59,8 @@ class Tokenizer:
         """A function from each id after `context` to its text, or None for half a character."""
         if hasattr(self._backend, "decode_stream"):
             return self._backend.decode_stream(context, skip_special_tokens=True).step
-        stream = tokenizers.decoders.DecodeStream(context, skip_special_tokens=True)
-        return functools.partial(stream.step, self._backend)
+        stream_0_2x: Any = tokenizers.decoders.DecodeStream
+        return functools.partial(stream_0_2x(context, skip_special_tokens=True).step, self._backend)
 
     def apply_chat_template(
         self, messages: chat.Conversation, *, add_generation_prompt: bool = True, **variables: Any
