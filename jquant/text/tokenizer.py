@@ -1,12 +1,13 @@
 """Text to token ids and back, from a checkpoint's tokenizer.json and chat template."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import tokenizers
+import tokenizers.decoders
 
+from jquant.checkpoint.limits import parse_object
 from jquant.text import chat
-from jquant.text.files import read_json, read_text
 
 
 class Tokenizer:
@@ -19,12 +20,12 @@ class Tokenizer:
     """
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        settings = read_json(files, "tokenizer_config.json")
-        self._backend = _open_backend(read_text(files, "tokenizer.json"))
-        self.special_tokens = {
-            **_named_tokens(read_json(files, "special_tokens_map.json")),
-            **_named_tokens(settings),
-        }
+        token_map, settings = (
+            parse_object(name, files.get(name, b"{}"))
+            for name in ("special_tokens_map.json", "tokenizer_config.json")
+        )
+        self._backend = _open_backend(_read_text(files, "tokenizer.json"))
+        self.special_tokens = _named_tokens(token_map) | _named_tokens(settings)
         backend = self._backend
         added = getattr(backend, "added_tokens", None)
         added = backend.get_added_tokens_decoder() if added is None else added
@@ -54,6 +55,13 @@ class Tokenizer:
             raise ValueError(f"Token ids cannot be negative; got {min(ids)}.")
         return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
 
+    def decode_stream(self, context: Sequence[int]) -> Callable[[int], str | None]:
+        """A function from each id after `context` to its text, or None for half a character."""
+        if hasattr(self._backend, "decode_stream"):
+            return self._backend.decode_stream(context, skip_special_tokens=True).step
+        stream_0_2x: Any = tokenizers.decoders.DecodeStream
+        return functools.partial(stream_0_2x(context, skip_special_tokens=True).step, self._backend)
+
     def apply_chat_template(
         self, messages: chat.Conversation, *, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
@@ -74,6 +82,13 @@ class Tokenizer:
         given = {"tools": None, "documents": None, **self.special_tokens, **variables}
         given["add_generation_prompt"] = add_generation_prompt
         return chat.render(templates[name], messages, given)
+
+
+def _read_text(files: Mapping[str, bytes], name: str) -> str:
+    try:
+        return files[name].decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8 text: {error}.") from None
 
 
 def _open_backend(description: str) -> Any:
@@ -101,7 +116,7 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _chat_templates(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, str]:
     if "chat_template.jinja" in files:
-        return {"default": read_text(files, "chat_template.jinja")}
+        return {"default": _read_text(files, "chat_template.jinja")}
     match settings.get("chat_template") or {}:
         case str(template):
             return {"default": template}
