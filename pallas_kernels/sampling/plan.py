@@ -10,7 +10,7 @@ from pallas_kernels.sizes import cdiv
 _SURE_CLUSTER, _MAX_CLUSTER, _WHOLE_CARD = 8, 16, 132
 _MAX_RESIDENT_TILES = 32  # Each has a barrier, and Mosaic allows only this many in an array.
 _MAX_CLUSTER_ROWS = 65535  # The cluster takes the grid's x axis, and the y axis ends here.
-_MAX_WARPGROUPS = 6  # With more, a thread would have too few registers.
+_MAX_WARPGROUPS = 5  # A thread needs 96 registers. With more warpgroups, ptxas 13.5 spills them.
 _HOPPER_SHARED_BYTES = 220 * 1024
 _COMMON_SHARED_BYTES = 96 * 1024  # What a block can have on every supported card.
 _COPY_ALIGNMENT = 128  # Mosaic's bulk copies move a multiple of this many bytes.
