@@ -3,20 +3,20 @@
 import sys
 
 import tqdm
+from huggingface_hub import constants
 
 DELAY_SECONDS = 2.0
 
 
-def bar(description: str, total_bytes: int) -> tqdm.tqdm:
-    """A bar that counts bytes. ``HF_HUB_DISABLE_PROGRESS_BARS=1`` hides it."""
-    from huggingface_hub import constants
-
+def bar(description: str, total: int, unit: str = "B") -> tqdm.tqdm:
+    """A bar that counts bytes, or another `unit`. ``HF_HUB_DISABLE_PROGRESS_BARS=1`` hides it."""
+    on_terminal = sys.stderr and sys.stderr.isatty()
     return tqdm.tqdm(
         desc=description,
-        total=total_bytes,
-        unit="B",
-        unit_scale=True,
+        total=total,
+        unit=unit,
+        unit_scale=unit == "B",
         delay=DELAY_SECONDS,
-        mininterval=0.1 if sys.stderr and sys.stderr.isatty() else DELAY_SECONDS,  # Spare logs.
+        mininterval=0.1 if on_terminal else DELAY_SECONDS,  # A log file keeps every update.
         disable=bool(constants.HF_HUB_DISABLE_PROGRESS_BARS),
     )
