@@ -20,7 +20,7 @@ _SCRATCH, _PENDING, _REMOVALS = ".jquant-scratch-", ".jquant-pending", ".removal
 
 @contextlib.contextmanager
 def locked(folder: pathlib.Path, shared: bool = False, wait: bool = True) -> Iterator[bool]:
-    """Holds an advisory lock on a folder, and says whether it does: not every system has them."""
+    """Takes an advisory lock on a folder. Yields False if it could not, as on Windows."""
     with contextlib.ExitStack() as stack:
         held = False
         if sys.platform != "win32":
@@ -37,7 +37,7 @@ def locked(folder: pathlib.Path, shared: bool = False, wait: bool = True) -> Ite
 
 @contextlib.contextmanager
 def scratch(parent: pathlib.Path) -> Iterator[pathlib.Path]:
-    """A new hidden folder in `parent`. Those that killed processes left there are removed."""
+    """A new hidden folder in `parent`. Removes any that a killed process left there."""
     folder = parent / f"{_SCRATCH}{uuid.uuid4().hex}"
     with contextlib.ExitStack() as stack:
         with locked(parent):
@@ -55,7 +55,7 @@ def scratch(parent: pathlib.Path) -> Iterator[pathlib.Path]:
 def replacing(
     folder: pathlib.Path, obsolete: Callable[[], Collection[str]]
 ) -> Iterator[pathlib.Path]:
-    """Yields a scratch folder whose files then enter `folder`, as the `obsolete` ones leave it."""
+    """Yields a scratch folder, then moves its files into `folder` and removes the `obsolete`."""
     is_new = not folder.exists()
     if is_new:
         folder.parent.mkdir(parents=True, exist_ok=True)

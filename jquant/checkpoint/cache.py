@@ -5,9 +5,9 @@ holds the quantized weights in the jquant format, and a checksum for each tensor
 no repacking, so they are read from the source every time.
 """
 
-import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import pathlib
@@ -18,6 +18,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from huggingface_hub import constants
 
 from jquant.array import QuantizedArray
 from jquant.checkpoint import atomic, tensor_file
@@ -27,7 +28,7 @@ from jquant.formats.module import Module, join
 from jquant.formats.native import FORMAT_VERSION, Native
 from pallas_kernels import LAYOUT_VERSION
 
-# Raise this when a format's decoder changes what it makes of a file.
+# Increase this whenever a format decodes the same file to other weights than before.
 _DECODERS_VERSION = 1
 _BLOCK = 4096
 
@@ -42,29 +43,24 @@ def is_enabled() -> bool:
 
 def entry_path(identity: str, contents: Any) -> pathlib.Path:
     """The entry for the source `identity`, while its files and settings are `contents`."""
-    from huggingface_hub import cached_assets_path, constants
-
     assets = os.environ.get("HF_ASSETS_CACHE") or constants.HF_ASSETS_CACHE
-    try:
-        folder = cached_assets_path("jquant", "repacked", "weights", assets_dir=assets)
-    except (OSError, ValueError):  # It cannot be made. Writing the entry will say so.
-        folder = pathlib.Path(assets, "jquant", "repacked", "weights")
+    folder = pathlib.Path(os.path.realpath(os.path.expanduser(assets)), "jquant/repacked/weights")
     name = re.sub(r"[^A-Za-z0-9_]+", "_", identity.rpartition("/")[2])[:60]
     key = _digest([contents, LAYOUT_VERSION, FORMAT_VERSION, _DECODERS_VERSION])
     return folder / f"{name}-{_digest(identity)}-{key}.safetensors"
 
 
 def read(
-    path: pathlib.Path, names: Collection[str], doubts: dict[str, str]
+    path: pathlib.Path, names: Collection[str], messages: dict[str, str]
 ) -> Iterator[tuple[str, QuantizedArray]]:
-    """Yields the weights `names`, and adds the warnings of the load that wrote them to `doubts`."""
+    """Yields the weights `names`. Adds the warnings that repacking them gave to `messages`."""
     native = Native.for_weights({}, None)
     try:
-        with contextlib.closing(tensor_file.LocalBytes(path)) as file:
-            header = tensor_file.read_header(file)
+        with io.FileIO(path) as stream:
+            header = tensor_file.read_header(stream, str(path))
             metadata = dict(header.metadata)
             if metadata.pop("seal") != _digest([path.name, metadata]):
-                raise ValueError("The metadata is damaged, or another entry's.")
+                raise ValueError("The metadata is damaged, or belongs to another entry.")
             checksums = json.loads(metadata["checksums"])
             tensors = {name: _Checked(t, checksums[name]) for name, t in header.tensors.items()}
             modules = registry.group(tensors, native)
@@ -72,23 +68,24 @@ def read(
                 if not isinstance(module := modules[name], Module):
                     raise ValueError(f"{name} is not quantized.")
                 yield name, native.decode(module)
-            doubts.update(json.loads(metadata["doubts"]))
+            messages.update(json.loads(metadata["doubts"]))
     except (OSError, ValueError, KeyError) as error:
         raise UnusableEntry from error
 
 
 def write(
-    path: pathlib.Path, weights: Mapping[str, QuantizedArray], doubts: Mapping[str, str]
+    path: pathlib.Path, weights: Mapping[str, QuantizedArray], messages: Mapping[str, str]
 ) -> None:
     """Writes an entry and removes the source's others. A failure costs only a warning."""
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with atomic.scratch(path.parent) as folder:
             for stale in path.parent.glob(f"{path.name.rpartition('-')[0]}-*"):
                 if stale != path:
                     stale.unlink(missing_ok=True)
-            arrays, metadata = _contents(weights, doubts)
+            arrays, metadata = _contents(weights, messages)
             metadata["seal"] = _digest([path.name, metadata])
-            # There is no flush to disk: what a power cut damages, the checksums catch.
+            # The file is not flushed to disk: if a power cut damages it, its checksums fail.
             tensor_file.write(folder / path.name, arrays, metadata)
             (folder / path.name).replace(path)
     except OSError as error:
@@ -102,10 +99,10 @@ def write(
 
 
 def _contents(
-    weights: Mapping[str, QuantizedArray], doubts: Mapping[str, str]
+    weights: Mapping[str, QuantizedArray], messages: Mapping[str, str]
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     native = Native.for_weights(weights, None)
-    arrays, metadata = {}, {"doubts": json.dumps(doubts)}
+    arrays, metadata = {}, {"doubts": json.dumps(messages)}
     for name, w in weights.items():
         metadata |= native.notes(name, w)
         for part, array in native.encode(name, w).items():

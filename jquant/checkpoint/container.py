@@ -13,7 +13,7 @@ from jquant.array import QuantizedArray
 
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    """All but the arrays: what JAX compares to tell two pytrees' structures apart."""
+    """Everything but the arrays: the part that JAX compares to match two pytrees."""
 
     names: tuple[str, ...]
     config: dict[str, Any] = dataclasses.field(hash=False, repr=False)
@@ -25,7 +25,7 @@ class Checkpoint(Mapping[str, Any]):
     """A read-only mapping and a pytree: `QuantizedArray` or `jax.Array`, by PyTorch name.
 
     Args:
-        tensors: The weights. A quantized module stands under ``"<path>.weight"``.
+        tensors: The weights. A quantized module is named ``"<path>.weight"``.
         config: The contents of ``config.json``.
         files: Companion files, such as ``tokenizer.json``, by name. `jquant.save` writes them.
     """

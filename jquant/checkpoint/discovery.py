@@ -42,13 +42,20 @@ class WeightFiles:
         shards: The files' names.
         index: The name of the index, if there is one.
         weight_map: The shard of each tensor, by the index.
-        guessed: Whether the file has no expected name, and was taken for being the only one.
+        guessed: Whether the file has no expected name, and was chosen as the only one there.
     """
 
     shards: list[str]
     index: str | None = None
     weight_map: Mapping[str, str] = dataclasses.field(default_factory=dict)
     guessed: bool = False
+
+
+def read_configs(source: Source) -> dict[str, bytes]:
+    """``config.json`` and the first of the settings files, if they are there."""
+    present = source.names
+    names = [CONFIG] * (CONFIG in present) + [n for n in SETTINGS_FILES if n in present][:1]
+    return {name: source.read(name, limits.CONFIG_BYTES) for name in names}
 
 
 def find_settings(
@@ -108,7 +115,7 @@ def read_index(source: Source, name: str) -> dict[str, str]:
     for tensor, shard in weight_map.items():
         if isinstance(shard, str) and shard in cleaned:
             continue
-        path = pathlib.PureWindowsPath(str(shard))  # It knows both separators, and drives.
+        path = pathlib.PureWindowsPath(str(shard))  # It parses both / and \, and drive letters.
         if (
             path.anchor
             or ".." in path.parts

@@ -1,17 +1,16 @@
 """A model repository on the Hugging Face Hub, at one commit."""
 
 import contextlib
-import dataclasses
+import json
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants
 
-from jquant.checkpoint import limits
+from jquant.checkpoint import limits, tensor_file
 from jquant.checkpoint.source import Source
-from jquant.checkpoint.tensor_file import Bytes
 
 
 class Repository(Source):
@@ -27,25 +26,26 @@ class Repository(Source):
         self._snapshot: pathlib.Path | None = None
         self._revision_recorded = False
         self._sizes: dict[str, int | None]
-        with self._explained():
-            try:
-                self._list_remote()
-            except (errors.RevisionNotFoundError, errors.HFValidationError):
-                raise
-            except Exception:
-                if not self._list_cached():
-                    raise
+        with self._plain_errors():
+            self._list()
         self.names = self._sizes.keys()
 
-    def _list_remote(self) -> None:
-        info = huggingface_hub.HfApi().model_info(
-            self._id,
-            revision=self._revision,
-            files_metadata=True,
-            timeout=constants.HF_HUB_ETAG_TIMEOUT,
-        )
-        self._commit = str(info.sha)
-        self._sizes = {file.rfilename: file.size for file in info.siblings or ()}
+    def _list(self) -> None:
+        from huggingface_hub import errors
+
+        api, timeout = huggingface_hub.HfApi(), constants.HF_HUB_ETAG_TIMEOUT
+        try:
+            info = api.model_info(
+                self._id, revision=self._revision, files_metadata=True, timeout=timeout
+            )
+        except (errors.RevisionNotFoundError, errors.HFValidationError):
+            raise
+        except Exception:
+            if not self._list_cached():
+                raise
+        else:
+            self._commit = str(info.sha)
+            self._sizes = {file.rfilename: file.size for file in info.siblings or ()}
 
     def _list_cached(self) -> bool:
         try:
@@ -67,7 +67,7 @@ class Repository(Source):
     def fetch(self, name: str) -> pathlib.Path:
         if self._snapshot is not None:
             return self._snapshot / name
-        with self._explained():
+        with self._plain_errors():
             if not self._revision_recorded:
                 # Only a download by the branch's name records its commit, for use offline.
                 huggingface_hub.hf_hub_download(self._id, name, revision=self._revision)
@@ -82,24 +82,26 @@ class Repository(Source):
         limits.check_size(self.describe(name), self._sizes[name] or 0, limit)
         return super().read(name, limit)
 
-    def open(self, names: Sequence[str], headers_only: bool) -> list[Bytes]:
-        if not headers_only or all(self._is_downloaded(name) for name in names):
-            return super().open(names, headers_only)
-        return [self._open_remote(name) for name in names]
-
-    def _open_remote(self, name: str) -> Bytes:
-        url = huggingface_hub.hf_hub_url(self._id, name, revision=self._commit)
-        with self._explained():
-            size = self._sizes[name] or huggingface_hub.get_hf_file_metadata(url).size
-        return _RemoteBytes(self.describe(name), size or 0, url, self._explained)
-
-    def _is_downloaded(self, name: str) -> bool:
-        path = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self._commit)
-        return isinstance(path, str)
+    def peek(self, name: str, stack: contextlib.ExitStack) -> tensor_file.Header:
+        cached = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self._commit)
+        if isinstance(cached, str):
+            return self.header(name, stack)
+        with self._plain_errors():
+            api = huggingface_hub.HfApi()
+            header = api.parse_safetensors_file_metadata(self._id, name, revision=self._commit)
+        entries: dict[str, Any] = {"__metadata__": header.metadata} if header.metadata else {}
+        for key, t in header.tensors.items():
+            entries[key] = {"dtype": t.dtype, "shape": t.shape, "data_offsets": t.data_offsets}
+        # Compact JSON is as long as the stored header, but for padding, so truncation shows too.
+        text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False)
+        file = tensor_file.File(self.describe(name), self._sizes[name] or 2**63)
+        return tensor_file.parse_header(text.encode(errors="surrogatepass"), file)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _plain_errors(self) -> Iterator[None]:
         """Turns what huggingface_hub and its HTTP client raise into one plain OSError."""
+        from huggingface_hub import errors  # It imports the HTTP client, which takes 0.1 s.
+
         try:
             yield
         except errors.GatedRepoError as error:
@@ -126,39 +128,3 @@ class Repository(Source):
             raise OSError(
                 f"{self.label!r} is not a path here, and could not be read from the Hub: {reason}"
             ) from error
-
-
-@dataclasses.dataclass
-class _RemoteBytes:
-    """A file on the Hub, read by HTTP range requests."""
-
-    label: str
-    size: int
-    url: str
-    explained: Callable[[], contextlib.AbstractContextManager[None]]
-
-    def read_into(self, buffer: memoryview, offset: int) -> int:
-        wanted = {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
-        data = bytearray()
-        with (
-            self.explained(),
-            utils.get_session().stream(
-                "GET",
-                self.url,
-                headers=utils.build_hf_headers() | wanted,
-                follow_redirects=True,
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            ) as response,
-        ):
-            utils.hf_raise_for_status(response)
-            start = 0 if response.status_code == 206 else offset  # A server may ignore the range.
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) >= start + len(buffer):
-                    break
-        data = data[start : start + len(buffer)]
-        buffer[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        pass

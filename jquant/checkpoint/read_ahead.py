@@ -14,7 +14,7 @@ from pallas_kernels import has_gpu
 Value = TypeVar("Value")
 
 _THREADS = 8
-_BYTES_AHEAD = 2**31  # Of entries that have been started and not yet handed over.
+_BYTES_AHEAD = 2**31  # The most data that is being read, or is read and not yet yielded.
 
 
 def loads_onto_gpu() -> bool:
@@ -28,7 +28,7 @@ def read_ahead(
 ) -> Generator[Value, None, None]:
     """As ``map(read, sizes)``. Reading, copying to the GPU and compiling then overlap.
 
-    A CPU reads one entry at a time: its cores are busy repacking, and its memory holds the model.
+    Without a GPU, entries are read one at a time: repacking already uses the cores and the memory.
     """
     if not loads_onto_gpu():
         yield from map(read, sizes)

@@ -1,4 +1,4 @@
-"""Loading a checkpoint, whole or a step at a time."""
+"""Loading a checkpoint, whole or a tensor at a time."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,8 @@ from jquant.array import QuantizedArray
 from jquant.checkpoint import cache as repack_cache
 from jquant.checkpoint import discovery, limits, progress, tensor_file
 from jquant.checkpoint.container import Checkpoint
-from jquant.checkpoint.discovery import CONFIG, SETTINGS_FILES, WeightFiles
+from jquant.checkpoint.discovery import CONFIG, WeightFiles
+from jquant.checkpoint.hub import Repository
 from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.read_ahead import loads_onto_gpu, read_ahead
 from jquant.checkpoint.source import Source, SourceLike, local_path, open_local
@@ -74,7 +75,7 @@ _on_default_device = Placement()
 
 
 class _Replaced(OSError):
-    """The checkpoint was saved over between two steps of a `Reader`."""
+    """The checkpoint was saved over after a `Reader` had read its settings."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +108,8 @@ class Reader:
 
     def __init__(self, source: SourceLike, *, revision: str | None = None) -> None:
         self.source = _open_source(source, revision)
-        with self.source.steady():
-            self._configs = self._read_configs()
+        with self.source.read_lock():
+            self._configs = discovery.read_configs(self.source)
         parsed = {
             name: limits.parse_object(self.source.describe(name), content)
             for name, content in self._configs.items()
@@ -126,7 +127,7 @@ class Reader:
     @functools.cached_property
     def files(self) -> Mapping[str, bytes]:
         """The companion files: the tokenizer's, and so on."""
-        with self.source.steady():
+        with self.source.read_lock():
             present = self.source.names
             files = {
                 name: self.source.read(name, limits.COMPANION_BYTES)
@@ -137,55 +138,53 @@ class Reader:
         return types.MappingProxyType(files | settings)
 
     def cache_path(self) -> pathlib.Path:
-        with self.source.steady():
+        with self.source.read_lock():
             return self._cache_path(self._find_weights())
 
     def tensors(self) -> Iterator[tuple[str, Weight]]:
         """Reads the tensors one at a time, and keeps none of them. The cache is not used."""
         with self.open() as contents:
             yield from _read_entries(contents, contents.entries, _on_default_device)
-            _warn(contents.format.doubts if contents.format else {})
+            _warn(contents.format.warnings if contents.format else {})
 
     def load(self, cache: bool = True, place: Place = _on_default_device) -> Checkpoint:
         """Reads every tensor."""
         repacked: dict[str, QuantizedArray] = {}
 
-        def keep_and_place(name: str, value: Any) -> Any:
+        def record_and_place(name: str, value: Any) -> Any:
             placed = place(name, value)
             if entry and isinstance(value, QuantizedArray):
-                # A copy on the host: to join the pieces again, all hosts would have to take part.
+                # Cache a host copy: gathering a sharded weight later would involve every host.
                 repacked[name] = value if placed is value else jax.tree.map(np.array, value)
             return placed
 
         with contextlib.ExitStack() as stack:
-            with self.source.steady():
+            with self.source.read_lock():
                 contents, files = stack.enter_context(self.open()), self.files
             # A GPU repacks as fast as the cache could be read, and writing it takes seconds.
             uses_cache = cache and repack_cache.is_enabled() and not loads_onto_gpu()
             entry = contents.cache_path if uses_cache else None
-            doubts = contents.format.doubts if contents.format else {}
-            cached = _read_cached(entry, contents, doubts, place) if entry else {}
+            messages = contents.format.warnings if contents.format else {}
+            cached = _read_cached(entry, contents, messages, place) if entry else {}
             rest = {name: e for name, e in contents.entries.items() if name not in cached}
-            tensors = cached | dict(_read_entries(contents, rest, keep_and_place))
+            tensors = cached | dict(_read_entries(contents, rest, record_and_place))
         if entry and not cached and self._is_current(entry):
-            repack_cache.write(entry, repacked, doubts)
-        _warn(doubts)
+            repack_cache.write(entry, repacked, messages)
+        _warn(messages)
         return Checkpoint(tensors, self.config, files)
 
     @contextlib.contextmanager
     def open(self, headers_only: bool = False) -> Iterator[Contents]:
         """Opens the weights and checks their headers. With `headers_only`, none is downloaded."""
         with contextlib.ExitStack() as stack:
-            with self.source.steady():
-                if self._read_configs() != self._configs:
+            with self.source.read_lock():
+                if discovery.read_configs(self.source) != self._configs:
                     raise _Replaced(f"{self.source.label} changed while it was read: try again.")
                 files = self._find_weights()
                 repacks = not isinstance(self.format, Native | None)
                 entry = self._cache_path(files) if repacks else None
-                opened = self.source.open(files.shards, headers_only)
-            for file in opened:
-                stack.callback(file.close)
-            headers = dict(zip(files.shards, map(tensor_file.read_header, opened), strict=True))
+                header = self.source.peek if headers_only else self.source.header
+                headers = {name: header(name, stack) for name in files.shards}
             tensors = self._merge(files, headers)
             damage = next(filter(None, (tensor.truncation() for tensor in tensors.values())), None)
             if damage and not headers_only:
@@ -199,11 +198,6 @@ class Reader:
                     f"no {format.name} weights."
                 )
             yield Contents(format, entries, files, entry if quantized else None, damage)
-
-    def _read_configs(self) -> dict[str, bytes]:
-        present = self.source.names
-        names = [CONFIG] * (CONFIG in present) + [n for n in SETTINGS_FILES if n in present][:1]
-        return {name: self.source.read(name, limits.CONFIG_BYTES) for name in names}
 
     def _find_weights(self) -> WeightFiles:
         return discovery.find_weights(self.source, self.format.settings if self.format else {})
@@ -247,8 +241,6 @@ def _open_source(source: SourceLike, revision: str | None) -> Source:
     if not isinstance(revision, str | None):
         raise TypeError(f"revision must be a branch, tag or commit, as a string; got {revision!r}.")
     if (path := local_path(source)) is None:
-        from jquant.checkpoint.hub import Repository  # Its HTTP client is slow to import.
-
         return Repository(str(source), revision)
     if revision is not None:
         raise ValueError(f"revision={revision!r} applies to a Hub id, but {path} is a local path.")
@@ -256,7 +248,7 @@ def _open_source(source: SourceLike, revision: str | None) -> Source:
 
 
 def _format_in_header(header: tensor_file.Header) -> Format | None:
-    """The format of a file that has lost its settings: AutoGPTQ and jquant keep a copy inside."""
+    """The format of a file that has no settings beside it: AutoGPTQ and jquant store a copy."""
     if any(name.endswith(Native.parts[0]) for name in header.tensors):
         return Native.for_weights({}, None)
     if "auto_gptq_version" not in header.metadata:
@@ -266,14 +258,14 @@ def _format_in_header(header: tensor_file.Header) -> Format | None:
 
 
 def _read_cached(
-    entry: pathlib.Path, contents: Contents, doubts: dict[str, str], place: Place
+    entry: pathlib.Path, contents: Contents, messages: dict[str, str], place: Place
 ) -> dict[str, Weight]:
     """Every quantized weight, or none if the entry cannot be used."""
     sizes = {n: stored_bytes(e) for n, e in contents.entries.items() if isinstance(e, Module)}
     weights = {}
     try:
         with progress.bar("Loading repacked weights", sum(sizes.values())) as bar:
-            for name, w in repack_cache.read(entry, sizes, doubts):
+            for name, w in repack_cache.read(entry, sizes, messages):
                 weights[name] = place(name, w)
                 bar.update(sizes[name])
     except repack_cache.UnusableEntry:
@@ -313,6 +305,6 @@ def _read_entry(
     return array
 
 
-def _warn(doubts: Mapping[str, str]) -> None:
-    for message in doubts.values():
+def _warn(messages: Mapping[str, str]) -> None:
+    for message in messages.values():
         warnings.warn(message, CheckpointWarning, stacklevel=4)

@@ -2,14 +2,14 @@
 
 import abc
 import contextlib
+import io
 import os
 import pathlib
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from jquant.checkpoint import atomic, limits
-from jquant.checkpoint.tensor_file import Bytes, LocalBytes
+from jquant.checkpoint import atomic, limits, tensor_file
 
 WEIGHTS, INDEX = ".safetensors", ".safetensors.index.json"
 OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".h5", ".msgpack", ".onnx")
@@ -21,8 +21,8 @@ class Source(abc.ABC):
     """A set of named files.
 
     Attributes:
-        label: What messages call the source.
-        identity: What tells it from other sources, whatever its files hold.
+        label: Its name in messages.
+        identity: A string that no other source has, and that stays when its files change.
         names: Its files.
         chosen: The weights file or index that the user named, if any.
     """
@@ -44,10 +44,10 @@ class Source(abc.ABC):
         return name in self.names
 
     def describe(self, name: str) -> str:
-        """What messages call a file."""
+        """A file's name in messages."""
         return f"{self.label}/{name}"
 
-    def steady(self) -> contextlib.AbstractContextManager[Any]:
+    def read_lock(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which `jquant.save` does not change the files."""
         return contextlib.nullcontext()
 
@@ -57,15 +57,14 @@ class Source(abc.ABC):
         limits.check_size(self.describe(name), path.stat().st_size, limit)
         return path.read_bytes()
 
-    def open(self, names: Sequence[str], headers_only: bool) -> list[Bytes]:
-        """Opens weights files. With `headers_only`, they need not be downloaded."""
-        with contextlib.ExitStack() as on_error:
-            files: list[Bytes] = []
-            for name in names:
-                files.append(LocalBytes(self.fetch(name), self.describe(name)))
-                on_error.callback(files[-1].close)
-            on_error.pop_all()
-        return files
+    def header(self, name: str, stack: contextlib.ExitStack) -> tensor_file.Header:
+        """Opens a weights file until `stack` closes, even if a save then replaces it."""
+        stream = stack.enter_context(io.FileIO(self.fetch(name)))
+        return tensor_file.read_header(stream, self.describe(name))
+
+    def peek(self, name: str, stack: contextlib.ExitStack) -> tensor_file.Header:
+        """As `header`, but downloads no weights, so the tensors' data may be unavailable."""
+        return self.header(name, stack)
 
 
 class Folder(Source):
@@ -93,7 +92,7 @@ class Folder(Source):
         stats = [self.fetch(name).stat() for name in names]
         return [[s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in stats]
 
-    def steady(self) -> contextlib.AbstractContextManager[Any]:
+    def read_lock(self) -> contextlib.AbstractContextManager[Any]:
         return atomic.locked(self._path, shared=True)
 
 

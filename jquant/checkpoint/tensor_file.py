@@ -1,11 +1,12 @@
 """Reading and writing safetensors files.
 
-Headers are parsed here, so that they can be checked against limits and read from afar without the
-data. Data is read into aligned memory, which JAX adopts on a CPU with no second copy. For a GPU
-the file is mapped instead, since fresh pages cost ten times as much as the copy to the card.
+The data is read here, not by the safetensors library, because that saves a copy: on a CPU it goes
+into aligned memory, which JAX uses as it is. For a GPU the file is memory-mapped instead, since
+allocating host memory takes ten times as long as the copy to the card.
 """
 
 import dataclasses
+import io
 import math
 import mmap
 import os
@@ -13,7 +14,7 @@ import pathlib
 import reprlib
 import sys
 from collections.abc import Mapping
-from typing import Any, BinaryIO, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ import safetensors.numpy
 from jquant.checkpoint import limits
 from jquant.checkpoint.read_ahead import loads_onto_gpu
 
-_ALIGNMENT = 64  # What XLA asks of a host buffer.
+_ALIGNMENT = 64  # XLA uses a host buffer without copying it only if it is aligned to this.
 _MAP_BYTES = 2**18
 
 DTYPES = {
@@ -42,41 +43,34 @@ DTYPES = {
 }
 
 
-class Bytes(Protocol):
-    """A file that can be read at any offset."""
+@dataclasses.dataclass(frozen=True)
+class File:
+    """A safetensors file. `stream` is None for a remote one, of which only the header is known."""
 
     label: str
     size: int
+    stream: io.FileIO | None = None
 
-    def read_into(self, buffer: memoryview, offset: int) -> int:
-        """Fills some of `buffer` and says how much: 0 at the end of the file."""
-
-    def close(self) -> None: ...
-
-
-class LocalBytes:
-    """An open file. It stays the same file if its name is given to another."""
-
-    def __init__(self, path: pathlib.Path, label: str | None = None) -> None:
-        self.label = label or str(path)
-        self._file: BinaryIO = open(path, "rb", buffering=0)  # noqa: SIM115
-        self.size = os.fstat(self._file.fileno()).st_size
-
-    def read_into(self, buffer: memoryview, offset: int) -> int:
-        self._file.seek(offset)
-        return int(self._file.readinto(buffer))  # type: ignore[attr-defined]
-
-    def map(self, offset: int, size: int) -> np.ndarray:
-        """The bytes as they lie in the page cache. Unlike `read_into`, it is safe in threads."""
-        skipped = offset % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
-        pages = mmap.mmap(
-            self._file.fileno(), skipped + size, flags, mmap.PROT_READ, offset=offset - skipped
-        )
-        return np.frombuffer(pages, np.uint8, offset=skipped)
-
-    def close(self) -> None:
-        self._file.close()
+    def read(self, offset: int, size: int, what: str) -> np.ndarray:
+        """The bytes at `offset`. Only when loading onto a GPU may several threads call this."""
+        assert self.stream is not None
+        truncated = f"{self.label} is truncated: it ends inside {what}. Download or copy it again."
+        if offset + size > self.size:
+            raise ValueError(truncated)
+        if size and loads_onto_gpu():
+            skipped = offset % mmap.ALLOCATIONGRANULARITY
+            flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+            pages = mmap.mmap(
+                self.stream.fileno(), skipped + size, flags, mmap.PROT_READ, offset=offset - skipped
+            )
+            return np.frombuffer(pages, np.uint8, offset=skipped)
+        data, done = _allocate(size), 0
+        self.stream.seek(offset)
+        while done < size:
+            if not (count := self.stream.readinto(data.data[done:])):
+                raise ValueError(truncated)
+            done += count
+        return data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +82,7 @@ class Tensor:
     shape: tuple[int, ...]
     note: str | None
     offset: int
-    source: Bytes
+    source: File
 
     @property
     def file(self) -> str:
@@ -108,7 +102,7 @@ class Tensor:
         )
 
     def read(self) -> np.ndarray:
-        data = _read(self.source, self.offset, self.nbytes, f"tensor {self.name!r}")
+        data = self.source.read(self.offset, self.nbytes, f"tensor {self.name!r}")
         return data.view(self.dtype).reshape(self.shape)
 
 
@@ -118,10 +112,10 @@ class Header:
     metadata: dict[str, str]
 
 
-def read_header(source: Bytes) -> Header:
-    """Parses and checks a header. `Tensor.truncation` tells whether the data is all there."""
-    label = f"The header of {source.label}"
-    start = _read(source, 0, 8, "the header").tobytes()
+def read_header(stream: io.FileIO, label: str) -> Header:
+    """Reads an open file's header. Its tensors can be read for as long as the file stays open."""
+    source = File(label, os.fstat(stream.fileno()).st_size, stream)
+    start = source.read(0, 8, "the header").tobytes()
     if limits.is_lfs_pointer(start):
         raise ValueError(f"{source.label} is a Git LFS pointer, not weights: run `git lfs pull`.")
     length = int.from_bytes(start, "little")
@@ -130,16 +124,22 @@ def read_header(source: Bytes) -> Header:
             f"{source.label} is not a safetensors file, or its header is too large: it claims "
             f"{length:,} bytes, where the limit is {limits.HEADER_BYTES:,}."
         )
-    entries = limits.parse_object(label, _read(source, 8, length, "the header").tobytes())
+    return parse_header(source.read(8, length, "the header").tobytes(), source)
+
+
+def parse_header(text: bytes, source: File) -> Header:
+    """Checks a header's JSON. `Tensor.truncation` tells whether the data is all there."""
+    label, data_at = f"The header of {source.label}", 8 + len(text)
+    entries = limits.parse_object(label, text)
     metadata = entries.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise ValueError(f"{label} has metadata that is not a table of strings.")
     tensors = [
-        _parse_entry(name, entry, metadata.get(name), 8 + length, source)
+        _parse_entry(name, entry, metadata.get(name), data_at, source)
         for name, entry in entries.items()
     ]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
-    end = 8 + length
+    end = data_at
     for tensor in tensors:
         if tensor.offset < end:
             raise ValueError(f"{source.label}: tensor {tensor.name!r} overlaps the one before it.")
@@ -150,7 +150,7 @@ def read_header(source: Bytes) -> Header:
 def write(path: pathlib.Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
     host = {name: to_host(array) for name, array in arrays.items()}
     path.touch()
-    mode = path.stat().st_mode  # The library's own files are private, whatever the umask.
+    mode = path.stat().st_mode  # safetensors would make the file private, whatever the umask.
     try:
         safetensors.numpy.save_file(host, path, dict(metadata))
     except safetensors.SafetensorError as error:
@@ -165,7 +165,7 @@ def to_host(array: Any) -> np.ndarray:
     return np.asarray(array, order="C")
 
 
-def _parse_entry(name: str, entry: Any, note: str | None, data_at: int, source: Bytes) -> Tensor:
+def _parse_entry(name: str, entry: Any, note: str | None, data_at: int, source: File) -> Tensor:
     def error(problem: str) -> ValueError:
         return ValueError(f"{source.label}: tensor {name!r} {problem}.")
 
@@ -184,20 +184,6 @@ def _parse_entry(name: str, entry: Any, note: str | None, data_at: int, source: 
     if tensor.nbytes != end - start:
         raise error(f"is {code} {shape}, or {tensor.nbytes:,} bytes, but is given {end - start:,}")
     return tensor
-
-
-def _read(source: Bytes, offset: int, size: int, what: str) -> np.ndarray:
-    truncated = f"{source.label} is truncated: it ends inside {what}. Download or copy it again."
-    if offset + size > source.size:
-        raise ValueError(truncated)
-    if size and isinstance(source, LocalBytes) and loads_onto_gpu():
-        return source.map(offset, size)
-    data, done = _allocate(size), 0
-    while done < size:
-        if not (count := source.read_into(data.data[done:], offset + done)):
-            raise ValueError(truncated)
-        done += count
-    return data
 
 
 def _allocate(size: int) -> np.ndarray:

@@ -163,7 +163,7 @@ def _without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _shards(tensors: Mapping[str, Any], writer: Format | None, limit: int) -> Iterator[_Shard]:
     """Encodes the tensors a shard at a time. A module is never split."""
-    shard, size = _Shard({}, {"format": "pt"}), 0  # transformers asks for that mark.
+    shard, size = _Shard({}, {"format": "pt"}), 0  # transformers requires this metadata.
     with progress.bar("Saving weights", sum(value.nbytes for value in tensors.values())) as bar:
         for name, value in tensors.items():
             arrays, notes = {name: value}, {}
@@ -190,7 +190,7 @@ def _write_weights(folder: pathlib.Path, shards: Iterator[_Shard]) -> None:
         tensor_file.write(folder / f"{len(names)}{WEIGHTS}", arrays, metadata)
         names.append(list(arrays))
         total += sum(array.nbytes for array in arrays.values())
-        arrays.clear()  # Before the next shard is encoded.
+        arrays.clear()  # Frees the memory before the next shard is encoded.
     if len(names) == 1:
         (folder / f"0{WEIGHTS}").rename(folder / f"model{WEIGHTS}")
         return
@@ -209,8 +209,7 @@ def _old_files(folder: pathlib.Path, new: Mapping[str, bytes]) -> set[str]:
     present = set(source.names)
     expected = discovery.expected_names({})
     with contextlib.suppress(OSError, ValueError):  # The old checkpoint may be damaged.
-        configs = {n: source.read(n, limits.CONFIG_BYTES) for n in SETTINGS_FILES if n in present}
-        found = discovery.find_settings(_existing_config(folder), configs)
+        found = discovery.find_settings(_existing_config(folder), discovery.read_configs(source))
         expected += [
             n for n in discovery.expected_names(found[1] if found else {}) if n in present
         ][:1]

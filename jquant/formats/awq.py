@@ -82,7 +82,7 @@ class Awq(Format):
             group_size = -1
         for traits in found.quantized:
             divides = traits.k % group_size == 0
-            traits.demand(divides, cls.name, f"the group size {group_size} to divide the inputs")
+            traits.require(divides, cls.name, f"the group size {group_size} to divide the inputs")
         return cls(
             {
                 "quant_method": "awq",
@@ -117,9 +117,9 @@ def _pack(fields: np.ndarray) -> np.ndarray:
 
 
 def _check_fit(traits: Traits) -> None:
-    traits.demand(traits.bits == 4, "awq", f"4 bits; got {traits.bits}")
-    traits.demand(not traits.act_order, "awq", "consecutive groups, with no act-order (desc_act)")
-    traits.demand(traits.n % 8 == 0, "awq", "a multiple of 8 outputs")
+    traits.require(traits.bits == 4, "awq", f"4 bits; got {traits.bits}")
+    traits.require(not traits.act_order, "awq", "consecutive groups, with no act-order (desc_act)")
+    traits.require(traits.n % 8 == 0, "awq", "a multiple of 8 outputs")
     inner = traits.path != HEAD and not is_embedding(traits.path)
-    traits.demand(inner, "awq", "the embedding and the head to be dense")
-    traits.demand_constants("awq", float16=True)
+    traits.require(inner, "awq", "the embedding and the head to be dense")
+    traits.require_scales_and_zeros("awq", float16=True)

@@ -10,7 +10,7 @@ from jquant.formats.settings import Settings
 
 
 class CheckpointWarning(UserWarning):
-    """A checkpoint was loaded or saved, but something about it deserves a look."""
+    """A checkpoint was loaded or saved, but something in it may be wrong."""
 
 
 class Format(abc.ABC):
@@ -20,7 +20,7 @@ class Format(abc.ABC):
         name: What users call it.
         parts: The last components of the names of a quantized module's tensors.
         settings: The ``quantization_config``.
-        doubts: Warnings that `decode` has gathered, by kind, so that each is given once.
+        warnings: What `decode` has found suspect, by kind, so that each is reported once.
     """
 
     name: str
@@ -28,7 +28,7 @@ class Format(abc.ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.doubts: dict[str, str] = {}
+        self.warnings: dict[str, str] = {}
 
     def weight_name(self, path: str) -> str:
         """The name under which the module at `path` is loaded."""
@@ -51,7 +51,8 @@ class Format(abc.ABC):
     def for_weights(cls, tensors: Mapping[str, Any], origin: "Format | None") -> Self:
         """The format with settings that hold `tensors`, or an error that says why there are none.
 
-        `origin` is the format that the weights came from. It decides what they leave open.
+        `origin` is the format that the weights came from. Its settings are used wherever several
+        would fit the weights.
         """
 
     @abc.abstractmethod

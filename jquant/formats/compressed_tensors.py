@@ -38,7 +38,7 @@ class CompressedTensors(Format):
         self._targets = Targets(settings)
 
     def describe(self, module: Module) -> Geometry:
-        """Only the data gives K exactly, so a row's last word is taken to be full."""
+        """K is in the data of weight_shape, so this assumes that each row fills its last word."""
         return self._geometry(module, None)
 
     def decode(self, module: Module) -> QuantizedArray:
@@ -81,7 +81,7 @@ class CompressedTensors(Format):
         if _G_IDX not in module.parts:
             return None
         g_idx = module.read(_G_IDX)
-        if (g_idx == -1).all():  # The tool's mark for an order that was never set.
+        if (g_idx == -1).all():  # The tool stores -1 if it never chose an order.
             return None
         module.check_groups(_G_IDX, g_idx, groups)
         return g_idx
@@ -94,7 +94,7 @@ class CompressedTensors(Format):
             _check_fit(traits)
             size = traits.group_size if traits.k >= (traits.group_size or 0) else None
             scheme = Scheme(traits.bits, size, traits.symmetric, traits.act_order)
-            if isinstance(origin, CompressedTensors):  # It may store parts that say nothing.
+            if isinstance(origin, CompressedTensors):  # Keep its redundant zero points and g_idx.
                 before = origin._targets.candidates(traits.path)[0]
                 if before[:2] == scheme[:2]:
                     scheme = scheme._replace(
@@ -120,7 +120,7 @@ class CompressedTensors(Format):
 
 
 def _word_counts(fields: int, bits: int) -> tuple[int, int]:
-    """The words in a bit stream of `fields`, and in the old layout, where no field straddles."""
+    """The words in a bit stream of `fields`, and in the old layout, where no field spans two."""
     return count_words(fields, bits), -(-fields // (32 // bits))
 
 
@@ -160,10 +160,10 @@ def _read_zeros(module: Module, bits: int, n: int) -> np.ndarray | None:
 
 def _check_fit(traits: Traits) -> None:
     name = CompressedTensors.name
-    traits.demand(
+    traits.require(
         traits.groups == 1 or traits.k % (traits.group_size or 1) == 0,
         name,
         f"the group size {traits.group_size} to divide the inputs",
     )
-    traits.demand(traits.even_groups, name, "g_idx to give every group the same number of inputs")
-    traits.demand_constants(name, float16=False)
+    traits.require(traits.even_groups, name, "g_idx to give every group the same number of inputs")
+    traits.require_scales_and_zeros(name, float16=False)

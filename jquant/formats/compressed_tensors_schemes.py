@@ -59,7 +59,7 @@ class Scheme(NamedTuple):
 
 
 class Targets:
-    """The schemes in a checkpoint's settings, by the modules that they aim at."""
+    """The schemes in a checkpoint's settings, by the modules that they apply to."""
 
     def __init__(self, settings: Settings) -> None:
         _check_weight_only(settings)
@@ -95,7 +95,7 @@ class Targets:
 
 
 def settings_for(schemes: Mapping[str, Scheme], dense: list[str]) -> dict[str, Any]:
-    """Settings that give each path its scheme. The commonest aims at the class ``Linear``."""
+    """Settings that give each path its scheme. The most common one targets the class ``Linear``."""
     linear = collections.Counter(s for path, s in schemes.items() if not is_embedding(path))
     targets = {scheme: ["Linear"] for scheme, _ in linear.most_common(1)}
     usual = next(iter(targets), None)

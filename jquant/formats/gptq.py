@@ -26,7 +26,7 @@ from jquant.packed.packing import count_groups
 from pallas_kernels import BITS
 
 # Settings that record how the codes were chosen, and so stay true when they are saved again.
-_HISTORY = ("damp_percent", "static_groups", "true_sequential", "meta")
+_PROVENANCE = ("damp_percent", "static_groups", "true_sequential", "meta")
 
 
 class _Rule(NamedTuple):
@@ -75,7 +75,7 @@ class Gptq(Format):
         groups, columns = module.require("scales", SCALES, None, None)
         zero_shape = module.require("qzeros", WORDS, None, None)
         rule = self._rule_for(module.path)
-        if "g_idx" in module.parts:  # Then the shapes say all, and the settings only break ties.
+        if "g_idx" in module.parts:  # It gives K, so the settings only break ties between shapes.
             (k,) = module.require("g_idx", INDICES, None)
             widths = [rule.bits or 4, *BITS]
             sizes = [rule.group_size or -1, -1, *_usual_sizes(k, groups)]
@@ -107,7 +107,7 @@ class Gptq(Format):
             zeros = bitstream.unpack(module.read("qzeros"), bits, n)
         else:
             zeros = gptq_zeros.decode_v1(module.read("qzeros"), bits, n, self._by_old_gptqmodel)
-        self._note_doubts(module, zeros, bits)
+        self._check_zeros(module, zeros, bits)
         return QuantizedArray.from_words(
             module.read("qweight").T,
             scales.T,
@@ -124,14 +124,14 @@ class Gptq(Format):
                 return rule
         return self._rule
 
-    def _note_doubts(self, module: Module, zeros: np.ndarray, bits: int) -> None:
+    def _check_zeros(self, module: Module, zeros: np.ndarray, bits: int) -> None:
         if self.name == "gptq" and not self._by_gptqmodel and not zeros.all():
             problem = (
                 "has a zero point of 0, on which GPTQ version 1 tools disagree. It was read as "
                 "GPTQModel reads it; if AutoGPTQ wrote the file, neighbouring zero points were "
                 "lost then. Other modules may have the same fault"
             )
-            self.doubts.setdefault("zero", str(module.error("qzeros", problem)))
+            self.warnings.setdefault("zero", str(module.error("qzeros", problem)))
         mislabelled = 2 ** (bits - 1) + (1 if self.name == "gptq" else -1)
         if (zeros == mislabelled).all() and self._rule_for(module.path).sym:
             problem = (
@@ -139,7 +139,7 @@ class Gptq(Format):
                 f"read as {self.name!r}. The settings probably name the wrong checkpoint_format: "
                 "it is 'gptq' or 'gptq_v2'"
             )
-            self.doubts.setdefault("version", str(module.error("qzeros", problem)))
+            self.warnings.setdefault("version", str(module.error("qzeros", problem)))
 
     @classmethod
     def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
@@ -151,7 +151,7 @@ class Gptq(Format):
         if source._by_old_gptqmodel and any(traits.bits == 3 for traits in found.quantized):
             source = cls({})  # Its version stamp would make readers expect the old 3-bit dialect.
         version = cls._choose_version(found, source)
-        history = {key: source.settings[key] for key in _HISTORY if key in source.settings}
+        provenance = {key: source.settings[key] for key in _PROVENANCE if key in source.settings}
         return cls(
             _widths_and_groups(found, source._rule)
             | {
@@ -164,7 +164,7 @@ class Gptq(Format):
                 "pack_dtype": "int32",
                 "model_file_base_name": "model",
             }
-            | history
+            | provenance
         )
 
     @classmethod
@@ -219,12 +219,12 @@ def _usual_sizes(k: int, groups: int) -> list[int]:
 
 def _check_fit(traits: Traits) -> None:
     multiple = 32 if traits.bits == 3 else 32 // traits.bits
-    traits.demand(
+    traits.require(
         traits.n % multiple == 0 and traits.k % multiple == 0,
         "gptq",
         f"both sizes to be multiples of {multiple} at {traits.bits} bits",
     )
-    traits.demand_constants("gptq", float16=True)
+    traits.require_scales_and_zeros("gptq", float16=True)
 
 
 def _widths_and_groups(found: Survey, preferred: _Rule) -> dict[str, Any]:

@@ -108,19 +108,19 @@ def _scale_order(groups: int, n: int) -> np.ndarray:
 
 
 def _check_fit(traits: Traits) -> None:
-    traits.demand(traits.bits == 4, "marlin", f"4 bits; got {traits.bits}")
-    traits.demand(traits.symmetric, "marlin", "symmetric weights, with every zero point 8")
-    traits.demand(
+    traits.require(traits.bits == 4, "marlin", f"4 bits; got {traits.bits}")
+    traits.require(traits.symmetric, "marlin", "symmetric weights, with every zero point 8")
+    traits.require(
         not traits.act_order, "marlin", "consecutive groups, with no act-order (desc_act)"
     )
-    traits.demand(
+    traits.require(
         traits.groups == 1 or traits.group_size == 128,
         "marlin",
         f"a group size of 128, or one group per row; got {traits.group_size}",
     )
-    traits.demand(
+    traits.require(
         traits.n % 256 == 0 and traits.k % 128 == 0,
         "marlin",
         "a shape with a multiple of 256 outputs and of 128 inputs",
     )
-    traits.demand_constants("marlin", float16=True)
+    traits.require_scales_and_zeros("marlin", float16=True)

@@ -1,4 +1,4 @@
-"""A quantized module as it lies in a file, and the checks that every format makes on it."""
+"""A quantized module as it is stored in a file, and the checks that every format makes on it."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -95,7 +95,7 @@ class Module:
                 f"must name groups 0 to {groups - 1}; got values from {g_idx.min()} to "
                 f"{g_idx.max()}",
             )
-        # Packed, every group takes the room of the largest.
+        # Packing pads every group to the size of the largest, which could fill the memory.
         if (largest := np.bincount(g_idx.astype(np.int64)).max()) * groups > 8 * len(g_idx) + 4096:
             raise self.error(
                 part,

@@ -47,7 +47,7 @@ class Native(Format):
         try:
             n, k = map(int, description["shape"])
             size = description["group_size"]
-            # An unusual group size has an order too, but a stride of its own.
+            # A group size that needs padding also stores an order, but then the stride differs.
             act_order = bool(description["ordered"]) and description["stride"] == size
             return Geometry(n, k, int(description["bits"]), size and int(size), act_order)
         except (KeyError, TypeError, ValueError, OverflowError) as error:

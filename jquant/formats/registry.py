@@ -23,7 +23,7 @@ FORMATS: dict[str, type[Format]] = {
 }
 
 # Tensors that only a quantized module has. Loaded as dense, they would be meaningless.
-_TELLTALES = {
+_QUANTIZED_PARTS = {
     "qweight": "GPTQ or AWQ",
     "qzeros": "GPTQ or AWQ",
     "B": "Marlin",
@@ -93,7 +93,7 @@ def is_reserved(name: str, tensor: Any, format: Format | None) -> bool:
         return True
     if part == "B" and tensor.dtype.name != "int32":
         return False
-    return part in _TELLTALES and not isinstance(format, Native)
+    return part in _QUANTIZED_PARTS and not isinstance(format, Native)
 
 
 def _foreign(name: str, tensor: StoredTensor, format: Format | None) -> ValueError:
@@ -102,7 +102,7 @@ def _foreign(name: str, tensor: StoredTensor, format: Format | None) -> ValueErr
         if format
         else "there are no settings in quantize_config.json, quant_config.json or config.json"
     )
-    kind = _TELLTALES[name.rpartition(".")[2]]
+    kind = _QUANTIZED_PARTS[name.rpartition(".")[2]]
     return ValueError(
         f"{tensor.file}: tensor {name!r} comes from {kind}, but {settings}. {read.SUPPORTED}"
     )

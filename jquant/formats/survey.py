@@ -14,7 +14,7 @@ HEAD = "lm_head"
 
 
 class HostCodes(NamedTuple):
-    """`jquant.array.Codes` in NumPy, with consecutive groups spelled out."""
+    """`jquant.array.Codes` in NumPy. `g_idx` is an array even without act-order."""
 
     codes: np.ndarray
     scales: np.ndarray
@@ -52,16 +52,16 @@ class Traits:
     def groups(self) -> int:
         return count_groups(self.k, self.group_size)
 
-    def demand(self, holds: bool, format: str, need: str) -> None:
+    def require(self, holds: bool, format: str, need: str) -> None:
         """Raises unless `holds`. `need` says what the format needs, and what it got."""
         if not holds:
-            raise misfit(f"{self.path!r} [{self.n}, {self.k}]", format, need)
+            raise does_not_fit(f"{self.path!r} [{self.n}, {self.k}]", format, need)
 
-    def demand_constants(self, format: str, float16: bool) -> None:
+    def require_scales_and_zeros(self, format: str, float16: bool) -> None:
         """Checks that the zero points fit their fields and, if asked, the scales float16."""
         largest, found = 2**self.bits - 1, self.zero_range[1]
-        self.demand(found <= largest, format, f"zero points up to {largest}; got {found}")
-        self.demand(
+        self.require(found <= largest, format, f"zero points up to {largest}; got {found}")
+        self.require(
             self.float16_scales or not float16,
             format,
             "float16 scales, and rounding these would change the weight (compressed-tensors "
@@ -83,13 +83,13 @@ class Survey:
         size = split[0] if split else sizes[0] if len(set(sizes)) == 1 else None
         for traits in self.quantized:
             same = traits.group_size == size or traits.groups == 1 == count_groups(traits.k, size)
-            traits.demand(
+            traits.require(
                 same, format, f"one group size throughout; got {traits.group_size} beside {size}"
             )
         return size or -1
 
 
-def misfit(what: str, format: str, need: str) -> ValueError:
+def does_not_fit(what: str, format: str, need: str) -> ValueError:
     return ValueError(
         f"{what} does not fit the {format} format, which needs {need}. The jquant format holds "
         "every weight."
@@ -102,9 +102,13 @@ def survey(tensors: Mapping[str, Any], format: str) -> Survey:
         path, _, part = name.rpartition(".")
         if isinstance(value, QuantizedArray):
             if part != "weight":
-                raise misfit(repr(name), format, "quantized tensors' names to end in '.weight'")
+                raise does_not_fit(
+                    repr(name), format, "quantized tensors' names to end in '.weight'"
+                )
             if value.to_stored()[1]["transposed"]:
-                raise misfit(repr(name), format, "weights as [out, in], not transposed: pass w.T")
+                raise does_not_fit(
+                    repr(name), format, "weights as [out, in], not transposed: pass w.T"
+                )
             quantized.append(_traits(path, value))
         elif part == "weight" and value.ndim == 2 and not is_embedding(path):
             dense.append(path)
