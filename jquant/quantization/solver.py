@@ -22,7 +22,7 @@ from jquant.packed import checks
 from jquant.quantization.clipping import search_grid
 from jquant.quantization.hessian import Moments, default_damping, factorize
 from jquant.quantization.sweep import sweep
-from pallas_kernels import pad_to_multiple
+from pallas_kernels import INTEGER, pad_to_multiple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _solve(
     group, wide = (order if scheme.static_groups else inputs) // size, scales.astype(jnp.float32)
     codes = sweep(target, factor, wide, zeros, group, scheme.bits)
 
-    rounded = (codes - zeros[group]) * wide[group]
+    rounded = INTEGER.decode(codes, wide[group], zeros[group])
     lost, whole = (jnp.sum((factor.T @ x) ** 2, axis=0) for x in (target - rounded, target))
     is_finite = jnp.isfinite(unit) & jnp.isfinite(target).all() & jnp.isfinite(rounded).all()
     codes, rounded = codes[restore], rounded[restore]

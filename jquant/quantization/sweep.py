@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jquant.quantization.rounding import nearest_codes
-from pallas_kernels import pad_to_multiple
+from pallas_kernels import INTEGER, pad_to_multiple
 
 _BLOCK = 32  # Inputs rounded one by one, between two matrix products.
 
@@ -63,7 +63,7 @@ def _round_rows(
     """One block's rounded weights. An iteration is elementwise, so it launches few kernels."""
 
     def nearest(x: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
-        return (nearest_codes(x, scale, zero, bits) - zero) * scale
+        return INTEGER.decode(nearest_codes(x, scale, zero, bits), scale, zero)
 
     def round_row(i: jax.Array, moved: jax.Array) -> jax.Array:
         # The feedback is strictly lower triangular: rows up to i stay as they are.

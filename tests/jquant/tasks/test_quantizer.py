@@ -130,14 +130,14 @@ def test_bad_arguments_are_named(dense, calibrated, folder):
 def test_windows_start_with_bos_and_keep_every_token(dense):
     windows = calibration_windows(dense, TEXT, None, None, 0)
     assert (windows.ids[:, 0] == tiny.BOS).all()
-    assert windows.ids[:, 1:][windows.real[:, 1:]].tolist() == list(TEXT.encode())
+    assert windows.ids[:, 1:][windows.mask[:, 1:]].tolist() == list(TEXT.encode())
 
 
 @pytest.mark.parametrize("repeats", [70, 7000])
 def test_samples_come_from_all_over_a_long_text(dense, repeats):
     text = "".join(letter * repeats for letter in "abcd")
     windows = calibration_windows(dense, text, 4, 8, 0)
-    assert windows.ids[:, -1].tolist() == list(b"abcd") and windows.real.all()
+    assert windows.ids[:, -1].tolist() == list(b"abcd") and windows.mask.all()
 
 
 def test_evaluate_matches_float64(dense, calibrated):
