@@ -15,6 +15,15 @@ from jquant.ops.api import matmul
 from jquant.packed import checks, joining, meshes, packing, serialization, sharding
 from jquant.packed.packing import Packing
 from jquant.packed.weight import PackedWeight, Split
+from pallas_kernels import (
+    as_array,
+    cdiv,
+    check_bits,
+    check_dtype,
+    check_integers,
+    check_shape,
+    is_traced,
+)
 
 
 class Codes(NamedTuple):
@@ -79,11 +88,11 @@ class QuantizedArray:
             group_size: Inputs in a group, the last of which may be short; None for a whole row.
             g_idx: The group of each input, for act-order. It must not be traced.
         """
-        bits, codes = checks.check_bits(bits), checks.as_array(codes)
+        bits, codes = check_bits(bits), as_array(codes)
         checks.check_matrix("codes", codes)
-        checks.check_integers("codes", codes, 2**bits - 1)
+        check_integers("codes", codes, 2**bits - 1)
         codes = codes.astype(np.uint8, copy=False)
-        return cls._pack(codes, False, codes.shape[1], scales, zeros, bits, group_size, g_idx)
+        return cls._pack(codes, codes.shape[1], scales, zeros, bits, group_size, g_idx)
 
     @classmethod
     def from_words(
@@ -98,43 +107,34 @@ class QuantizedArray:
         g_idx: ArrayLike | None = None,
     ) -> Self:
         """As `from_codes`, but each row of codes is a little-endian bit stream of 32-bit words."""
-        bits, words = checks.check_bits(bits), checks.as_array(words)
+        bits, words = check_bits(bits), as_array(words)
         checks.check_matrix("words", words)
-        if words.dtype not in (np.int32, np.uint32):
-            raise TypeError(f"words must be int32 or uint32; got {words.dtype}.")
-        wanted = len(words), -(-in_features * bits // 32)
-        checks.check_shape("words", words, wanted, f"{in_features} codes of {bits} bits a row")
-        return cls._pack(words, True, in_features, scales, zeros, bits, group_size, g_idx)
+        check_dtype("words", words)
+        wanted = len(words), cdiv(in_features * bits, 32)
+        check_shape("words", words, wanted, f"{in_features} codes of {bits} bits a row")
+        return cls._pack(words, in_features, scales, zeros, bits, group_size, g_idx)
 
     @classmethod
     def _pack(
-        cls,
-        source: checks.AnyArray,
-        from_words: bool,
-        k: int,
-        scales: Any,
-        zeros: Any,
-        bits: int,
-        group_size: int | None,
-        g_idx: Any,
+        cls, source: Any, k: int, scales: Any, zeros: Any, bits: int, group_size: Any, g_idx: Any
     ) -> Self:
         n, group_size = len(source), checks.check_group_size(group_size)
         per_group = n, packing.count_groups(k, group_size)
         meaning = f"[out, groups] for {k} inputs and group_size={group_size}"
-        scales = checks.check_scales(checks.refuse_gradient(checks.as_array(scales)))
-        checks.check_shape("scales", scales, per_group, meaning)
-        zeros = np.full(per_group, 2 ** (bits - 1)) if zeros is None else checks.as_array(zeros)
-        checks.check_shape("zeros", zeros, per_group, meaning)
-        checks.check_integers("zeros", zeros, 2**bits)
-        if checks.is_traced(g_idx):
+        scales = checks.check_scales(checks.refuse_gradient(as_array(scales)))
+        check_shape("scales", scales, per_group, meaning)
+        zeros = np.full(per_group, 2 ** (bits - 1)) if zeros is None else as_array(zeros)
+        check_shape("zeros", zeros, per_group, meaning)
+        check_integers("zeros", zeros, 2**bits)
+        if is_traced(g_idx):
             raise TypeError("g_idx decides the packed shape, so it cannot be traced: pass NumPy.")
         if g_idx is not None:
             g_idx = np.asarray(g_idx)
-            checks.check_shape("g_idx", g_idx, (k,), "one group for each input")
-            checks.check_integers("g_idx", g_idx, per_group[1] - 1)
+            check_shape("g_idx", g_idx, (k,), "one group for each input")
+            check_integers("g_idx", g_idx, per_group[1] - 1)
         plan, order = packing.plan((n, k), bits, group_size, scales.dtype.name, g_idx)
         parts = [meshes.replicated(part) for part in (source, scales, zeros.astype(np.uint16))]
-        tiles = packing.to_tiles(parts, order, plan, k, from_words)
+        tiles = packing.to_tiles(parts, order, plan, k)
         return cls(tiles, None if order is None else jnp.asarray(order), plan)
 
     @property
@@ -193,7 +193,7 @@ class QuantizedArray:
         """What `from_codes` takes, as ``[out, in]`` and ``[out, groups]`` even for ``w.T``."""
         whole = sharding.unsharded(self.packed.check_matrix("to_codes"))
         codes = Codes(*packing.from_tiles(whole.tiles, whole.order, whole.packing))
-        if codes.g_idx is None or self.group_size is None or checks.is_traced(codes.g_idx):
+        if codes.g_idx is None or self.group_size is None or is_traced(codes.g_idx):
             return codes
         consecutive = np.arange(len(codes.g_idx)) // self.group_size
         return codes._replace(g_idx=None) if np.array_equal(codes.g_idx, consecutive) else codes

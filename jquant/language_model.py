@@ -14,7 +14,7 @@ from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.writer import check_destination, save
 from jquant.generation import warm_up
-from jquant.generation.requests import Request, is_batch, make_requests
+from jquant.generation.requests import is_batch, make_requests
 from jquant.generation.scheduler import Token, stream_tokens
 from jquant.models import inputs, weights
 from jquant.models.cache import KVCache
@@ -24,7 +24,7 @@ from jquant.models.spec import ModelSpec
 from jquant.quantization.recipe import GroupSize, Recipe
 from jquant.text.assets import Assets
 from jquant.text.tokenizer import Tokenizer
-from pallas_kernels import Implementation
+from pallas_kernels import Implementation, check_implementation
 
 
 @jax.tree_util.register_dataclass
@@ -78,7 +78,7 @@ class LanguageModel:
                 "give one of them too, or leave it out."
             )
         dtype = None if dtype is None else inputs.check_dtype(dtype)
-        inputs.check_implementation(implementation)
+        check_implementation(implementation)
         placement, stored = Placement(mesh, shardings), StoredModel(source, revision)
         dtype = inputs.default_dtype(stored.spec) if dtype is None else dtype
         meanwhile = warm_up.compiling_the_sampler(stored.spec.vocab_size, dtype, implementation)
@@ -108,7 +108,7 @@ class LanguageModel:
 
     def with_implementation(self, implementation: Implementation | None) -> Self:
         """The same weights, not copied, run through another implementation."""
-        implementation = inputs.check_implementation(implementation)
+        implementation = check_implementation(implementation)
         decoder = dataclasses.replace(self.decoder, implementation=implementation)
         return dataclasses.replace(self, decoder=decoder)
 
@@ -184,7 +184,8 @@ class LanguageModel:
             prompts, self.config, self.assets, max_new_tokens, seed, chat, stop, sampling_settings
         )
         answers: list[list[Token]] = [[] for _ in requests]
-        for token in self._run(requests, return_logprobs, batch_invariant):
+        flags = bool(return_logprobs), bool(batch_invariant)
+        for token in stream_tokens(self.decoder, self.assets, requests, *flags):
             answers[token.request].append(token)
         outputs = [
             "".join(t.text for t in tokens) if request.is_text else [t.id for t in tokens]
@@ -210,7 +211,8 @@ class LanguageModel:
         requests = make_requests(
             prompts, self.config, self.assets, max_new_tokens, seed, chat, stop, sampling_settings
         )
-        return self._run(requests, return_logprobs, batch_invariant)
+        flags = bool(return_logprobs), bool(batch_invariant)
+        return stream_tokens(self.decoder, self.assets, requests, *flags)
 
     def to_checkpoint(self) -> Checkpoint:
         """The weights by their torch names, with the config and the tokenizer's files."""
@@ -225,9 +227,6 @@ class LanguageModel:
         """Writes a folder that `from_pretrained` opens, in any format of `jquant.save`."""
         check_destination(folder, format)
         save(self.to_checkpoint(), folder, format=format)
-
-    def _run(self, requests: list[Request], logprobs: bool, invariant: bool) -> Iterator[Token]:
-        return stream_tokens(self.decoder, self.assets, requests, bool(logprobs), bool(invariant))
 
     def __repr__(self) -> str:
         config = self.config

@@ -63,17 +63,8 @@ def sample(  # type: ignore[misc]  # The overloads abbreviate the settings.
         int32 token ids ``[...]``, or ``(ids, logprobs)``. A row with a NaN, or with nothing above
         -inf, gives -1 and a log-probability of NaN. A row with +inf gives the first such token.
     """
-    return sample_logits(
-        logits,
-        seed,
-        step=step,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        return_logprobs=return_logprobs,
-        implementation=implementation,
-    )
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    return sample_logits(logits, seed, return_logprobs, implementation, step=step, **given)
 
 
 def key(seeds: PerRow) -> jax.Array:

@@ -6,8 +6,19 @@ The names in `__all__` are public. The rest are what jquant uses, and may change
 from pallas_kernels.attention.api import decode_attention, has_attention_kernel
 from pallas_kernels.attention.reference import hide_unseen, rotate, write_cache
 from pallas_kernels.blockwise import map_blocks
+from pallas_kernels.checks import (
+    AnyArray,
+    as_array,
+    check_bits,
+    check_dtype,
+    check_floats,
+    check_integers,
+    check_shape,
+    is_integer,
+    is_traced,
+)
 from pallas_kernels.dense_product import weight_dtype
-from pallas_kernels.dispatch import Implementation, KernelUnavailableError
+from pallas_kernels.dispatch import Implementation, KernelUnavailableError, check_implementation
 from pallas_kernels.gather.api import dequant_gather, packed_gather
 from pallas_kernels.gather.ids import as_ids, resolve_ids
 from pallas_kernels.gather.reference import tiled_rows as reference_gather

@@ -9,9 +9,7 @@ UNROLLED_ROWS = 8  # Up to here, dequantizing again for each row beats a matrix 
 
 def times_weight(x: jax.Array, weight: jax.Array, scale_dtype: DTypeLike) -> jax.Array:
     """``x @ weight.T`` in float32, for a float32 weight that is dequantized on the way."""
-    if (
-        len(x) <= UNROLLED_ROWS
-    ):  # On a GPU, XLA fuses the dequantization and this into one reduction.
+    if len(x) <= UNROLLED_ROWS:  # On a GPU, XLA fuses the dequantization into this reduction.
         return (x.astype(jnp.float32)[:, None] * weight).sum(-1)
     dtype = weight_dtype(x.dtype, scale_dtype)
     x, weight = x.astype(dtype), weight.astype(dtype)

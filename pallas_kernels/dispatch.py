@@ -1,5 +1,6 @@
 """Chooses between an operation's kernel and its jnp path, and says why if the kernel cannot run."""
 
+import functools
 from collections.abc import Callable, Container
 from typing import Any, Literal, NoReturn, TypeVar, get_args
 
@@ -22,31 +23,26 @@ class KernelUnavailableError(ValueError):
 def dispatch(
     operation: str,
     implementation: Implementation | None,
-    *args: Any,
     xla: Callable[..., Result],
     kernel: Callable[..., Result],
-    capabilities: Container[int] = target.SINCE_AMPERE,
     unsupported: str | None = None,
     worthwhile: bool = True,
-) -> Result:
-    """Calls ``xla(*args)`` or ``kernel(*args)``; the platform is settled at lowering.
+    capabilities: Container[int] = target.SINCE_AMPERE,
+) -> Callable[..., Result]:
+    """A function of arrays that runs `xla` or `kernel`; the platform is settled at lowering.
 
     Args:
         operation: Its public name, for messages.
         implementation: The caller's choice; None takes the fastest that suits the device.
-        args: Arrays or pytrees of them.
         xla: The jnp path.
         kernel: The Mosaic GPU path. It imports its modules when called: they need a recent JAX.
-        capabilities: The compute capabilities that `kernel` is written for.
         unsupported: Why the kernel cannot take these arguments, if it cannot.
         worthwhile: False where the kernel works but the jnp path is as fast.
+        capabilities: The compute capabilities that `kernel` is written for.
     """
-    if implementation is not None and implementation not in get_args(Implementation):
-        raise ValueError(
-            f"implementation must be None, 'xla' or 'mosaic_gpu'; got {implementation!r}."
-        )
+    check_implementation(implementation)
     if implementation == "xla" or (implementation is None and not worthwhile):
-        return xla(*args)
+        return xla
 
     def on_kernel(*args: Any) -> Result:
         with target.instruction_set():
@@ -57,24 +53,30 @@ def dispatch(
         if unavailable is None and unsupported is None:
             if target.local_gpu() is not None:
                 notices.warn_of_untested_jax()
-            return lax.platform_dependent(*args, cuda=on_kernel, default=xla)
+            return functools.partial(lax.platform_dependent, cuda=on_kernel, default=xla)
         # If jax is too old, no kernel can run, and one warning for all of them is enough.
         subject = operation if target.jax_has_kernels() else "jquant"
         notices.warn_of_slow_path(subject, str(unavailable or unsupported))
-        return xla(*args)
+        return xla
 
     refusal = f"{operation} cannot use implementation='mosaic_gpu'"
     if reason := unsupported or unavailable:
         raise KernelUnavailableError(f"{refusal}: {reason}.")
     if target.interpreting():
-        return kernel(*args)
+        return kernel
     notices.warn_of_untested_jax()
 
     def refuse(*args: Any) -> Result:
         message = f"{refusal}: the kernel needs an NVIDIA GPU, and this call does not run on one."
         return jax.tree.map(lambda result: _refuse_p.bind(result, message=message), xla(*args))
 
-    return lax.platform_dependent(*args, cuda=on_kernel, default=refuse)
+    return functools.partial(lax.platform_dependent, cuda=on_kernel, default=refuse)
+
+
+def check_implementation(name: Any) -> Implementation | None:
+    if name is not None and name not in get_args(Implementation):
+        raise ValueError(f"implementation must be None, 'xla' or 'mosaic_gpu'; got {name!r}.")
+    return name
 
 
 def why_unsupported_dtype(x: jax.Array) -> str | None:

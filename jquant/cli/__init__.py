@@ -66,6 +66,9 @@ def _build_parser() -> argparse.ArgumentParser:
     for command in COMMANDS:
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        add = subparser.add_argument
+        add("model", metavar="MODEL", help="a Hub id, a folder or a .safetensors file")
+        add("--revision", help="MODEL's branch, tag or commit on the Hub")
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     return parser

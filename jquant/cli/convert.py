@@ -8,10 +8,8 @@ from jquant.formats.registry import FORMATS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hub id, a folder or a .safetensors file")
     add("out", metavar="OUT", help="the folder to write")
     add("--format", required=True, type=str.lower, choices=FORMATS, help="the format to write")
-    add("--revision", help="a branch, tag or commit on the Hub")
 
 
 def run(args: argparse.Namespace) -> None:

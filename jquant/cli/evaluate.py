@@ -11,14 +11,12 @@ from jquant.text.corpus import join_documents, read_documents
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hub id, a folder or a .safetensors file")
     add("--text", required=True, metavar="FILE", help="plain text or JSON Lines")
     add("--against", metavar="MODEL", help="also give KL divergence and top-1 agreement with this")
     add("--field", metavar="NAME", help="the JSON field that holds the text")
     add("--window", type=int, metavar="N", help="tokens in a window (default: 512)")
     add("--max-tokens", type=int, metavar="N", help="read only the first N tokens")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, 16 bits on a GPU")
-    add("--revision", help="MODEL's branch, tag or commit on the Hub")
     add("--json", action="store_true", help="print the results as JSON")
 
 

@@ -3,7 +3,7 @@
 import argparse
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import get_args
 
 import jax
@@ -20,7 +20,6 @@ from pallas_kernels import BITS, Implementation
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hub id, a folder or a .safetensors file")
     add("--prompt", required=True, metavar="TEXT", help="the text to answer or continue")
     add("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
@@ -32,18 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("loading").add_argument
     add("--bits", type=int, choices=BITS, help="quantize a dense model's linear layers")
-    add("--embedding-bits", type=int, choices=BITS, help="quantize the embedding and the head")
-    add(
-        "--group-size",
-        type=parse_group_size,
-        default="auto",
-        metavar="G",
-        help="inputs that share a scale, -1 for a whole row "
-        "(default: the largest of 128, 64 and 32 that divides every layer)",
-    )
+    add_rounding_flags(add)
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, 16 bits on a GPU")
     add("--implementation", choices=get_args(Implementation), help="default: the fastest")
-    add("--revision", help="a branch, tag or commit on the Hub")
 
     add = parser.add_argument_group(
         "sampling", "Settings default to the model's generation_config.json."
@@ -113,7 +103,19 @@ def _describe_speed(seconds: list[float]) -> str:
     return f"{tokens}, {rate:.1f} tokens/s; {ready:.1f} s to compile and read the prompt."
 
 
-def parse_group_size(text: str) -> GroupSize:
+def add_rounding_flags(add: Callable[..., object]) -> None:
+    add("--embedding-bits", type=int, choices=BITS, help="quantize the embedding and the head")
+    add(
+        "--group-size",
+        type=_parse_group_size,
+        default="auto",
+        metavar="G",
+        help="inputs that share a scale, -1 for a whole row "
+        "(default: the largest of 128, 64 and 32 that divides every layer)",
+    )
+
+
+def _parse_group_size(text: str) -> GroupSize:
     if text == "auto":
         return "auto"
     if text != "-1" and not (text.isdecimal() and int(text) > 0):

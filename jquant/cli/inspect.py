@@ -22,9 +22,7 @@ class _Row(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hub id, a folder or a .safetensors file")
-    add("--revision", help="a branch, tag or commit on the Hub")
+    """It has none of its own."""
 
 
 def run(args: argparse.Namespace) -> None:

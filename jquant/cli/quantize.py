@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jquant.checkpoint import check_destination
 from jquant.checkpoint.placement import Placement
-from jquant.cli.generate import parse_group_size
+from jquant.cli.generate import add_rounding_flags
 from jquant.formats.registry import FORMATS
 from jquant.language_model import LanguageModel
 from jquant.models.calibration import BlockReport
@@ -32,7 +32,6 @@ _ANY_SCALES = ("jquant", "compressed-tensors")  # The other formats hold float16
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hub id, a folder or a .safetensors file")
     add("out", metavar="OUT", help="the folder to write")
     add(
         "--method",
@@ -41,18 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="round to nearest, or calibrate (default: gptq with --calibration, else rtn)",
     )
     add("--bits", type=int, choices=BITS, default=4, help="default: %(default)s")
-    add(
-        "--group-size",
-        type=parse_group_size,
-        default="auto",
-        metavar="G",
-        help="inputs that share a scale, -1 for a whole row "
-        "(default: 128, or 64 or 32 if 128 does not divide every layer)",
-    )
+    add_rounding_flags(add)
     add("--symmetric", action="store_true", help="fix the zero points, as some engines require")
-    add("--embedding-bits", type=int, choices=BITS, help="round the embedding and the head too")
     add("--format", type=str.lower, choices=FORMATS, default="gptq", help="default: %(default)s")
-    add("--revision", help="a branch, tag or commit on the Hub")
 
     add = parser.add_argument_group("gptq").add_argument
     add("--calibration", metavar="FILE", help="text or JSON Lines (default: the model writes it)")

@@ -1,7 +1,6 @@
 """Turns the arguments of `generate` into one checked `Request` for each prompt."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from jquant import sampling
 from jquant.models.spec import ModelSpec
 from jquant.text.assets import Assets
+from pallas_kernels import is_integer
 
 # Each sampling setting, with the value that turns it off.
 SETTINGS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -82,7 +82,7 @@ def make_requests(
 
 
 def check_max_new_tokens(value: Any) -> int:
-    if not _is_integer(value) or value < 0:
+    if not is_integer(value) or value < 0:
         raise ValueError(f"max_new_tokens must be an integer, 0 or more; got {value!r}.")
     return int(value)
 
@@ -112,7 +112,7 @@ def _encode(prompt: Any, name: str, assets: Assets, chat: bool | None) -> list[i
     if set(map(type, ids)) == {int}:  # The checks below would take milliseconds on a long prompt.
         return ids
     ids = [_to_python(i) for i in ids]
-    if wrong := [i for i in ids if not _is_integer(i)]:
+    if wrong := [i for i in ids if not is_integer(i)]:
         raise TypeError(f"{name} must hold integer token ids; got {wrong[0]!r}.")
     return ids
 
@@ -187,7 +187,7 @@ def _split_stops(
     if stop is None:
         return assets.stop_ids, ()
     entries = [_to_python(entry) for entry in (stop if _is_list(stop) else [stop])]
-    if wrong := [e for e in entries if not (_is_integer(e) or (isinstance(e, str) and e))]:
+    if wrong := [e for e in entries if not (is_integer(e) or (isinstance(e, str) and e))]:
         raise ValueError(f"stop takes token ids and strings that are not empty; got {wrong[0]!r}.")
     ids = [entry for entry in entries if not isinstance(entry, str)]
     _check_in_vocabulary(ids, "stop", config)
@@ -225,7 +225,3 @@ def _is_list(value: Any) -> bool:
 
 def _is_conversation(prompt: Any) -> bool:
     return all(isinstance(message, Mapping) for message in prompt)
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -72,11 +72,8 @@ def first_draw(
     x, cache = prefill(decoder, *_pad_prompts(requests))
     sampler, first = gather_settings(decoder, requests), jax.device_put(np.int32(0))
     scores = _last_logits(decoder.without_blocks(), x, cache.lengths)
-    return (
-        draw_tokens(scores, sampler, first, with_logprobs, decoder.implementation),
-        cache,
-        sampler,
-    )
+    draw = draw_tokens(scores, sampler, first, with_logprobs, decoder.implementation)
+    return draw, cache, sampler
 
 
 def later_draws(
@@ -104,7 +101,8 @@ def steps_per_call() -> int:
 
 def prefill(decoder: Decoder, ids: jax.Array, mask: jax.Array) -> tuple[jax.Array, KVCache]:
     """Reads right-padded prompts into a cache of just their size."""
-    return hidden_states(decoder, ids, mask, decoder.shared_empty_cache(*ids.shape), is_prompt=True)
+    cache = decoder.empty_cache(len(ids), ids.shape[1], shared=True)
+    return hidden_states(decoder, ids, mask, cache, is_prompt=True)
 
 
 def decode_step(
@@ -112,10 +110,8 @@ def decode_step(
 ) -> tuple[Draw, KVCache]:
     """Reads the last tokens and draws the next. `cache` is updated in place."""
     x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
-    scores, with_logprobs = (
-        _last_logits(decoder.without_blocks(), x, None),
-        last.logprobs is not None,
-    )
+    scores = _last_logits(decoder.without_blocks(), x, None)
+    with_logprobs = last.logprobs is not None
     return draw_tokens(scores, sampler, last.drawn, with_logprobs, decoder.implementation), cache
 
 
@@ -175,16 +171,11 @@ def _pad_prompts(requests: Sequence[Request]) -> tuple[jax.Array, jax.Array]:
 
 
 def gather_settings(decoder: Decoder, requests: Sequence[Request]) -> Sampler:
-    def column(name: str) -> jax.Array:
-        return jax.device_put(np.array([r.settings[name] for r in requests], np.float32))
+    def column(name: str, dtype: str = "float32", most: float = np.inf) -> jax.Array:
+        return jax.device_put(np.array([min(r.settings[name], most) for r in requests], dtype))
 
-    vocab_size = decoder.spec.vocab_size
-    top_k = np.array([min(r.settings["top_k"], vocab_size) for r in requests], np.int32)
     # On the host, since jnp.stack would compile a program for each number of requests.
-    words = np.stack([jax.random.key_data(request.key) for request in requests])
-    keys = jax.random.wrap_key_data(
-        jax.device_put(words), impl=jax.random.key_impl(requests[0].key)
-    )
-    return Sampler(
-        keys, column("temperature"), jax.device_put(top_k), column("top_p"), column("min_p")
-    )
+    words = jax.device_put(np.stack([jax.random.key_data(request.key) for request in requests]))
+    keys = jax.random.wrap_key_data(words, impl=jax.random.key_impl(requests[0].key))
+    top_k = column("top_k", "int32", decoder.spec.vocab_size)
+    return Sampler(keys, column("temperature"), top_k, column("top_p"), column("min_p"))

@@ -19,6 +19,7 @@ from pallas_kernels import (
     has_attention_kernel,
     has_gpu,
     hide_unseen,
+    pad_to_multiple,
     rotate,
     warn_of_slow_path,
     write_cache,
@@ -135,5 +136,4 @@ def _why_not_cudnn(q: jax.Array, on_mesh: bool) -> str | None:
 
 def _split_time(x: jax.Array, blocks: int) -> jax.Array:
     """``[batch, time, ...]`` as ``[blocks, batch, time / blocks, ...]``, padded with zeros."""
-    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % blocks)] + [(0, 0)] * (x.ndim - 2))
-    return x.reshape(len(x), blocks, -1, *x.shape[2:]).swapaxes(0, 1)
+    return pad_to_multiple(x, blocks, 1).reshape(len(x), blocks, -1, *x.shape[2:]).swapaxes(0, 1)

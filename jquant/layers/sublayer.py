@@ -34,22 +34,19 @@ class Module(NamedTuple):
         return self.path.rpartition(".")[2]
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class Block(types.SimpleNamespace):
     """One block's weights, as attributes with their modules' names. It is a pytree."""
 
     def _replace(self, **weights: Any) -> "Block":
         return Block(**vars(self) | weights)
 
-    def tree_flatten(self) -> tuple[Any, tuple[str, ...]]:
-        return vars(self).values(), tuple(vars(self))
 
-    def tree_flatten_with_keys(self) -> tuple[Any, tuple[str, ...]]:
-        return [(jax.tree_util.GetAttrKey(n), w) for n, w in vars(self).items()], tuple(vars(self))
-
-    @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], weights: Any) -> "Block":
-        return cls(**dict(zip(names, weights, strict=True)))
+jax.tree_util.register_pytree_with_keys(
+    Block,
+    lambda b: ([(jax.tree_util.GetAttrKey(n), w) for n, w in vars(b).items()], tuple(vars(b))),
+    lambda names, weights: Block(**dict(zip(names, weights, strict=True))),
+    lambda block: (vars(block).values(), tuple(vars(block))),
+)
 
 
 class Sublayer(Protocol):

@@ -62,9 +62,7 @@ def calibrate(
     `windows` holds batches of ids ``[batch, time]``, each with a mask that is False for padding.
     """
     tokens = sum(int(mask.sum()) for _, mask in windows)
-    batches = [
-        Batch(dense.embed(ids), start.embed(ids), mask) for ids, mask in jax.device_put(windows)
-    ]
+    batches = [Batch(dense.embed(i), start.embed(i), mask) for i, mask in jax.device_put(windows)]
     for index, (block, spec) in enumerate(zip(dense.blocks, dense.spec.blocks, strict=True)):
         modules = to_modules(block, spec)
         fit = _BlockFit(modules, index, dense.spec, scheme, damping, tokens)
@@ -201,6 +199,5 @@ def _token_weights(batch: Batch) -> jax.Array:
 
 @jax.jit
 def _squared_error(batch: Batch) -> jax.Array:
-    return jnp.sum(
-        ((batch.dense.astype(jnp.float32) - batch.quantized) * _token_weights(batch)) ** 2
-    )
+    gap = batch.dense.astype(jnp.float32) - batch.quantized
+    return jnp.sum((gap * _token_weights(batch)) ** 2)

@@ -44,17 +44,13 @@ class Decoder:
         shapes = functools.cache(lambda mixer: mixer.cache_shapes(batch, max_length, self.dtype))
         return tuple(shapes(block.mixer) for block in self.spec.blocks)
 
-    def empty_cache(self, batch: int, max_length: int) -> KVCache:
-        """A cache on the devices that the weights are on."""
+    def empty_cache(self, batch: int, max_length: int, shared: bool = False) -> KVCache:
+        """On the weights' devices. If `shared`, like layers share buffers: never donate those."""
         shapes = self.cache_shapes(batch, max_length)
-        return empty_cache(self.norm, shapes, parallel.replicated_like(self.norm))
-
-    def shared_empty_cache(self, batch: int, max_length: int) -> KVCache:
-        """As `empty_cache`, but layers of one shape share their buffers: it must not be donated."""
-        shapes = self.cache_shapes(batch, max_length)
-        distinct = tuple(dict.fromkeys(shapes))
-        cache = empty_cache(self.norm, distinct, parallel.replicated_like(self.norm))
-        return KVCache(tuple(cache.layers[distinct.index(s)] for s in shapes), cache.lengths)
+        made = tuple(dict.fromkeys(shapes)) if shared else shapes
+        cache = empty_cache(self.norm, made, parallel.replicated_like(self.norm))
+        layers = tuple(cache.layers[made.index(s)] for s in shapes) if shared else cache.layers
+        return KVCache(layers, cache.lengths)
 
     def embed(self, ids: jax.Array) -> jax.Array:
         x = embed(self.embedding, ids, self.dtype, self.implementation)

@@ -1,8 +1,7 @@
 """Checks on the arguments of a model's methods. Values are checked only where they are concrete."""
 
 import collections
-import numbers
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,7 @@ from jquant.layers.cache import LayerCache
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder
 from jquant.models.spec import ModelSpec
-from jquant.packed import checks
-from pallas_kernels import Implementation
+from pallas_kernels import AnyArray, as_array, check_shape, is_integer, is_traced
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -35,16 +33,8 @@ def default_dtype(spec: ModelSpec) -> np.dtype:
     return jnp.dtype("float16" if spec.stored_dtype == "float16" else "bfloat16")
 
 
-def check_implementation(implementation: Any) -> Implementation | None:
-    if implementation is not None and implementation not in get_args(Implementation):
-        raise ValueError(
-            f"implementation must be None, 'xla' or 'mosaic_gpu'; got {implementation!r}."
-        )
-    return implementation
-
-
 def check_size(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
+    if not is_integer(value) or value < 1:
         raise ValueError(f"{name} must be a positive integer; got {value!r}.")
     return int(value)
 
@@ -60,7 +50,7 @@ def check_tokens(input_ids: Any, attention_mask: Any, spec: ModelSpec) -> tuple[
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"input_ids must be integers; got {ids.dtype}.")
     mask = None if attention_mask is None else _check_mask(attention_mask, ids.shape)
-    if not checks.is_traced(ids) and not checks.is_traced(mask):
+    if not is_traced(ids) and not is_traced(mask):
         used = np.asarray(ids) if mask is None else np.asarray(ids)[np.asarray(mask)]
         if (wrong := used[(used < 0) | (used >= spec.vocab_size)]).size:
             raise ValueError(
@@ -81,9 +71,9 @@ def check_cache(cache: Any, decoder: Decoder, shape: tuple[int, ...], mask: Any)
         )
     if cache.batch != batch:
         raise ValueError(f"input_ids has a batch of {batch}, but the cache has {cache.batch}.")
-    if checks.is_traced(mask):
+    if is_traced(mask):
         return
-    held = 0 if checks.is_traced(cache.lengths) else np.asarray(cache.lengths)
+    held = 0 if is_traced(cache.lengths) else np.asarray(cache.lengths)
     needed = np.max(held + (time if mask is None else np.asarray(mask).sum(axis=1)))
     if needed > cache.max_length:
         raise ValueError(
@@ -97,21 +87,21 @@ def _describe(layers: tuple[LayerCache, ...]) -> str:
     return ", ".join(f"{n} arrays of {dtype}{list(shape)}" for (shape, dtype), n in kinds.items())
 
 
-def _check_mask(attention_mask: Any, shape: tuple[int, ...]) -> checks.AnyArray:
+def _check_mask(attention_mask: Any, shape: tuple[int, ...]) -> AnyArray:
     mask = _as_array("attention_mask", attention_mask)
-    checks.check_shape("attention_mask", mask, shape, "the shape of input_ids")
-    if not checks.is_traced(mask) and not np.isin(np.asarray(mask), (0, 1)).all():
+    check_shape("attention_mask", mask, shape, "the shape of input_ids")
+    if not is_traced(mask) and not np.isin(np.asarray(mask), (0, 1)).all():
         raise ValueError("attention_mask must hold 1 for a token and 0 for padding, nothing else.")
     return mask != 0
 
 
-def _as_array(name: str, value: Any) -> checks.AnyArray:
+def _as_array(name: str, value: Any) -> AnyArray:
     if isinstance(value, str):
         raise TypeError(f"{name} must be an array; got text. See model.tokenizer.encode.")
-    if isinstance(value, list | tuple) and any(map(checks.is_traced, jax.tree.leaves(value))):
+    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         return jnp.asarray(value)
     try:
-        return checks.as_array(value)
+        return as_array(value)
     except ValueError:
         raise ValueError(
             f"The rows of {name} differ in length: pad them, and pass attention_mask."

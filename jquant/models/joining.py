@@ -18,10 +18,8 @@ Modules = Mapping[str, Any]
 
 # Every block starts with these attributes, None where it has no such module, since pytree
 # checkpoints of whole models record their names and their order.
-_STORED_NAMES = (
-    *("input_layernorm", "qkv_proj", "o_proj"),
-    *("post_attention_layernorm", "gate_up_proj", "down_proj", "q_norm", "k_norm"),
-)
+_STORED_NAMES = ["input_layernorm", "qkv_proj", "o_proj", "post_attention_layernorm"]
+_STORED_NAMES += ["gate_up_proj", "down_proj", "q_norm", "k_norm"]
 
 
 def to_block(modules: Modules, spec: BlockSpec, *, join: bool = True) -> Block:

@@ -13,12 +13,13 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jquant.array import QuantizedArray
 from jquant.layers.linear import Matrix
-from jquant.packed import checks, meshes
+from jquant.packed import meshes
+from pallas_kernels import is_traced
 
 
 def replicated_like(array: jax.Array) -> NamedSharding | None:
     """A copy on each device of the mesh that `array` is on; None if it is on none."""
-    placed = jax.typeof(array).sharding if checks.is_traced(array) else array.sharding
+    placed = jax.typeof(array).sharding if is_traced(array) else array.sharding
     if not isinstance(placed, NamedSharding) or placed.mesh.empty or placed.mesh.manual_axes:
         return None
     return NamedSharding(placed.mesh, PartitionSpec())

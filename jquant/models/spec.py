@@ -85,32 +85,16 @@ class ModelSpec:
     def windows(self) -> tuple[int | None, ...]:
         return tuple(block.mixer.window for block in self.blocks)
 
-    # The rest describe the first block.
-
     @property
     def intermediate_size(self) -> int:
         return self.blocks[0].mlp.width
 
     @property
-    def heads(self) -> int:
-        return self.blocks[0].mixer.heads
-
-    @property
-    def kv_heads(self) -> int:
-        return self.blocks[0].mixer.kv_heads
-
-    @property
-    def head_dim(self) -> int:
-        return self.blocks[0].mixer.head_dim
-
-    @property
-    def frequencies(self) -> tuple[float, ...]:
-        return self.blocks[0].mixer.frequencies
-
-    @property
-    def qk_norm(self) -> bool:
-        return self.blocks[0].mixer.qk_norm
-
-    @property
     def biased(self) -> tuple[str, ...]:
         return tuple(name for name, module in self.blocks[0].modules().items() if module.bias)
+
+    def __getattr__(self, name: str) -> Any:
+        """Some sizes of the first block's mixer."""
+        if name not in ("heads", "kv_heads", "head_dim", "frequencies", "qk_norm"):
+            raise AttributeError(f"A model's config has no attribute {name!r}.")
+        return getattr(self.blocks[0].mixer, name)

@@ -26,12 +26,13 @@ from jax.interpreters import mlir
 
 import pallas_kernels
 from jquant.checkpoint import atomic
-from jquant.packed import checks, meshes
+from jquant.packed import meshes
 from pallas_kernels import (
     compute_capability,
     give_warnings,
     has_gpu,
     interpreting,
+    is_traced,
     load_runtime,
     multiprocessors,
     recording_warnings,
@@ -49,7 +50,7 @@ def platform_for(arrays: Any) -> str | None:
     if _root() is None or interpreting():
         return None
     leaves = jax.tree.leaves(arrays)
-    if any(map(checks.is_traced, leaves)):
+    if any(map(is_traced, leaves)):
         return None
     devices = set()
     for leaf in leaves[0], leaves[-1]:  # A weight and an input. To ask each leaf would be slow.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantizedArray
-from jquant.packed import checks
 from jquant.quantization.recipe import Recipe, Role
+from pallas_kernels import as_array, check_shape
 
 
 @dataclasses.dataclass
@@ -49,7 +49,7 @@ def check_layer(weight: Any, bias: ArrayLike | None = None) -> None:
         raise ValueError("weight must be [out, in], as in PyTorch: pass w, not w.T.")
     if bias is not None:
         meaning = f"one for each output of the weight {list(weight.shape)}"
-        checks.check_shape("bias", checks.as_array(bias), weight.shape[:-1], meaning)
+        check_shape("bias", as_array(bias), weight.shape[:-1], meaning)
 
 
 def affine(

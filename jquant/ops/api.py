@@ -12,7 +12,7 @@ from jquant.ops import transforms
 from jquant.ops.fusion import fused_matmul
 from jquant.packed import checks, meshes, sharding
 from jquant.packed.weight import PackedWeight
-from pallas_kernels import Fusion, Implementation, as_ids
+from pallas_kernels import Fusion, Implementation, as_ids, check_floats, check_shape
 
 
 class Quantized(Protocol):
@@ -69,7 +69,16 @@ def matmul(
             f"x is {list(x.shape)}, but w.T is {list(weight.shape)}: "
             f"the last axis of x must have {weight.shape[0]} features."
         )
-    fusion = _check_fusion(x, weight, norm, epsilon, bias, bool(gated), residual)
+    k, n = weight.shape
+    if gated and n % 2:
+        raise ValueError(f"gated=True splits the outputs in two halves, but w has {n}.")
+    if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) < math.inf:
+        raise ValueError(f"epsilon must be a Python number, 0 or more; got {epsilon!r}.")
+    result = *x.shape[:-1], n // 2 if gated else n
+    norm = _check_operand("norm", norm, (k,), "a weight for each input")
+    bias = _check_operand("bias", bias, (n,), "one for each output of w")
+    residual = _check_operand("residual", residual, result, "the shape of the result")
+    fusion = Fusion(norm, bias, residual, float(epsilon), bool(gated))
     if fusion.is_empty:
         return transforms.matmul(x, weight, bool(batch_invariant), implementation)
     return fused_matmul(x, weight, fusion, bool(batch_invariant), implementation)
@@ -100,39 +109,14 @@ def take(
     return transforms.take(meshes.without_stale_mesh(as_ids(ids)), weight, dtype, implementation)
 
 
-def _check_fusion(
-    x: jax.Array,
-    w: PackedWeight,
-    norm: ArrayLike | None,
-    epsilon: Any,
-    bias: ArrayLike | None,
-    gated: bool,
-    residual: ArrayLike | None,
-) -> Fusion:
-    k, n = w.shape
-    if gated and n % 2:
-        raise ValueError(f"gated=True splits the outputs in two halves, but w has {n}.")
-    if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) < math.inf:
-        raise ValueError(f"epsilon must be a Python number, 0 or more; got {epsilon!r}.")
-    result = *x.shape[:-1], n // 2 if gated else n
-    return Fusion(
-        _check_operand("norm", norm, (k,), "a weight for each input"),
-        _check_operand("bias", bias, (n,), "one for each output of w"),
-        _check_operand("residual", residual, result, "the shape of the result"),
-        float(epsilon),
-        gated,
-    )
-
-
 def _check_operand(
     name: str, value: ArrayLike | None, shape: tuple[int, ...], meaning: str
 ) -> jax.Array | None:
     if value is None:
         return None
     array = meshes.without_stale_mesh(jnp.asarray(value))
-    checks.check_shape(name, array, shape, meaning)
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(f"{name} must be floating-point; got {array.dtype}.")
+    check_shape(name, array, shape, meaning)
+    check_floats(name, array)
     return array if array.dtype.itemsize == 2 else array.astype(jnp.float32)
 
 

@@ -35,13 +35,8 @@ def product(
     if _is_symbolic(count := math.prod(x.shape[:-1]), "matmul", implementation):
         dtype = weight_dtype(x.dtype, w.dtype)
         return dense_product(x, unpacked(w, dtype, implementation), w)
-    gemm = functools.partial(
-        packed_gemm,
-        layout=w.packing.layout,
-        n=_span(w)[0],
-        batch_invariant=batch_invariant,
-        implementation=implementation,
-    )
+    options: dict[str, Any] = {"batch_invariant": batch_invariant, "implementation": implementation}
+    gemm = functools.partial(packed_gemm, layout=w.packing.layout, n=_span(w)[0], **options)
     rows = _kernel_inputs(x.reshape(count, x.shape[-1]), w, implementation)
     y = w.packing.outputs.collect(call_unvarying(gemm, rows, w.tiles))
     return y.reshape(*x.shape[:-1], y.shape[-1])
@@ -64,13 +59,10 @@ def fused_product(
     """`product` with the operations of `fusion`, of which the kernel does those that it can."""
     if w.order is not None:  # The norm's weight is in the inputs' order, so the norm comes first.
         x, fusion = fusion.before(x), dataclasses.replace(fusion, norm=None)
-
-    def as_rows(array: jax.Array) -> jax.Array:
-        return array.reshape(math.prod(x.shape[:-1]), array.shape[-1])
-
-    if fusion.residual is not None:
-        fusion = dataclasses.replace(fusion, residual=as_rows(fusion.residual))
-    rows, layout = _kernel_inputs(as_rows(x), w, implementation), w.packing.layout
+    count, layout = math.prod(x.shape[:-1]), w.packing.layout
+    if (residual := fusion.residual) is not None:
+        fusion = dataclasses.replace(fusion, residual=residual.reshape(count, residual.shape[-1]))
+    rows = _kernel_inputs(x.reshape(count, x.shape[-1]), w, implementation)
     y = packed_gemm(rows, w.tiles, layout, _span(w)[0], fusion, implementation=implementation)
     return y.reshape(*x.shape[:-1], y.shape[-1])
 

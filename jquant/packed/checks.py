@@ -1,38 +1,19 @@
 """Checks on the arguments that describe a quantized weight."""
 
-import numbers
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import BITS, SCALE_DTYPES
-
-AnyArray = jax.Array | np.ndarray
-
-
-def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
-def as_array(value: Any) -> AnyArray:
-    """A JAX array as it is, and anything else as a NumPy array, on the host."""
-    return value if isinstance(value, jax.Array) else np.asarray(value)
-
-
-def check_bits(bits: Any) -> int:
-    if not isinstance(bits, numbers.Integral) or bits not in BITS:
-        raise ValueError(f"bits must be one of {BITS}; got {bits!r}.")
-    return int(bits)
+from pallas_kernels import SCALE_DTYPES, AnyArray, check_dtype, is_integer, is_traced
 
 
 def check_group_size(group_size: Any) -> int | None:
     """The group size, with GPTQ's -1 read as None."""
     if group_size is None:
         return None
-    whole = isinstance(group_size, numbers.Integral) and not isinstance(group_size, bool)
-    if not whole or (group_size < 1 and group_size != -1):
+    if not is_integer(group_size) or (group_size < 1 and group_size != -1):
         raise ValueError(
             f"group_size must be a positive integer, or None for one group per row; "
             f"got {group_size!r}."
@@ -45,29 +26,10 @@ def check_matrix(name: str, value: AnyArray) -> None:
         raise ValueError(f"{name} must be a matrix [out, in], not empty; got {list(value.shape)}.")
 
 
-def check_shape(name: str, value: AnyArray, wanted: tuple[int, ...], meaning: str) -> None:
-    if value.shape != wanted:
-        raise ValueError(f"{name} must be {list(wanted)} ({meaning}); got {list(value.shape)}.")
-
-
-def check_integers(name: str, value: AnyArray, largest: int) -> None:
-    """Checks the dtype and, unless the array is traced, that it lies in ``0..largest``."""
-    if not jnp.issubdtype(value.dtype, jnp.integer):
-        raise TypeError(f"{name} must be integers; got {value.dtype}.")
-    if not is_traced(value):
-        host = np.asarray(value)
-        if host.min() < 0 or host.max() > largest:
-            raise ValueError(
-                f"{name} must lie in 0..{largest}; got values from {host.min()} to {host.max()}."
-            )
-
-
 def check_scales(scales: AnyArray) -> AnyArray:
     """The scales in a dtype that tiles can hold: float64 becomes float32, as JAX would have it."""
-    if scales.dtype == np.float64:
-        return scales.astype(np.float32)
-    if scales.dtype.name not in SCALE_DTYPES:
-        raise TypeError(f"scales must be one of {SCALE_DTYPES}; got {scales.dtype}.")
+    scales = scales.astype(np.float32) if scales.dtype == np.float64 else scales
+    check_dtype("scales", scales, SCALE_DTYPES)
     return scales
 
 

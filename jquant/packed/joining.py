@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant.packed import checks, meshes, packing, sharding
+from jquant.packed import meshes, packing, sharding
 from jquant.packed.padding import Pieces
 from jquant.packed.weight import PackedWeight
-from pallas_kernels import TILE_N
+from pallas_kernels import TILE_N, is_traced
 
 
 def concatenate(weights: Sequence[PackedWeight]) -> PackedWeight:
@@ -27,7 +27,7 @@ def concatenate(weights: Sequence[PackedWeight]) -> PackedWeight:
     else:
         unpacked = (packing.from_tiles(w.tiles, w.order, w.packing)[:3] for w in weights)
         parts = [jnp.concatenate(part) for part in zip(*unpacked, strict=True)]
-        tiles = packing.to_tiles(parts, first.order, first.packing, first.shape[1], False)
+        tiles = packing.to_tiles(parts, first.order, first.packing, first.shape[1])
     return _with_rows(first, tiles, sum(w.shape[0] for w in weights))
 
 
@@ -41,7 +41,7 @@ def why_not_joinable(weights: Sequence[PackedWeight]) -> str | None:
             return f"{first} and {w} differ in their inputs, bits, groups or scales"
         if w.order is first.order:
             continue
-        if checks.is_traced(w.order) or checks.is_traced(first.order):
+        if is_traced(w.order) or is_traced(first.order):
             return "their act-orders cannot be compared under jit. Concatenate them outside it"
         if not np.array_equal(w.order, first.order):  # type: ignore[arg-type]
             return "their inputs are grouped in different orders (g_idx)"

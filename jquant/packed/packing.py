@@ -8,8 +8,7 @@ array names the input at each position; unused positions hold `in_features`, whi
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Sequence, Sized
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,9 @@ from pallas_kernels import (
     SCALE_BLOCKS,
     TILE_K,
     TILE_N,
+    AnyArray,
     Layout,
+    cdiv,
     map_blocks,
     pack,
     pad_to_multiple,
@@ -51,28 +52,20 @@ class Packing:
     outputs: Pieces
     inputs: Pieces
 
-    @classmethod
-    def whole(
-        cls,
-        layout: Layout,
-        group_size: int | None,
-        stride: int | None,
-        shape: tuple[int, int],
-        positions: int | None,
-    ) -> Self:
-        """For a weight in one piece. `positions` is the length of its order, if it has one."""
-        n, k = shape
-        inputs = Pieces.of(k, TILE_K) if positions is None else Pieces(k, positions, TILE_K)
-        return cls(layout, group_size, stride, Pieces.of(n, TILE_N), inputs)
-
     def shape(self, tiles: jax.Array) -> tuple[int, int]:
         """The ``[out, in]`` that these tiles hold."""
         return self.outputs.length(tiles.shape[-3]), self.inputs.length(tiles.shape[-2])
 
 
+def axes_of(n: int, k: int, order: Sized | None) -> tuple[Pieces, Pieces]:
+    """`Packing.outputs` and `Packing.inputs` for a weight ``[n, k]`` in one piece."""
+    inputs = Pieces.of(k, TILE_K) if order is None else Pieces(k, len(order), TILE_K)
+    return Pieces.of(n, TILE_N), inputs
+
+
 def count_groups(in_features: int, group_size: int | None) -> int:
     """Groups in a row; the last may be short."""
-    return 1 if group_size is None else -(-in_features // group_size)
+    return 1 if group_size is None else cdiv(in_features, group_size)
 
 
 def scale_block_for(stride: int | None) -> int:
@@ -89,44 +82,39 @@ def plan(
 ) -> tuple[Packing, np.ndarray | None]:
     """How to pack a weight, and its `order` if it needs one."""
     k = shape[1]
-    stride, order, positions = None, None, None
+    stride, order = None, None
     if group_size is not None and (groups := count_groups(k, group_size)) > 1:
         consecutive = np.arange(k) // group_size
         g_idx = consecutive if g_idx is None else g_idx.astype(np.int64)
         sizes = np.bincount(g_idx, minlength=groups)
-        stride = _round_up(int(sizes.max()), min(SCALE_BLOCKS))
+        stride = cdiv(int(sizes.max()), min(SCALE_BLOCKS)) * min(SCALE_BLOCKS)
         if stride != group_size or not np.array_equal(g_idx, consecutive):
-            positions = _round_up((groups - 1) * stride + max(int(sizes[-1]), 1), TILE_K)
+            positions = cdiv((groups - 1) * stride + max(int(sizes[-1]), 1), TILE_K) * TILE_K
             order = np.full(positions, k, np.int32)
             inputs = np.argsort(g_idx, kind="stable")
             gaps = np.arange(groups) * stride - (np.cumsum(sizes) - sizes)
             order[np.arange(k) + gaps[g_idx[inputs]]] = inputs
     layout = Layout(bits, scale_block_for(stride), scale_dtype)
-    return Packing.whole(layout, group_size, stride, shape, positions), order
+    return Packing(layout, group_size, stride, *axes_of(*shape, order)), order
 
 
 def to_tiles(
-    parts: Sequence[jax.Array | np.ndarray],
-    order: jax.Array | np.ndarray | None,
-    packing: Packing,
-    in_features: int,
-    from_words: bool,
+    parts: Sequence[AnyArray], order: AnyArray | None, packing: Packing, in_features: int
 ) -> jax.Array:
-    """Packs codes ``[out, in]`` (or a bit stream of them for each row), scales and zero points."""
+    """Packs codes (uint8 ``[out, in]``, or rows of 32-bit words), scales and zero points."""
     # A transposed NumPy view goes to the device as it lies in memory, and is transposed there.
     transposed = tuple(isinstance(part, np.ndarray) and part.flags.fnc for part in parts)
     parts = [part.T if flip else part for part, flip in zip(parts, transposed, strict=True)]
-    return _to_tiles(parts, order, transposed, packing, in_features, from_words)
+    return _to_tiles(parts, order, transposed, packing, in_features)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _to_tiles(
     parts: Sequence[jax.Array],
     order: jax.Array | None,
     transposed: tuple[bool, ...],
     packing: Packing,
     in_features: int,
-    from_words: bool,
 ) -> jax.Array:
     source, scales, zeros = (a.T if flip else a for a, flip in zip(parts, transposed, strict=True))
     layout = packing.layout
@@ -136,8 +124,9 @@ def _to_tiles(
 
     def pack_block(*blocks: jax.Array) -> jax.Array:
         source, scales, zeros = (block.reshape(-1, block.shape[-1]) for block in blocks)
-        codes = unpack_fields(source, layout.bits)[:, :in_features] if from_words else source
-        codes = sort_inputs(codes.astype(jnp.uint8), order)
+        if source.dtype != jnp.uint8:
+            source = unpack_fields(source, layout.bits)[:, :in_features].astype(jnp.uint8)
+        codes = sort_inputs(source, order)
         return pack(codes, scales[:, groups], zeros[:, groups], layout)
 
     by_tile = (
@@ -183,7 +172,3 @@ def _positions(order: jax.Array, in_features: int) -> jax.Array:
     """Where each input stands in the packed order; past the end if it is not there."""
     positions = jnp.arange(len(order), dtype=jnp.int32)
     return jnp.full(in_features, len(order), jnp.int32).at[order].set(positions, mode="drop")
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

@@ -12,7 +12,7 @@ from jquant.packed import checks, packing
 from jquant.packed.packing import Packing
 from jquant.packed.padding import Pieces
 from jquant.packed.weight import PackedWeight, Split
-from pallas_kernels import LAYOUT_VERSION, SCALE_BLOCKS, TILE_K, Layout, load_runtime
+from pallas_kernels import LAYOUT_VERSION, SCALE_BLOCKS, TILE_K, Layout, check_shape, load_runtime
 
 
 def describe(w: PackedWeight) -> tuple[dict[str, jax.Array], dict[str, Any]]:
@@ -43,8 +43,7 @@ def read(arrays: Mapping[str, Any], description: Mapping[str, Any]) -> PackedWei
         transposed = bool(description["transposed"])
     except (KeyError, TypeError) as error:
         raise ValueError(f"The packed weight is incomplete or malformed: {error!r}.") from error
-    tiles, order = jax.device_put((tiles, order))
-    return PackedWeight(tiles, order, plan, transposed)
+    return jax.device_put(PackedWeight(tiles, order, plan, transposed))
 
 
 def register_for_export(cls: type) -> None:
@@ -74,24 +73,21 @@ def _checked_packing(tiles: Any, order: Any, description: Mapping[str, Any]) -> 
     group_size, stride = checks.check_group_size(description["group_size"]), description["stride"]
     groups = packing.count_groups(k, group_size)
     if groups == 1:
-        is_consistent = stride is None and order is None
+        agrees = stride is None and order is None
     else:
-        is_consistent = stride > 0 and stride % min(SCALE_BLOCKS) == 0
-        is_consistent &= (
-            stride == group_size if order is None else (groups - 1) * stride < len(order)
-        )
-    if not is_consistent or min(n, k) < 1:
+        agrees = stride > 0 and stride % min(SCALE_BLOCKS) == 0
+        agrees &= stride == group_size if order is None else (groups - 1) * stride < len(order)
+    if not agrees or min(n, k) < 1:
         raise ValueError(f"The packed weight's description contradicts itself: {description}.")
-    layout = Layout(
-        description["bits"], packing.scale_block_for(stride), description["scale_dtype"]
-    )
+    block = packing.scale_block_for(stride)
+    layout = Layout(description["bits"], block, description["scale_dtype"])
     shape = layout.shape(n, k if order is None else len(order))
-    checks.check_shape("tiles", tiles, shape, f"a weight [{n}, {k}] in {layout}")
+    check_shape("tiles", tiles, shape, f"a weight [{n}, {k}] in {layout}")
     if tiles.dtype != np.uint32 or (order is not None and order.dtype != np.int32):
         raise ValueError("A packed weight's tiles must be uint32, and its order int32.")
     if order is not None:
-        checks.check_shape("order", order, (shape[1] * TILE_K,), "one entry for each position")
+        check_shape("order", order, (shape[1] * TILE_K,), "one entry for each position")
         listed = np.asarray(order)
         if not np.array_equal(np.sort(listed[listed != k]), np.arange(k)):
             raise ValueError(f"A packed weight's order must name each of its {k} inputs once.")
-    return Packing.whole(layout, group_size, stride, (n, k), None if order is None else len(order))
+    return Packing(layout, group_size, stride, *packing.axes_of(n, k, order))

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jquant.packed import checks, meshes, padding
+from jquant.packed import meshes, padding
 from jquant.packed.meshes import Axes
 from jquant.packed.padding import Pieces
 from jquant.packed.weight import PackedWeight
-from pallas_kernels import TILE_K, TILE_N
+from pallas_kernels import TILE_K, TILE_N, cdiv, is_traced
 
 
 def of(w: PackedWeight) -> Sharding:
@@ -27,7 +27,7 @@ def of(w: PackedWeight) -> Sharding:
 def as_placed(w: PackedWeight) -> PackedWeight:
     """`w` with the axes that it has now, if they show: `jax.device_put` may have moved it."""
     tiles = w.tiles
-    placed = None if checks.is_traced(tiles) else getattr(tiles, "sharding", None)
+    placed = None if is_traced(tiles) else getattr(tiles, "sharding", None)
     if not isinstance(placed, NamedSharding):
         is_sound = meshes.without_stale_mesh(tiles) is tiles
         return w if is_sound else jax.tree.map(meshes.without_stale_mesh, w)
@@ -116,7 +116,7 @@ def _recut(w: PackedWeight, grid: tuple[int, ...]) -> PackedWeight:
     if outputs != old.outputs:
         tiles = padding.recut(meshes.replicated(tiles), old.layout, 0, old.outputs, outputs)
     if order is not None:
-        each = -(-split.k_tiles // k_pieces)
+        each = cdiv(split.k_tiles, k_pieces)
         inputs = Pieces(k // k_pieces, each * TILE_K, TILE_K)
         tiles, order = padding.recut_ordered(
             meshes.replicated(tiles), meshes.replicated(order), k, each * k_pieces, grid

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jquant.array import QuantizedArray
-from jquant.packed import checks
 from jquant.quantization.hessian import Moments, moments
 from jquant.quantization.rounding import check_dense, scale_dtype_for
 from jquant.quantization.solver import Scheme, check_damping, solve
+from pallas_kernels import check_floats, check_shape, is_traced
 
 
 def quantize_gptq(
@@ -46,11 +46,11 @@ def quantize_gptq(
     inputs = _check_inputs("inputs", inputs, dense)
     if dense_inputs is not None:
         dense_inputs = _check_inputs("dense_inputs", dense_inputs, dense)
-        checks.check_shape("dense_inputs", dense_inputs, inputs.shape, "the shape of inputs")
+        check_shape("dense_inputs", dense_inputs, inputs.shape, "the shape of inputs")
 
     tokens = math.prod(inputs.shape[:-1])
     (solution,) = solve((dense,), _measure(dense, inputs, dense_inputs), tokens, damping, scheme)
-    if not checks.is_traced(solution.is_finite) and not solution.is_finite:
+    if not is_traced(solution.is_finite) and not solution.is_finite:
         for name, x in ("dense", dense), ("inputs", inputs), ("dense_inputs", dense_inputs):
             if x is not None and not jnp.isfinite(x).all():
                 raise ValueError(f"{name} holds NaN or infinity, which cannot be quantized.")
@@ -68,8 +68,7 @@ def _check_inputs(name: str, inputs: ArrayLike, dense: jax.Array) -> jax.Array:
             f"{name} must be [..., {dense.shape[1]}], not empty, since dense is [out, in] = "
             f"{list(dense.shape)}; got {list(inputs.shape)}."
         )
-    if not jnp.issubdtype(inputs.dtype, jnp.floating):
-        raise TypeError(f"{name} must be floating-point; got {inputs.dtype}.")
+    check_floats(name, inputs)
     return inputs
 
 

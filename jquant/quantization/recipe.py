@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jquant.array import QuantizedArray
 from jquant.packed import checks, meshes
 from jquant.quantization.rounding import quantize
-from pallas_kernels import BITS
+from pallas_kernels import BITS, is_traced
 
 GroupSize = int | Literal["auto"] | None
 # "embedding" includes the output head. "dense" is never quantized: norms and biases.
@@ -54,7 +54,7 @@ class Recipe:
         """`dense` ``[..., out, in]``, quantized if its role has a width, and sharded as it was."""
         if (bits := self.bits_for(role)) is None:
             return dense
-        placed = None if checks.is_traced(dense) else getattr(dense, "sharding", None)
+        placed = None if is_traced(dense) else getattr(dense, "sharding", None)
         try:
             w = self._round(meshes.replicated(dense), bits)
             return w.shard(placed) if isinstance(placed, NamedSharding) else w

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.packed import checks
-from pallas_kernels import pad_to_multiple
+from pallas_kernels import check_bits, check_floats, is_traced, pad_to_multiple
 
 
 def quantize(
@@ -27,9 +27,9 @@ def quantize(
         symmetric: Fix the zero point at ``2**(bits - 1)``, as some engines require.
     """
     dense = check_dense(dense)
-    bits, group_size = checks.check_bits(bits), checks.check_group_size(group_size)
+    bits, group_size = check_bits(bits), checks.check_group_size(group_size)
     weight, finite, fits = _round(checks.refuse_gradient(dense), bits, group_size, bool(symmetric))
-    if not checks.is_traced(finite):
+    if not is_traced(finite):
         if not finite:
             raise ValueError("dense holds NaN or infinity, which cannot be quantized.")
         if not fits:
@@ -45,8 +45,7 @@ def check_dense(dense: ArrayLike) -> jax.Array:
         raise TypeError("The weight is quantized already; pass w.dequantize() to round it again.")
     dense = jnp.asarray(dense)
     checks.check_matrix("dense", dense)
-    if not jnp.issubdtype(dense.dtype, jnp.floating):
-        raise TypeError(f"dense must be floating-point; got {dense.dtype}.")
+    check_floats("dense", dense)
     return dense
 
 
@@ -95,11 +94,6 @@ def _round(
     low, high = groups.min(-1), groups.max(-1)
     scales, zeros = fit_grid(low, high, bits, symmetric, scale_dtype_for(dense.dtype))
     codes = nearest_codes(groups, scales[..., None], zeros[..., None], bits).astype(jnp.uint8)
-    weight = QuantizedArray.from_codes(
-        codes.reshape(n, -1)[:, :k],
-        scales,
-        zeros.astype(jnp.int32),
-        bits=bits,
-        group_size=group_size,
-    )
+    parts = codes.reshape(n, -1)[:, :k], scales, zeros.astype(jnp.int32)
+    weight = QuantizedArray.from_codes(*parts, bits=bits, group_size=group_size)
     return weight, jnp.isfinite(dense).all(), jnp.isfinite(scales).all()

@@ -22,7 +22,7 @@ from jquant.packed import checks
 from jquant.quantization.clipping import search_grid
 from jquant.quantization.hessian import Moments, default_damping, factorize
 from jquant.quantization.sweep import sweep
-from pallas_kernels import INTEGER, pad_to_multiple
+from pallas_kernels import INTEGER, check_bits, pad_to_multiple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Scheme:
     scale_dtype: DTypeLike
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "bits", checks.check_bits(self.bits))
+        object.__setattr__(self, "bits", check_bits(self.bits))
         object.__setattr__(self, "group_size", checks.check_group_size(self.group_size))
 
 
@@ -60,14 +60,8 @@ class Solution(NamedTuple):
     is_finite: jax.Array
 
     def pack(self, scheme: Scheme) -> QuantizedArray:
-        return QuantizedArray.from_codes(
-            self.codes,
-            self.scales,
-            self.zeros,
-            bits=scheme.bits,
-            group_size=scheme.group_size,
-            g_idx=self.g_idx,
-        )
+        parts, bits, size = (self.codes, self.scales, self.zeros), scheme.bits, scheme.group_size
+        return QuantizedArray.from_codes(*parts, bits=bits, group_size=size, g_idx=self.g_idx)
 
 
 def check_damping(damping: float | None) -> None:

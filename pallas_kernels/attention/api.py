@@ -12,7 +12,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from pallas_kernels import target
+from pallas_kernels import checks, target
 from pallas_kernels.attention import plan, reference, xla
 from pallas_kernels.attention.reference import Inputs, Results
 from pallas_kernels.dispatch import Implementation, dispatch
@@ -95,15 +95,9 @@ def _decode_attention(
 
     @custom_vmap
     def batchable(inputs: Inputs) -> Results:
-        return dispatch(
-            "decode_attention",
-            implementation,
-            inputs,
-            xla=on_xla,
-            kernel=on_xla if inputs.qkv.shape[0] == 0 else on_kernel,
-            capabilities=(target.HOPPER,),
-            unsupported=_why_unsupported(inputs.qkv, inputs.keys),
-        )
+        paths = on_xla, on_xla if inputs.qkv.shape[0] == 0 else on_kernel
+        reason, cards = _why_unsupported(inputs.qkv, inputs.keys), (target.HOPPER,)
+        return dispatch("decode_attention", implementation, *paths, reason, True, cards)(inputs)
 
     @batchable.def_vmap
     def _(size: int, is_mapped: list[Inputs], inputs: Inputs) -> tuple[Any, Any]:
@@ -136,22 +130,16 @@ def _check(inputs: Inputs) -> None:
             f"For keys {list(keys.shape)}, qkv must be [{batch}, heads + 2 * {kv_heads}, "
             f"{head_dim}], where heads is a positive multiple of {kv_heads}; got {list(qkv.shape)}."
         )
-    if lengths.shape != (batch,):
-        raise ValueError(f"lengths must be [{batch}], one for each row; got {list(lengths.shape)}.")
-    if not cos.shape == sin.shape == (batch, head_dim // 2):
-        raise ValueError(
-            f"cos and sin must both be [batch, head_dim / 2] = [{batch}, {head_dim // 2}]; "
-            f"got {list(cos.shape)} and {list(sin.shape)}."
-        )
+    checks.check_shape("lengths", lengths, (batch,), "one for each row")
+    checks.check_dtype("lengths", lengths, ("int32",))
+    for name, array in ("cos", cos), ("sin", sin):
+        checks.check_shape(name, array, (batch, head_dim // 2), "[batch, head_dim / 2]")
+        checks.check_dtype(name, array, ("float32",))
     if not jnp.issubdtype(qkv.dtype, jnp.floating) or not qkv.dtype == keys.dtype == values.dtype:
         raise TypeError(
             "qkv, keys and values must share one floating-point dtype; "
             f"got {qkv.dtype}, {keys.dtype} and {values.dtype}."
         )
-    if lengths.dtype != jnp.int32:
-        raise TypeError(f"lengths must be int32; got {lengths.dtype}.")
-    if not cos.dtype == sin.dtype == jnp.float32:
-        raise TypeError(f"cos and sin must be float32; got {cos.dtype} and {sin.dtype}.")
 
 
 def _as_window(window: int | None, max_length: int) -> int | None:

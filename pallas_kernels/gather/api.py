@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_kernels import checks
 from pallas_kernels.blockwise import map_blocks
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.gather import reference
 from pallas_kernels.gather.ids import as_ids
-from pallas_kernels.layout.encodings import BITS, SCALE_DTYPES
+from pallas_kernels.layout.encodings import SCALE_DTYPES
 from pallas_kernels.layout.tiles import TILE_N, Layout, dequantize
 from pallas_kernels.shard_mapping import call_unvarying
 from pallas_kernels.sizes import cdiv
@@ -47,13 +48,9 @@ def dequant_gather(
         ``[*ids.shape, hidden]`` in the dtype of `weight_scale`.
     """
     packed, scales = jnp.asarray(weight_packed), jnp.asarray(weight_scale)
-    hidden, bits = operator.index(hidden), operator.index(num_bits)
-    if bits not in BITS:
-        raise ValueError(f"num_bits must be one of {BITS}; got {bits}.")
-    if packed.dtype not in (jnp.int32, jnp.uint32):
-        raise TypeError(f"weight_packed must be int32; got {packed.dtype}.")
-    if scales.dtype.name not in SCALE_DTYPES:
-        raise TypeError(f"weight_scale must be one of {SCALE_DTYPES}; got {scales.dtype}.")
+    hidden, bits = operator.index(hidden), checks.check_bits(operator.index(num_bits), "num_bits")
+    checks.check_dtype("weight_packed", packed)
+    checks.check_dtype("weight_scale", scales, SCALE_DTYPES)
     words = cdiv(hidden * bits, 32)
     if packed.shape[1:] != (words,) or packed.size == 0:
         raise ValueError(
@@ -87,18 +84,10 @@ def _dequant_gather(
         gather = functools.partial(kernel.stored_rows, hidden=hidden, bits=bits)
         return call_unvarying(gather, *arrays)
 
-    rows = dispatch(
-        "dequant_gather",
-        implementation,
-        ids.ravel(),
-        packed,
-        scales.reshape(len(scales), -1),
-        xla=functools.partial(reference.stored_rows, hidden=hidden, bits=bits),
-        kernel=on_kernel,
-        unsupported=_why_unsupported(ids.size * hidden, scales.dtype),
-        worthwhile=ids.size >= _KERNEL_FROM_IDS,
-    )
-    return rows.reshape(*ids.shape, hidden)
+    on_xla = functools.partial(reference.stored_rows, hidden=hidden, bits=bits)
+    unsupported, worthwhile = _suitability(ids.size, hidden, scales.dtype)
+    rows = dispatch("dequant_gather", implementation, on_xla, on_kernel, unsupported, worthwhile)
+    return rows(ids.ravel(), packed, scales.reshape(len(scales), -1)).reshape(*ids.shape, hidden)
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "shape", "dtype", "implementation"))
@@ -131,21 +120,15 @@ def packed_gather(
         ids = jnp.arange(n, dtype=jnp.int32) if ids is None else ids
         return kernel.tiled_rows(ids, tiles, layout, shape, dtype)
 
-    return dispatch(
-        "take",
-        implementation,
-        ids,
-        tiles,
-        xla=on_xla,
-        kernel=on_kernel,
-        unsupported=_why_unsupported(count * k, dtype),
-        worthwhile=count >= _KERNEL_FROM_IDS,
-    )
+    unsupported, worthwhile = _suitability(count, k, dtype)
+    return dispatch("take", implementation, on_xla, on_kernel, unsupported, worthwhile)(ids, tiles)
 
 
-def _why_unsupported(elements: int, dtype: DTypeLike) -> str | None:
+def _suitability(ids: int, width: int, dtype: DTypeLike) -> tuple[str | None, bool]:
+    """Why the kernel cannot write this result, if it cannot, and whether it is worthwhile."""
+    reason = None
     if jnp.dtype(dtype).name not in SCALE_DTYPES:
-        return f"the kernel writes one of {SCALE_DTYPES}, not {jnp.dtype(dtype)}"
-    if elements >= 2**32 - 2**16:  # It counts pieces of the output in uint32.
-        return f"the result has {elements} elements, and the kernel writes fewer than 2**32"
-    return None
+        reason = f"the kernel writes one of {SCALE_DTYPES}, not {jnp.dtype(dtype)}"
+    elif ids * width >= 2**32 - 2**16:  # It counts pieces of the output in uint32.
+        reason = f"the result has {ids * width} elements, and the kernel writes fewer than 2**32"
+    return reason, ids >= _KERNEL_FROM_IDS

@@ -67,16 +67,8 @@ def packed_gemm(
         gemm = gemv.gemm if kernel == "gemv" else sm90.gemm
         return outside.after(gemm(*operands, inside)[:, :n])
 
-    return dispatch(
-        "matmul",
-        implementation,
-        x,
-        tiles,
-        fusion,
-        xla=on_xla,
-        kernel=on_kernel,
-        unsupported=why_unsupported_dtype(x),
-    )
+    unsupported = why_unsupported_dtype(x)
+    return dispatch("matmul", implementation, on_xla, on_kernel, unsupported)(x, tiles, fusion)
 
 
 def reorder_inputs(
@@ -94,12 +86,7 @@ def reorder_inputs(
 
     k = x.shape[1]
     fits = k % 8 == len(order) % 8 == 0 and k <= _LONGEST_REORDERED_ROW
-    return dispatch(
-        "matmul",
-        "xla" if implementation == "xla" else None,
-        x,
-        order,
-        xla=functools.partial(jnp.take, axis=1, mode="fill", fill_value=0),
-        kernel=on_kernel,
-        worthwhile=fits and why_unsupported_dtype(x) is None and not target.interpreting(),
-    )
+    worthwhile = fits and why_unsupported_dtype(x) is None and not target.interpreting()
+    choice = implementation if implementation == "xla" else None
+    on_xla = functools.partial(jnp.take, axis=1, mode="fill", fill_value=0)
+    return dispatch("matmul", choice, on_xla, on_kernel, worthwhile=worthwhile)(x, order)

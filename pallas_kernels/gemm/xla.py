@@ -117,9 +117,8 @@ def _dequantize_and_dot(x: jax.Array, layout: Layout, tiles: jax.Array) -> jax.A
     scales, zeros = _unfused(lambda: jax.tree.map(by_word, layout.scales_and_zeros(tiles)), tiles)
     words = _whole_field_words(tiles, layout).swapaxes(1, 2)[:, :, :, None]
     codes = (words >> np.arange(0, 32, bits, dtype=np.int32)[:, None]) & (2**bits - 1)
-    weight = (
-        ENCODINGS[layout.encoding].decode(codes, scales, zeros).reshape(len(tiles) * TILE_N, -1)
-    )
+    weight = ENCODINGS[layout.encoding].decode(codes, scales, zeros)
+    weight = weight.reshape(len(tiles) * TILE_N, -1)
     y = jnp.dot(weight, x.reshape(len(x), -1).T, precision="highest")
     return y.T.reshape(len(x), len(tiles), TILE_N)
 

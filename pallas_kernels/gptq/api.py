@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from pallas_kernels import checks
 from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gptq import reference
-from pallas_kernels.layout.encodings import BITS, SCALE_DTYPES
+from pallas_kernels.layout.encodings import SCALE_DTYPES
 from pallas_kernels.shard_mapping import call_unvarying
 from pallas_kernels.sizes import cdiv
 
@@ -49,39 +50,22 @@ def gptq_gemm(
         ``[..., N]`` in the dtype of `a`, summed in float32.
     """
     a, qweight, qzeros, scales = map(jnp.asarray, (a, qweight, qzeros, scales))
-    _check(a, qweight, qzeros, scales, bits)
-    groups = _group_indices(g_idx, a.shape[-1], len(scales))
-    return _gptq_gemm(a, (qweight, qzeros, scales, groups), bits, implementation)
-
-
-def _check(
-    a: jax.Array, qweight: jax.Array, qzeros: jax.Array, scales: jax.Array, bits: int
-) -> None:
-    if bits not in BITS:
-        raise ValueError(f"bits must be one of {BITS}; got {bits!r}.")
-    for name, array, allowed in (
-        ("a", a, SCALE_DTYPES),
-        ("qweight", qweight, ("int32", "uint32")),
-        ("qzeros", qzeros, ("int32", "uint32")),
-        ("scales", scales, SCALE_DTYPES),
-    ):
-        if array.dtype.name not in allowed:
-            raise TypeError(f"{name} must be one of {allowed}; got {array.dtype}.")
+    bits = checks.check_bits(bits)
+    checks.check_dtype("a", a, SCALE_DTYPES)
+    checks.check_dtype("scales", scales, SCALE_DTYPES)
     if a.ndim == 0 or a.shape[-1] == 0 or scales.ndim != 2 or scales.size == 0:
         raise ValueError(
             f"a must be [..., K] and scales [groups, N]; got {list(a.shape)} and "
             f"{list(scales.shape)}."
         )
     k, (groups, n) = a.shape[-1], scales.shape
-    for name, array, wanted in (
-        ("qweight", qweight, (cdiv(k * bits, 32), n)),
-        ("qzeros", qzeros, (groups, cdiv(n * bits, 32))),
-    ):
-        if array.shape != wanted:
-            raise ValueError(
-                f"{name} must be {list(wanted)} for a {list(a.shape)}, scales "
-                f"{list(scales.shape)} and bits={bits}; got {list(array.shape)}."
-            )
+    meaning = f"for a {list(a.shape)}, scales {list(scales.shape)} and bits={bits}"
+    shapes = {"qweight": (cdiv(k * bits, 32), n), "qzeros": (groups, cdiv(n * bits, 32))}
+    for (name, shape), words in zip(shapes.items(), (qweight, qzeros), strict=True):
+        checks.check_dtype(name, words)
+        checks.check_shape(name, words, shape, meaning)
+    weight = qweight, qzeros, scales, _group_indices(g_idx, k, groups)
+    return _gptq_gemm(a, weight, bits, implementation)
 
 
 def _group_indices(g_idx: ArrayLike | None, k: int, groups: int) -> jax.Array | None:
@@ -89,17 +73,8 @@ def _group_indices(g_idx: ArrayLike | None, k: int, groups: int) -> jax.Array | 
         if k % groups:
             raise ValueError(f"{groups} groups do not divide K={k} equally: pass g_idx.")
         return None
-    indices = g_idx if isinstance(g_idx, jax.Array) else np.asarray(g_idx)
-    if not jnp.issubdtype(indices.dtype, jnp.integer):
-        raise TypeError(f"g_idx must be integers; got {indices.dtype}.")
-    if indices.shape != (k,):
-        raise ValueError(
-            f"g_idx must be [{k}], one group for each input; got {list(indices.shape)}."
-        )
-    if not isinstance(indices, jax.core.Tracer):
-        low, high = np.asarray(indices).min(), np.asarray(indices).max()
-        if low < 0 or high >= groups:
-            raise ValueError(f"g_idx must lie in 0..{groups - 1}; got values from {low} to {high}.")
+    checks.check_shape("g_idx", indices := checks.as_array(g_idx), (k,), "one group for each input")
+    checks.check_integers("g_idx", indices, groups - 1)
     return jnp.asarray(indices, jnp.int32)
 
 
@@ -119,17 +94,10 @@ def _gptq_gemm(
 
         return call_unvarying(functools.partial(kernel.gemm, bits=bits), *args)
 
-    y = dispatch(
-        "gptq_gemm",
-        implementation,
-        a.reshape(m, k),
-        (qweight, qzeros, scales, g_idx),
-        xla=functools.partial(reference.gemm, bits=bits),
-        kernel=on_kernel,
-        unsupported=why_unsupported_dtype(a) or _why_unsupported(a, scales),
-        worthwhile=m <= _KERNEL_UP_TO_ROWS,
-    )
-    return y.reshape(*a.shape[:-1], n)
+    on_xla = functools.partial(reference.gemm, bits=bits)
+    reason = why_unsupported_dtype(a) or _why_unsupported(a, scales)
+    gemm = dispatch("gptq_gemm", implementation, on_xla, on_kernel, reason, m <= _KERNEL_UP_TO_ROWS)
+    return gemm(a.reshape(m, k), (qweight, qzeros, scales, g_idx)).reshape(*a.shape[:-1], n)
 
 
 def _why_unsupported(a: jax.Array, scales: jax.Array) -> str | None:

@@ -17,29 +17,12 @@ _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 def sample_logits(
-    logits: Any,
-    seed: Any,
-    *,
-    step: Any = 0,
-    temperature: Any = 1.0,
-    top_k: Any = 0,
-    top_p: Any = 1.0,
-    min_p: Any = 0.0,
-    return_logprobs: bool = False,
-    implementation: Implementation | None = None,
+    logits: Any, seed: Any, logprobs: bool, implementation: Implementation | None, **given: Any
 ) -> Any:
     """Draws a token from each row of ``logits[..., vocab]``; `jquant.sample` documents it."""
     logits = arguments.check_values("logits", logits)
-    settings = _check_settings(
-        logits.shape[:-1],
-        arguments.check_seed(seed),
-        step=step,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-    )
-    return _sample_logits(logits, settings, bool(return_logprobs), implementation)
+    settings = _check_settings(logits.shape[:-1], arguments.check_seed(seed), **given)
+    return _sample_logits(logits, settings, bool(logprobs), implementation)
 
 
 def top_p_sampling(
@@ -146,15 +129,9 @@ def _draw(
         if rows == 0:
             nothing = jnp.zeros(0, jnp.int32)
             return Draw(nothing, nothing if with_cut else None)
-        return dispatch(
-            operation,
-            implementation,
-            values,
-            settings,
-            xla=functools.partial(xla.sample_rows, scale=scale, with_cut=with_cut),
-            kernel=on_kernel,
-            unsupported="the batch size is symbolic" if jax.export.is_symbolic_dim(rows) else None,
-        )
+        on_xla = functools.partial(xla.sample_rows, scale=scale, with_cut=with_cut)
+        reason = "the batch size is symbolic" if jax.export.is_symbolic_dim(rows) else None
+        return dispatch(operation, implementation, on_xla, on_kernel, reason)(values, settings)
 
     values = values if values.dtype in _KERNEL_DTYPES else values.astype(jnp.float32)
     return batching.over_batch(sample_rows, values, settings)

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.checks import AnyArray, check_floats, is_integer
 from pallas_kernels.sampling.mass import MAX_VOCAB
-
-AnyArray = jax.Array | np.ndarray
 
 _INT32_MAX = 2**31 - 1
 _KEY_TYPE = "threefry2x32"
@@ -27,9 +26,7 @@ _RANGES = {
 
 def check_values(name: str, values: Any) -> AnyArray:
     """Logits or probabilities, as an array ``[..., vocab]``."""
-    values = _as_array(name, values)
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        raise TypeError(f"{name} must be floating-point numbers; got {values.dtype}.")
+    check_floats(name, values := _as_array(name, values))
     if values.ndim == 0 or not 0 < values.shape[-1] <= MAX_VOCAB:
         raise ValueError(
             f"{name} must be [..., vocab] with 1 to {MAX_VOCAB} tokens; got {list(values.shape)}."
@@ -123,7 +120,7 @@ def _wide_integers(seeds: Any) -> np.ndarray:
     """Python integers as uint64. NumPy alone would make floats of ``[-1, 2**63]``."""
     objects = np.array(seeds, dtype=object)
     for seed in objects.flat:
-        if not isinstance(seed, numbers.Integral) or isinstance(seed, bool):
+        if not is_integer(seed):
             raise TypeError(f"A seed must be an integer; got {seed!r}.")
         if not -(2**63) <= int(seed) < 2**64:
             raise ValueError(f"A seed must fit in 64 bits; got {seed}.")

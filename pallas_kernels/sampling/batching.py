@@ -86,13 +86,8 @@ def _on_each_device(sample: Sampler, values: jax.Array, settings: Settings) -> D
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs(explicit))
         arguments = jax.sharding.reshard(arguments, shardings)
     in_specs = specs(split_rows(mesh, values.shape[:-1], explicit, mesh.auto_axes))
-    return jax.shard_map(
-        sample,
-        mesh=mesh,
-        in_specs=in_specs,
-        out_specs=in_specs[0],
-        axis_names=set(free),
-    )(*arguments)
+    options: dict[str, Any] = {"mesh": mesh, "in_specs": in_specs, "axis_names": set(free)}
+    return jax.shard_map(sample, out_specs=in_specs[0], **options)(*arguments)
 
 
 def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
