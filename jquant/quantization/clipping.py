@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jquant.quantization.rounding import fit_grid, nearest_codes
+from jquant.quantization.grids import fit_grid, nearest_codes
 
 _CANDIDATES = 24
 _LEAST_SHARE = {2: 0.25, 3: 0.45, 4: 0.65, 8: 0.95}  # Of a group's whole range, by bits.

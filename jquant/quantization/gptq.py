@@ -37,7 +37,8 @@ def quantize_gptq(
         static_groups: Keep each group's inputs consecutive, so that the result needs no `g_idx`.
             With False, groups follow the order of rounding, which cannot be done under `jit`.
         damping: Each entry of the Hessian's diagonal grows by this share of the average of itself
-            and their mean. By default ``0.01 + 3.5 * in / samples``; more if that proves singular.
+            and their mean. By default ``0.01 + 3.5 * in / samples``, which also replaces one that
+            is too small for so few samples or for a singular Hessian.
     """
     dense = check_dense(dense)
     flags = bool(symmetric), bool(act_order), bool(static_groups)

@@ -4,11 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.packed import checks
+from jquant.quantization.grids import find_grid, fit_grid, nearest_codes
 from pallas_kernels import pad_to_multiple
 
 
@@ -18,7 +18,8 @@ def quantize(
     """Rounds each weight to the nearest of its group's ``2**bits`` levels.
 
     Scales have 16 bits: bfloat16 for bfloat16 input, else float16. Codes are picked for the
-    rounded scales, so that no weight moves by more than half of its group's scale.
+    rounded scales, so that no weight moves by more than half of its group's scale. Weights that
+    already lie on such levels, as after `dequantize`, keep them.
 
     Args:
         dense: A floating-point matrix ``[out, in]``.
@@ -55,36 +56,6 @@ def scale_dtype_for(dtype: DTypeLike) -> DTypeLike:
     return jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float16
 
 
-def fit_grid(
-    low: jax.Array, high: jax.Array, bits: int, symmetric: bool, scale_dtype: DTypeLike
-) -> tuple[jax.Array, jax.Array]:
-    """The scale and the float32 zero point of the finest grid that holds 0 and `low` to `high`."""
-    low, high, levels = jnp.minimum(low, 0), jnp.maximum(high, 0), 2**bits - 1
-    if symmetric:
-        scale = _round_up(jnp.maximum(-low, high) / (levels / 2), scale_dtype)
-        return scale, jnp.full_like(low, 2 ** (bits - 1))
-    scale = _round_up(high / levels - low / levels, scale_dtype)
-    return scale, jnp.round(-low / scale.astype(jnp.float32))
-
-
-def nearest_codes(x: jax.Array, scale: jax.Array, zero: jax.Array, bits: int) -> jax.Array:
-    """The code of the level nearest to each value, in float32."""
-    return jnp.clip(jnp.round(x / scale.astype(jnp.float32)) + zero, 0, 2**bits - 1)
-
-
-def _round_up(scale: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """The least positive 16-bit number at or above `scale`: rounding down would clip the range."""
-    info = jnp.finfo(dtype)
-    # bfloat16's subnormals are float32's too, which a CPU reads as zero.
-    scale = jnp.maximum(
-        scale, float(info.tiny if dtype == jnp.bfloat16 else info.smallest_subnormal)
-    )
-    # Through the bit pattern, since XLA may skip a rounding that is widened again at once.
-    pattern = lax.optimization_barrier(lax.bitcast_convert_type(scale.astype(dtype), jnp.uint16))
-    short = lax.bitcast_convert_type(pattern, dtype).astype(jnp.float32) < scale
-    return lax.bitcast_convert_type(pattern + short.astype(jnp.uint16), dtype)
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _round(
     dense: jax.Array, bits: int, group_size: int | None, symmetric: bool
@@ -92,8 +63,10 @@ def _round(
     n, k = dense.shape
     size = min(group_size or k, k)
     groups = pad_to_multiple(dense.astype(jnp.float32), size).reshape(n, -1, size)
-    low, high = groups.min(-1), groups.max(-1)
-    scales, zeros = fit_grid(low, high, bits, symmetric, scale_dtype_for(dense.dtype))
+    settings = bits, symmetric, scale_dtype_for(dense.dtype)
+    scales, zeros = fit_grid(groups.min(-1), groups.max(-1), *settings)
+    own_scales, own_zeros, found = find_grid(groups, *settings)
+    scales, zeros = jnp.where(found, own_scales, scales), jnp.where(found, own_zeros, zeros)
     codes = nearest_codes(groups, scales[..., None], zeros[..., None], bits).astype(jnp.uint8)
     weight = QuantizedArray.from_codes(
         codes.reshape(n, -1)[:, :k],

@@ -20,7 +20,8 @@ from jax.typing import DTypeLike
 from jquant.array import QuantizedArray
 from jquant.packed import checks
 from jquant.quantization.clipping import search_grid
-from jquant.quantization.hessian import Moments, default_damping, factorize
+from jquant.quantization.grids import find_grid
+from jquant.quantization.hessian import Moments, dampings, factorize
 from jquant.quantization.sweep import sweep
 from pallas_kernels import pad_to_multiple
 
@@ -83,14 +84,16 @@ def solve(
     scheme: Scheme,
 ) -> tuple[Solution, ...]:
     """Quantizes matrices that share their inputs as one; `moments.drift` spans them in turn."""
-    if damping is None:
-        damping = default_damping(len(moments.hessian), tokens)
-    return _solve(weights, moments, np.float32(damping), scheme)
+    start, default = map(np.float32, dampings(len(moments.hessian), tokens, damping))
+    return _solve(weights, moments, (start, default), scheme)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _solve(
-    weights: tuple[jax.Array, ...], moments: Moments, damping: jax.Array, scheme: Scheme
+    weights: tuple[jax.Array, ...],
+    moments: Moments,
+    damping: tuple[jax.Array, jax.Array],
+    scheme: Scheme,
 ) -> tuple[Solution, ...]:
     dense = jnp.concatenate([w.astype(jnp.float32) for w in weights]).T  # [in, out] from here on.
     k, energy = len(dense), jnp.diag(moments.hessian)
@@ -100,7 +103,7 @@ def _solve(
     restore = jnp.zeros_like(order).at[order].set(inputs)
 
     unit = jnp.where(energy.any(), energy.mean(), 1)
-    factor, _ = factorize(moments.hessian[order][:, order] / unit, damping)
+    factor, _ = factorize(moments.hessian[order][:, order] / unit, *damping)
     # cho_solve wants L L^T, which is R R^T with both axes reversed.
     shift = cho_solve((factor[::-1, ::-1], True), moments.drift[order[::-1]] / unit)[::-1]
     target = dense[order] + shift
@@ -109,6 +112,11 @@ def _solve(
     by_group = restore if scheme.static_groups else inputs
     groups, cost = (_split(x[by_group], size) for x in (target, jnp.diag(factor) ** 2))
     scales, zeros = search_grid(groups, cost, scheme.bits, scheme.symmetric, scheme.scale_dtype)
+    # Weights that lie on a grid keep it, unless GPTQ version 1 could not store its zero point.
+    own = _split(dense[order][by_group], size).mT
+    own_scales, own_zeros, found = find_grid(own, scheme.bits, scheme.symmetric, scheme.scale_dtype)
+    found &= own_zeros > 0
+    scales, zeros = jnp.where(found, own_scales, scales), jnp.where(found, own_zeros, zeros)
     group, wide = (order if scheme.static_groups else inputs) // size, scales.astype(jnp.float32)
     codes = sweep(target, factor, wide, zeros, group, scheme.bits)
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant.quantization.rounding import nearest_codes
+from jquant.quantization.grids import nearest_codes
 from pallas_kernels import pad_to_multiple
 
 _BLOCK = 32  # Inputs rounded one by one, between two matrix products.

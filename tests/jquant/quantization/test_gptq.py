@@ -115,9 +115,24 @@ def test_degenerate_inputs_do_no_worse_than_rounding(kind, damping):
     assert np.linalg.norm(dense(q) - w) < 0.5 * np.linalg.norm(w)
 
 
+@pytest.mark.parametrize("damping", [0, 1e-4])
+@pytest.mark.parametrize("distinct", [20, 50, 79])
+def test_a_singular_hessian_that_factorizes_is_not_trusted(distinct, damping):
+    w, x = problem()[0], np.random.default_rng(1).normal(size=(TOKENS, K)).astype(np.float32)
+    q = gptq(w, x[np.arange(TOKENS) % distinct], damping=damping)
+    rounded = jquant.quantize(w, group_size=GROUP)
+    assert output_error(q, w, x[100:]) < 1.2 * output_error(rounded, w, x[100:])
+
+
+def test_weights_that_lie_on_a_grid_keep_it():
+    w, x = problem()
+    w = np.float32(dense(jquant.quantize(w, group_size=GROUP)))
+    np.testing.assert_array_equal(dense(gptq(w, x)), w)
+
+
 def test_damping_grows_until_the_factor_exists():
     hessian = np.float32([[1, 1.5], [1.5, 1]])  # Its least eigenvalue is -0.5.
-    factor, damping = jax.jit(factorize)(hessian, np.float32(0.01))
+    factor, damping = jax.jit(factorize)(hessian, np.float32(0.01), np.float32(0.5))
     assert damping == pytest.approx(1)
     assert factor[1, 0] == 0
     np.testing.assert_allclose(np.float64(factor) @ np.float64(factor).T, hessian + np.eye(2), 1e-6)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jquant
-from tests.support.weights import random_activations
+from tests.support.weights import random_activations, relative_error
 
 
 @given(
@@ -34,6 +34,31 @@ def test_each_weight_moves_by_at_most_half_a_step(
     span = 2 * np.maximum(-low, high) if symmetric else high - low
     assert (scales[:, 0] <= span / (2**bits - 1) * (1 + 2**-7) + 2**-24).all()
     assert (zeros == 2 ** (bits - 1)).all() if symmetric else zeros.max() < 2**bits
+
+
+@given(
+    bits=st.sampled_from([2, 3, 4, 8]),
+    symmetric=st.booleans(),
+    dtype=st.sampled_from(["float32", "float16", "bfloat16"]),
+    offset=st.sampled_from([0, 5]),
+)
+def test_rounding_again_and_again_changes_little(bits, symmetric, dtype, offset):
+    rounds = [((random_activations(20, 200) + offset) * 0.02).astype(jnp.dtype(dtype))]
+    for _ in range(11):
+        w = jquant.quantize(rounds[-1], bits=bits, group_size=32, symmetric=symmetric)
+        rounds.append(np.asarray(w.dequantize(dtype)))
+    assert relative_error(rounds[-1], rounds[1]) < 0.01
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_another_tools_grid_is_found(symmetric):
+    """Its scales have any size, and its codes need not reach both ends."""
+    rng = np.random.default_rng(0)
+    zeros = np.full((20, 7), 8) if symmetric else rng.integers(4, 12, (20, 7))
+    steps = np.round(rng.normal(0, 2, (20, 7, 32))).clip(-zeros[..., None], 15 - zeros[..., None])
+    dense = (steps * rng.uniform(0.01, 0.02, (20, 7, 1)).astype("f2")).reshape(20, -1)[:, :200]
+    w = jquant.quantize(np.float32(dense), group_size=32, symmetric=symmetric)
+    np.testing.assert_allclose(w.dequantize("float32"), dense, rtol=2**-10)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

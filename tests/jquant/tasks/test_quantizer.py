@@ -69,6 +69,13 @@ def test_gptq_is_closer_to_the_dense_model_than_rounding(dense, calibrated):
     assert divergence(calibrated[0], dense) < 0.8 * divergence(rounded, dense)
 
 
+@pytest.mark.parametrize("damping", [0, 0.01])
+def test_too_little_damping_for_the_text_does_no_harm(dense, damping):
+    with pytest.warns(UserWarning, match="only 32 tokens"):
+        model = jquant.quantize_model(dense, [IDS[0, :32]], damping=damping)
+    assert divergence(model, dense) < 1.2 * divergence(tiny.model(CONFIG, bits=4), dense)
+
+
 def test_only_the_linear_layers_change_and_each_is_reported(dense, calibrated):
     model, reports = calibrated
     before = dense.to_checkpoint()
