@@ -8,14 +8,14 @@ import numpy as np
 
 from jquant.layers.rope import Frequencies
 
-_MOST_LAYERS = 4096
+_MOST, _MOST_LAYERS = 2**31 - 1, 4096
 
 
 class Config(dict[str, Any]):
     """config.json, over the defaults of its family."""
 
     def count(
-        self, key: str, *, default: int | None = None, least: int = 1, most: int = 2**31 - 1
+        self, key: str, *, default: int | None = None, least: int = 1, most: int = _MOST
     ) -> int:
         value = default if self.get(key) is None else self[key]
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
@@ -31,11 +31,20 @@ class Config(dict[str, Any]):
         return float(value)
 
     def flag(self, key: str) -> bool:
-        return bool(self.get(key))
+        if (value := self.get(key)) not in (None, False, True):
+            raise ValueError(f"config.json: {key} must be true or false; got {value!r}.")
+        return bool(value)
 
     @property
     def layers(self) -> int:
         return self.count("num_hidden_layers", most=_MOST_LAYERS)
+
+    @property
+    def context_limit(self) -> int:
+        """Linear scaling stretches the limit, as in vLLM. A llama3 config gives it stretched."""
+        limit, rope = self.count("max_position_embeddings"), self._rope()
+        factor = rope.positive("factor") if rope.get("rope_type") == "linear" else 1
+        return int(min(limit * max(factor, 1), _MOST))
 
     def require(self, supported: Mapping[str, tuple[Any, ...]]) -> None:
         """Refuses a key whose value is not null and not among those that are listed for it."""

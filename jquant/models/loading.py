@@ -59,7 +59,7 @@ class StoredModel:
         def place_if_final(name: str, tensor: Tensor) -> Tensor:
             """A dense tensor that the recipe may yet round waits on the host."""
             is_final = isinstance(tensor, QuantizedArray) or recipe.embedding_bits is None
-            return self._place(placement, name, tensor) if is_final else tensor
+            return self._place(placement, self.spec.full_name(name), tensor) if is_final else tensor
 
         if isinstance(self._stored, Checkpoint):
             yield from self._stored.items()

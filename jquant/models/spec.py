@@ -57,6 +57,11 @@ class ModelSpec:
         """A block's module in a checkpoint, such as ``model.layers.0.mlp.up_proj``."""
         return f"model.layers.{layer}.{module.path}"
 
+    def full_name(self, name: str) -> str:
+        """The name in `tensors`: a model saved without its head lacks the prefix."""
+        is_bare = name.startswith(("embed_tokens.", "layers.", "norm.", "rotary_emb."))
+        return f"model.{name}" if is_bare else name
+
     def tensors(self) -> dict[str, Module]:
         """The shape, role and split axis of every tensor, by name. It lists a tied head too."""
         size = self.vocab_size, self.hidden_size

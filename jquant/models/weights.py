@@ -30,7 +30,9 @@ def build_decoder(
     Those that are dense are cast to `dtype`.
     """
     shapes, found = {name: row.shape for name, row in spec.tensors().items()}, {}
-    for name, tensor in tensors:
+    for stored_name, tensor in tensors:
+        if (name := spec.full_name(stored_name)) in found:
+            raise ValueError(f"The checkpoint holds {name} twice: with and without 'model.'.")
         if name not in shapes:
             _check_unused(name, tensor, shapes, spec)
             continue

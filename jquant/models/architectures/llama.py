@@ -62,7 +62,7 @@ def model(config: Config, blocks: Iterable[BlockSpec], **changes: Any) -> ModelS
         model_type=config["model_type"],
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
-        context_limit=config.count("max_position_embeddings"),
+        context_limit=config.context_limit,
         norm_epsilon=config.positive("rms_norm_eps"),
         blocks=tuple(blocks),
         tied=config.flag("tie_word_embeddings"),

@@ -29,12 +29,34 @@ from tests.support import tiny
         ({"hidden_size": "64"}, "hidden_size must be an integer"),
         ({"vocab_size": None}, "vocab_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
+        ({"attention_bias": [0]}, "attention_bias must be true or false"),
+        ({"model_type": ["llama"]}, "not implemented"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
     ],
 )
 def test_what_would_give_wrong_logits_is_refused_by_name(changes, message):
     with pytest.raises(ValueError, match=message):
         read_spec(tiny.config() | changes)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "listed", "family"),
+    [
+        ("llama", "LlamaModel", "llama"),
+        ("llama", "MistralForCausalLM", "llama"),
+        ("mistral", "MinistralForCausalLM", "mistral"),
+        (None, "LLaMAForCausalLM", "llama"),
+    ],
+)
+def test_model_type_decides_as_in_transformers(model_type, listed, family):
+    assert read_spec(tiny.config(model_type, architectures=[listed])).model_type == family
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("linear", 512), ("llama3", 128)])
+def test_the_context_limit_scales_as_in_vllm(kind, limit):
+    scaling = {"rope_type": kind, "factor": 4, "low_freq_factor": 1, "high_freq_factor": 4}
+    assert read_spec(tiny.config(rope_scaling=scaling)).context_limit == limit
 
 
 def test_both_dialects_mean_the_same():
