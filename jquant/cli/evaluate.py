@@ -1,12 +1,13 @@
 """Measure a model's perplexity on a text, and its distance from another model."""
 
 import argparse
+import itertools
 import json
 
 from jquant.language_model import LanguageModel
 from jquant.models.inputs import DTYPES
-from jquant.tasks.evaluation import evaluate
-from jquant.text.corpus import join_documents, read_documents
+from jquant.tasks.evaluation import evaluate, read_enough
+from jquant.text.corpus import join_documents, read_documents, read_gradually
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,12 +27,18 @@ def run(args: argparse.Namespace) -> None:
     for flag, value in ("--window", args.window), ("--max-tokens", args.max_tokens):
         if value is not None and value < 2:
             raise ValueError(f"{flag} must be 2 or more; got {value}.")
-    documents = read_documents(args.text, args.field)
+    # The file is opened first, so that a mistake shows before the model is downloaded.
+    beginnings = read_gradually(args.text, args.field)
+    documents = next(beginnings) if args.max_tokens else read_documents(args.text, args.field)
     model = LanguageModel.from_pretrained(args.model, dtype=args.dtype, revision=args.revision)
     against = None
     if args.against is not None:
         against = LanguageModel.from_pretrained(args.against, dtype=args.dtype)
-    text = join_documents(documents, model.assets)
+    if args.max_tokens:
+        models = [model] if against is None else [model, against]
+        text = read_enough(models, itertools.chain([documents], beginnings), args.max_tokens)
+    else:
+        text = join_documents(documents, model.assets)
     result = evaluate(
         model, [text], against=against, window=args.window, max_tokens=args.max_tokens
     )

@@ -1,6 +1,8 @@
 """How well a model predicts a text, and how far it is from another model."""
 
 import math
+import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +14,11 @@ from jquant.language_model import LanguageModel
 from jquant.models import inputs
 from jquant.models.decoder import hidden_states, logits
 from jquant.tasks.windows import Windows, as_text, check_window, token_rows
+from jquant.text.corpus import Document, join_documents, read_gradually
 
 _LOGIT_ROWS = 512  # How many tokens have their logits in memory at once.
+# Cutting a text changes its last few tokens, so this many more are read than will be scored.
+_SPARE_TOKENS = 1024
 
 
 class Evaluation(NamedTuple):
@@ -88,16 +93,35 @@ def _windows(
     models: list[LanguageModel], source: Any, window: int | None, max_tokens: int | None
 ) -> Windows:
     length = check_window(window, *(model.config for model in models))
+    if max_tokens is not None:
+        max_tokens = inputs.check_size("max_tokens", max_tokens)
+        if isinstance(source, os.PathLike):
+            source = [read_enough(models, read_gradually(source), max_tokens)]
     if (text := as_text(source, models[0])) is not None:
+        if max_tokens is not None:
+            text = read_enough(models, [[text]], max_tokens)
         source, window = np.array(_encode(models, text), np.int32), length
     rows = token_rows(source, min(models, key=lambda model: model.config.context_limit), window)
     if max_tokens is not None:
-        starts = np.cumsum([0, *map(len, rows)])
-        room = np.maximum(inputs.check_size("max_tokens", max_tokens) - starts, 0)
+        room = np.maximum(max_tokens - np.cumsum([0, *map(len, rows)]), 0)
         rows = [row[:most] for row, most in zip(rows, room, strict=False)]
     if not (rows := [row for row in rows if len(row) > 1]):
         raise ValueError("The text is too short: it takes 2 tokens to predict one.")
     return Windows.of(rows)
+
+
+def read_enough(
+    models: list[LanguageModel], beginnings: Iterable[list[Document]], tokens: int
+) -> str:
+    """Enough of a text to settle its first `tokens` tokens, from its ever longer `beginnings`."""
+    end = 4 * (wanted := tokens + _SPARE_TOKENS)
+    for documents in beginnings:
+        text = join_documents(documents, models[0].assets)
+        while end < len(text):
+            if len(_encode(models, text[:end])) >= wanted:
+                return text[:end]
+            end *= 2
+    return text
 
 
 def _encode(models: list[LanguageModel], text: str) -> list[int]:

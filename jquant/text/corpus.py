@@ -7,6 +7,7 @@ import math
 import os
 import pathlib
 import re
+import reprlib
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -38,18 +39,29 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1e]*")
 
 def read_documents(path: str | os.PathLike[str], field: str | None = None) -> list[Document]:
     """The file's text as one document, or one for each JSON record that is not blank."""
-    path = pathlib.Path(path).expanduser()
-    text = _decode(path, _read_bytes(path))
-    if _is_json(path, text):
-        found = [_document(record, field, f"{path}, {at}") for at, record in _records(path, text)]
-    elif field is not None:
-        raise ValueError(f"The field {field!r} was asked for, but {path} is plain text, not JSON.")
-    else:
-        found = [text]
-    documents = [d for d in found if (d.strip() if isinstance(d, str) else d)]
-    if not documents:
-        raise ValueError(f"{path} holds no text.")
-    return documents
+    return next(read_gradually(path, field, first_bytes=-1))
+
+
+def read_gradually(
+    path: str | os.PathLike[str], field: str | None = None, first_bytes: int = 2**16
+) -> Iterator[list[Document]]:
+    """The documents of ever longer beginnings of a file, and at last of the whole file."""
+    path = pathlib.Path(os.path.expanduser(path))
+    for content, is_whole in _read_bytes(path, first_bytes):
+        text = _decode(path, content)
+        if _is_json(path, text, is_whole):
+            records = _records(path, text, is_whole)
+            found = [_document(record, field, f"{path}, {place}") for place, record in records]
+        elif field is not None:
+            raise ValueError(
+                f"The field {field!r} was asked for, but {path} is plain text, not JSON."
+            )
+        else:
+            found = [text]
+        if documents := [d for d in found if (d.strip() if isinstance(d, str) else d)]:
+            yield documents
+        elif is_whole:
+            raise ValueError(f"{path} holds no text.")
 
 
 def join_documents(documents: list[Document], assets: Assets) -> str:
@@ -63,14 +75,21 @@ def _render(messages: list[dict[str, Any]], assets: Assets) -> str:
     return assets.tokenizer.apply_chat_template(messages, add_generation_prompt=False)
 
 
-def _read_bytes(path: pathlib.Path) -> bytes:
+def _read_bytes(path: pathlib.Path, size: int) -> Iterator[tuple[bytes, bool]]:
+    """The first `size` bytes, then twice as many and so on, and whether they are the whole file."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder: give one text or JSON Lines file.")
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
-    content = path.read_bytes()
     try:
-        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            content = file.read(size)
+            while file.peek(1):
+                if not _is_utf_16_or_32(content):  # These cannot be cut at just any byte.
+                    yield content, False
+                content += file.read(len(content))
+            yield content, True
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is a damaged gzip file: {error}.") from None
 
@@ -102,10 +121,14 @@ def _decode(path: pathlib.Path, content: bytes) -> str:
 def _drop_cut_character(content: bytes) -> bytes:
     """Leaves out the half character at the end of UTF-8 text that was cut short."""
     whole = content[: codecs.utf_8_decode(content, "ignore", False)[1]]
-    return content if whole.isascii() or b"\xff" in content[:4] else whole  # FF: UTF-16 or -32.
+    return content if whole.isascii() or _is_utf_16_or_32(content) else whole
 
 
-def _is_json(path: pathlib.Path, text: str) -> bool:
+def _is_utf_16_or_32(content: bytes) -> bool:
+    return b"\xff" in content[:4]  # Part of their byte order marks, and never found in UTF-8.
+
+
+def _is_json(path: pathlib.Path, text: str, is_whole: bool) -> bool:
     """Whether the file has a JSON suffix, starts like a record or holds only JSON objects."""
     if pathlib.Path(path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES:
         return True
@@ -114,31 +137,47 @@ def _is_json(path: pathlib.Path, text: str) -> bool:
     if re.match(r'\s*\{\s*"(text|messages)"\s*:', text):
         return True
     try:
-        return all(isinstance(record, dict | list) for _, record in _records(path, text))
+        return all(isinstance(record, dict | list) for _, record in _records(path, text, is_whole))
     except ValueError:
         return False
 
 
-def _records(path: pathlib.Path, text: str) -> Iterator[tuple[str, Any]]:
+def _records(path: pathlib.Path, text: str, is_whole: bool) -> Iterator[tuple[str, Any]]:
     """Each JSON value, or each item of a file that is one array, with its place in the file."""
-    values = list(_values(path, text))
+    values = list(_values(path, text, is_whole))
+    if not values and (array := re.match(r"\s*\[", text)):  # It goes on past what was read.
+        items = [item for _, item in _values(path, text, is_whole, array.end())]
+        values = [] if _is_chat(items) else [(1, items)]
     if len(values) == 1 and isinstance(items := values[0][1], list) and not _is_chat(items):
         return ((f"item {i}", item) for i, item in enumerate(items, 1))
     return ((f"line {line}", value) for line, value in values)
 
 
-def _values(path: pathlib.Path, text: str) -> Iterator[tuple[int, Any]]:
-    decoder, line, start, end = json.JSONDecoder(strict=False), 1, 0, 0
+def _values(
+    path: pathlib.Path, text: str, is_whole: bool, end: int = 0
+) -> Iterator[tuple[int, Any]]:
+    """The JSON values from position `end` on. Unless `is_whole`, the last may be cut off."""
+    decoder, line, start = json.JSONDecoder(strict=False), 1, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
+            if not is_whole and _is_cut_off(error):
+                return
+            problem = "nested too deeply" if isinstance(error, RecursionError) else error
             raise ValueError(
-                f"{path}: the record that starts on line {line} is not valid JSON ({error}). "
+                f"{path}: the record that starts on line {line} is not valid JSON ({problem}). "
                 "If this is plain text, name it .txt."
             ) from None
         yield line, value
+
+
+def _is_cut_off(error: Exception) -> bool:
+    """Whether the text ended inside a string, or in the last few characters of another value."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16
+    )
 
 
 def _document(record: Any, field: str | None, where: str) -> Document:
@@ -149,7 +188,7 @@ def _document(record: Any, field: str | None, where: str) -> Document:
     if all(isinstance(value, str) or _is_chat(value) for value in values):
         chats = (v if _is_chat(v) else [{"role": "assistant", "content": v}] for v in values)
         return [_message(message, where) for chat in chats for message in chat]
-    raise ValueError(f"{where}: expected text or chat messages; got {str(values[0])[:60]}.")
+    raise ValueError(f"{where}: expected text or chat messages; got {reprlib.repr(values[0])}.")
 
 
 def _field_values(record: dict[str, Any], field: str | None, where: str) -> list[Any]:
@@ -183,5 +222,5 @@ def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         content = "".join(str(part.get("text", "")) for part in content)
     if not isinstance(content, str):
-        raise ValueError(f"{where}: a message's content must be text; got {str(content)[:60]}.")
+        raise ValueError(f"{where}: a message's content must be text; got {reprlib.repr(content)}.")
     return {**message, "role": _ROLES.get(role, role), "content": content}

@@ -6,7 +6,7 @@ import hypothesis.strategies as st
 import pytest
 
 from jquant.text.assets import Assets
-from jquant.text.corpus import join_documents, read_documents
+from jquant.text.corpus import join_documents, read_documents, read_gradually
 from tests.support import tiny
 
 TEXT = "Déjà vu,\nagain.\n"
@@ -108,6 +108,9 @@ def test_chats_go_through_the_template(read):
         ("a.jsonl", LINES + '{"title": "a", "body": "b"}', "line 3: .*'title', 'body'.*--field"),
         ("a.jsonl", '{"text": 7}', "line 1: expected text"),
         ("a.jsonl", '{"id": 7}', 'line 1: there is no field "text"'),
+        pytest.param("a.jsonl", LINES + '{"text":' + "[" * 200_000, "line 3.*deeply", id="deep"),
+        pytest.param("a.jsonl", "[" * 400 + "]" * 400, "expected text", id="nested"),
+        ("a.txt", b"caf\x81\x8d", "unknown encoding"),
         ("a.parquet", b"PAR1\x15\x04", "is a Parquet file"),
         ("a.bin", b"\x93NUMPY\x01\x00v\x00", "is binary"),
         ("a.gz", gzip.compress(b"text", mtime=0)[:-5], "damaged gzip"),
@@ -116,3 +119,36 @@ def test_chats_go_through_the_template(read):
 def test_bad_files_are_named(read, name, content, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read(name, content)
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/x", "loop"])
+def test_a_path_that_leads_nowhere_is_named(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(FileNotFoundError, match=name):
+        read_documents(name)
+
+
+MANY = [f'é{i} 🦜\n"' for i in range(40)]
+RECORD_LINES = "".join(json.dumps({"text": t, "n": [True, -1.5e9]}) + "\r\n" for t in MANY)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\n\n".join(MANY).encode()),
+        ("a.txt", "\n\n".join(MANY).encode("utf-16")),
+        ("a.txt", RECORD_LINES.encode()),
+        ("a.jsonl.gz", gzip.compress(RECORD_LINES.encode(), mtime=0)),
+        ("a.json", json.dumps([{"text": t} for t in MANY], indent=1, ensure_ascii=False).encode()),
+    ],
+    ids=["text", "utf-16", "lines", "gzip", "array"],
+)
+def test_a_file_may_be_cut_anywhere_and_gives_a_beginning_of_its_text(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    whole = "\n\n".join(MANY)
+    for first_bytes in range(64, 128):
+        texts = ["\n\n".join(d) for d in read_gradually(tmp_path / name, None, first_bytes)]
+        assert texts[-1] == whole
+        assert all(map(whole.startswith, texts))
+        assert len(texts) > 2 or content.startswith(b"\xff")
