@@ -9,12 +9,13 @@ from typing import get_args
 import jax
 
 from jquant import sampling
-from jquant.generation.requests import SETTINGS, check_max_new_tokens
+from jquant.generation.requests import check_max_new_tokens
 from jquant.generation.scheduler import Token
 from jquant.generation.steps import steps_per_call
 from jquant.language_model import LanguageModel
 from jquant.models.inputs import DTYPES
 from jquant.quantization.recipe import GroupSize
+from jquant.text.generation_config import SETTINGS
 from pallas_kernels import BITS, Implementation
 
 

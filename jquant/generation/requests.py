@@ -12,9 +12,7 @@ import numpy as np
 from jquant import sampling
 from jquant.models.config import Config
 from jquant.text.assets import Assets
-
-# Each sampling setting, with the value that turns it off.
-SETTINGS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+from jquant.text.generation_config import SETTINGS, sampling_settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +37,10 @@ class Request:
 
 def is_batch(prompts: Any) -> bool:
     """Whether `prompts` is a list of prompts, rather than a text, ids or a conversation."""
+    if isinstance(prompts, list | tuple) and not prompts:
+        return True
+    if isinstance(prompts, np.ndarray | jax.Array) and prompts.ndim > 1:
+        return True
     return _is_list(prompts) and any(isinstance(p, str) or _is_list(p) for p in prompts[:1])
 
 
@@ -57,6 +59,8 @@ def make_requests(
         prompts = np.asarray(prompts)
     batched = is_batch(prompts)
     prompts = list(prompts) if batched else [prompts]
+    if not prompts:
+        return []
     count, requests = len(prompts), []
     lengths = _per_request("max_new_tokens", max_new_tokens, count)
     keys, stops = _keys(seed, count), _stops_per_request(stop, count)
@@ -143,18 +147,10 @@ def _settings_per_request(
             f"Unknown setting {unknown[0]!r}; the sampling settings are {', '.join(SETTINGS)}."
         )
     columns = {name: _per_request(name, value, count) for name, value in given.items()}
-    defaults = {
-        name: off if stored.get(name) is None else stored[name] for name, off in SETTINGS.items()
-    }
-    if defaults["top_k"] == -1:  # vLLM's way to turn it off.
-        defaults["top_k"] = 0
     rows = []
     for i in range(count):
         asked = {name: column[i] for name, column in columns.items() if column[i] is not None}
-        # As in transformers, a model is greedy unless its file says do_sample. A caller who
-        # passes any sampling setting gets sampling too.
-        samples = asked or stored.get("do_sample")
-        row = defaults | asked if samples else SETTINGS | {"temperature": 0.0}
+        row = sampling_settings(stored, asked)
         sampling.check_settings(**row)
         rows.append(row)
     return rows
@@ -193,9 +189,8 @@ def _split_stops(
     _check_in_vocabulary(ids, "stop", config)
     strings = tuple(entry for entry in entries if isinstance(entry, str))
     if strings:
-        special = assets.tokenizer.special_ids  # These never show in the text.
-        ids = [*(ids or assets.stop_ids), *(special[s] for s in strings if s in special)]
-    return frozenset(ids), strings
+        _ = assets.tokenizer  # Stop strings need it, so a missing one is reported before any work.
+    return assets.stop_ids if strings and not ids else frozenset(ids), strings
 
 
 def _per_request(name: str, value: Any, count: int) -> list[Any]:

@@ -96,15 +96,16 @@ class _Answer:
     def __init__(self, index: int, request: Request, assets: Assets) -> None:
         self.index, self.request = index, request
         self.count, self.finished = 0, False
-        needs_text = request.is_text or request.stop_strings
-        self._text = TextStream(assets.tokenizer, request.stop_strings) if needs_text else None
+        self._text: TextStream | None = None
+        if request.is_text or request.stop_strings:
+            self._text = TextStream(assets.tokenizer, request.ids, request.stop_strings)
 
     def add(self, token: int, logprob: float | None) -> Token:
         self.count += 1
         stopped, text = token in self.request.stop_ids, ""
         self.finished = stopped or self.count == self.request.max_new_tokens
         if self._text is not None:
-            text = "" if stopped else self._text.push(token)
+            text = self._text.push(token, show=not stopped)
             text += self._text.flush() if self.finished else ""
             stopped |= self._text.stopped
             self.finished |= stopped

@@ -1,5 +1,6 @@
 """What a model carries besides its weights."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -7,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jquant.checkpoint.limits import parse_object
+from jquant.formats import settings as read
+from jquant.text.generation_config import warn_of_unapplied
 from jquant.text.tokenizer import Tokenizer
 
 
@@ -28,22 +31,27 @@ class Assets:
                 "This model has no tokenizer.json, so it cannot read or write text. Put that file "
                 "beside its weights, or call generate from Python with token ids."
             )
-        return Tokenizer(self.files)
+        return Tokenizer(self.files, self.config)
 
     @functools.cached_property
     def generation_config(self) -> dict[str, Any]:
         """generation_config.json; older models keep those settings in config.json."""
         name = "generation_config.json"
-        return parse_object(name, self.files[name]) if name in self.files else self.config
+        stored = parse_object(name, self.files[name]) if name in self.files else self.config
+        warn_of_unapplied(name if name in self.files else "config.json", stored)
+        return stored
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
-        """The tokens that end a text."""
+        """The tokens that end a text: the configs' and, as in vLLM, the tokenizer's."""
         stored = self.generation_config.get("eos_token_id")
         stored = self.config.get("eos_token_id") if stored is None else stored
         ids = [] if stored is None else stored if isinstance(stored, list) else [stored]
-        if not all(isinstance(i, int) for i in ids):
-            raise ValueError(f"The model's eos_token_id must be one id or a list; got {stored!r}.")
+        if not all(isinstance(i, int) and not isinstance(i, bool) for i in ids):
+            raise read.malformed("eos_token_id", "a token id or a list of them", stored)
+        with contextlib.suppress(ValueError):  # Prompts of token ids need no working tokenizer.
+            if self.tokenizer.eos_id is not None:
+                return frozenset([*ids, self.tokenizer.eos_id])
         return frozenset(ids)
 
     def __eq__(self, other: object) -> bool:

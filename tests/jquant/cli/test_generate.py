@@ -104,6 +104,15 @@ def test_a_wrong_model_is_one_line(run, tmp_path):
         assert_one_error(run("generate", model, "--prompt=Hi"), message)
 
 
+def test_a_wrong_file_is_one_line(run, folder, tmp_path):
+    result = run("evaluate", folder, "--text", "~no-such-user/x", "--max-tokens=8")
+    assert_one_error(result, "~no-such-user/x")
+    assert_one_error(run("generate", "~no-such-user/x", "--prompt=Hi"), "~no-such-user/x")
+    files = tiny.tokenizer_files() | {"generation_config.json": b"[" * 200_000}
+    deep = tiny.write(tmp_path / "deep", CONFIG, files=files)
+    assert_one_error(run("generate", deep, "--prompt=Hi"), "generation_config.json")
+
+
 def test_help(run):
     assert_one_error(run(), "COMMAND")
     status, out, _ = run("--help")

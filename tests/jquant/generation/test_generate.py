@@ -176,6 +176,73 @@ def test_defaults_come_from_generation_config(model):
     assert run(stopping, stop=[]) == run(stopping, stop={tiny.EOS}) == expected
 
 
+@pytest.mark.parametrize("key", ["do_sample", "temperature", "top_k", "min_p", "eos_token_id"])
+@pytest.mark.parametrize("value", ["many", [[1]], {"a": 1}])
+def test_a_stored_setting_of_the_wrong_type_is_named(model, key, value):
+    with pytest.raises(ValueError, match=key):
+        with_defaults(model, **{"do_sample": True, key: value}).stream(PROMPT, max_new_tokens=1)
+
+
+def test_do_sample_means_what_it_says(model):
+    def run(do_sample):
+        stored = with_defaults(model, do_sample=do_sample, temperature=4.0, unknown_key=1)
+        return stored.generate(PROMPT, max_new_tokens=8)
+
+    assert run("false") == run(0) == greedy(PROMPT, 8) != run("true") == run(True)
+
+
+def test_unapplied_settings_give_one_warning(model):
+    stored = with_defaults(model, repetition_penalty=1.1, num_beams=4, typical_p=1.0, use_cache=0)
+    with pytest.warns(jquant.CheckpointWarning) as caught:
+        results = [stored.generate(PROMPT, max_new_tokens=4) for _ in range(2)]
+    assert results == [greedy(PROMPT, 4)] * 2
+    assert [str(warning.message).split(": ")[1] for warning in caught] == [
+        "repetition_penalty=1.1, num_beams=4."
+    ]
+
+
+def test_no_prompts_give_no_results(model):
+    assert model.generate([], max_new_tokens=4) == list(model.stream([], max_new_tokens=4)) == []
+    assert model.generate(np.zeros((0, 3), int), max_new_tokens=4) == []
+    assert model.generate([], max_new_tokens=4, return_logprobs=True) == ([], [])
+
+
+@pytest.fixture
+def scripted(model, monkeypatch):
+    """Generates with other text files, from a stand-in for the device that draws `ids`."""
+
+    def generate(files, ids, prompt="one", **options):
+        draws = (steps.Draw(jax.device_put(np.array([[i]])), None, None) for i in ids)
+        monkeypatch.setattr(steps, "draws", lambda *_: draws)
+        other = dataclasses.replace(model, assets=Assets(tiny.config(), files))
+        return other.generate(prompt, max_new_tokens=len(ids), **options)
+
+    return generate
+
+
+def test_a_continuation_keeps_its_first_space(scripted):
+    """transformers 5.27 decodes the prompt and these ids together as "one two"."""
+    vocab = {"▁": 0, "o": 1, "n": 2, "e": 3, "t": 4, "w": 5}
+    tokenizer = {"version": "1.0", "model": {"type": "BPE", "vocab": vocab, "merges": []}}
+    settings = {"tokenizer_class": "LlamaTokenizer"}
+    files = tiny.as_files({"tokenizer.json": tokenizer, "tokenizer_config.json": settings})
+    assert scripted(files, [0, 4, 5, 1]) == " two"
+    assert scripted(files, [0, 4, 5, 1], stop=" two") == ""
+
+
+def test_the_tokenizers_eos_token_stops_as_in_vllm(scripted):
+    files, ids = tiny.tokenizer_files(eos_token="<s>"), [*b"ok", tiny.BOS, *b"on"]
+    assert scripted(files, ids) == scripted(files, ids, stop="never") == "ok"
+    assert scripted(files, ids, [1]) == ids[:3]
+    assert scripted(files, ids, stop=[]) == "okon"
+    assert scripted({"tokenizer.json": b"{}"}, ids, [1]) == ids
+
+
+def test_a_stop_string_may_end_with_the_stop_token(scripted):
+    ids = [*b"ok.", tiny.EOS, *b"on"]
+    assert scripted(tiny.tokenizer_files(), ids, stop=".</s>") == "ok"
+
+
 def test_text_goes_through_the_template_with_one_bos(model):
     templated = as_text(greedy([tiny.BOS, *b"[user]Hi[assistant]"], 10))
     assert model.generate("Hi", max_new_tokens=10) == templated
@@ -226,7 +293,7 @@ def test_nan_logits_are_an_error():
     ("prompts", "options", "message"),
     [
         ("", {}, "The prompt is empty"),
-        ([], {}, "The prompt is empty"),
+        (np.zeros(0, int), {}, "The prompt is empty"),
         ([[1], []], {}, "Prompt 1 is empty"),
         ([1] * 128, {}, "128 tokens.* context limit is 128"),
         ([1, 258], {}, "258, outside the vocabulary"),
