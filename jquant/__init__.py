@@ -1,5 +1,8 @@
 """Run quantized language models in JAX."""
 
+from jquant import interrupts  # noqa: F401  It must come before jax, which takes a second.
+
+# isort: split
 from jquant import nn
 from jquant.array import QuantizedArray
 from jquant.checkpoint.container import Checkpoint

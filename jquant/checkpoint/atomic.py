@@ -15,6 +15,8 @@ import sys
 import uuid
 from collections.abc import Callable, Collection, Iterator
 
+from jquant.checkpoint.names import TEMPLATES, is_plain, is_template
+
 _SCRATCH, _PENDING, _REMOVALS = ".jquant-scratch-", ".jquant-pending", ".removals.json"
 
 
@@ -53,15 +55,19 @@ def scratch(parent: pathlib.Path) -> Iterator[pathlib.Path]:
 
 @contextlib.contextmanager
 def replacing(
-    folder: pathlib.Path, obsolete: Callable[[], Collection[str]]
+    folder: pathlib.Path, obsolete: Callable[[Collection[str]], Collection[str]]
 ) -> Iterator[pathlib.Path]:
-    """Yields a scratch folder, then moves its files into `folder` and removes the `obsolete`."""
+    """Yields a scratch folder, then moves its files into `folder`.
+
+    `obsolete` is called with the new files' names while the folder is locked. It returns the names
+    to remove, or raises to call the change off.
+    """
     is_new = not folder.exists()
     if is_new:
         folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch(folder.parent if is_new else folder) as staged:
         yield staged
-        for path in staged.iterdir():
+        for path in staged.rglob("*"):
             _flush(path)
         if is_new and not folder.exists():
             _flush(staged)
@@ -69,10 +75,14 @@ def replacing(
             return
         with locked(folder):
             _finish(folder)
-            for path in staged.iterdir():
-                if (folder / path.name).is_dir():
-                    raise IsADirectoryError(f"Cannot write {folder / path.name}: it is a folder.")
-            removals = [name for name in obsolete() if not (staged / name).exists()]
+            new = _files(staged)
+            for name in new:
+                path = folder / name
+                if path.is_dir():
+                    raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+                if path.parent.is_file():
+                    raise NotADirectoryError(f"Cannot write {path}: {path.parent} is a file.")
+            removals = [name for name in obsolete(new) if name not in new]
             (staged / _REMOVALS).write_text(json.dumps(removals))
             _flush(staged / _REMOVALS)
             _flush(staged)
@@ -83,21 +93,35 @@ def replacing(
 
 def current_files(folder: pathlib.Path) -> dict[str, pathlib.Path]:
     """Where each file of `folder` is, counting a committed change as done."""
-    with os.scandir(folder) as entries:
-        files = {entry.name: folder / entry.name for entry in entries if not entry.is_dir()}
     moving, removals = _pending(folder)
-    return {name: path for name, path in files.items() if name not in removals} | moving
+    return {name: path for name, path in _files(folder).items() if name not in removals} | moving
 
 
-def _pending(folder: pathlib.Path) -> tuple[dict[str, pathlib.Path], list[str]]:
+def current_path(folder: pathlib.Path, name: str) -> pathlib.Path:
+    """Where one of the `current_files` is, without listing them all."""
+    moving = folder / _PENDING / name
+    return (
+        moving if (folder / _PENDING / _REMOVALS).is_file() and moving.exists() else folder / name
+    )
+
+
+def _files(folder: pathlib.Path) -> dict[str, pathlib.Path]:
+    """The files in a folder, and its chat templates."""
+    with os.scandir(folder) as entries:
+        names = [entry.name for entry in entries if not os.path.isdir(entry)]
+    if (folder / TEMPLATES).is_dir():
+        inner = (f"{TEMPLATES}/{name}" for name in os.listdir(folder / TEMPLATES))
+        names += (name for name in inner if is_template(name) and not (folder / name).is_dir())
+    return {name: folder / name for name in names}
+
+
+def _pending(folder: pathlib.Path) -> tuple[dict[str, pathlib.Path], set[str]]:
     """The files that a committed change has yet to move in, and the names that it removes."""
     record = folder / _PENDING / _REMOVALS
     if not record.is_file():
-        return {}, []
-    moving = {path.name: path for path in record.parent.iterdir() if path != record}
-    return moving, [
-        name for name in json.loads(record.read_text()) if name == os.path.basename(name)
-    ]
+        return {}, set()
+    moving = {name: path for name, path in _files(record.parent).items() if path != record}
+    return moving, set(filter(is_plain, json.loads(record.read_text())))
 
 
 def _finish(folder: pathlib.Path) -> None:
@@ -107,10 +131,17 @@ def _finish(folder: pathlib.Path) -> None:
     pending folder may find no weights, but never one checkpoint's under the other's settings.
     """
     moving, removals = _pending(folder)
+    templates, changes_templates = folder / TEMPLATES, any(map(is_template, (*moving, *removals)))
+    if changes_templates and templates.is_symlink():
+        templates.unlink()  # What it points to is not this folder's to change.
     for name in [*removals, *(name for name in moving if ".safetensors" in name)]:
         (folder / name).unlink(missing_ok=True)
     for name in sorted(moving, key=lambda name: (".safetensors" in name, name.endswith(".json"))):
+        (folder / name).parent.mkdir(exist_ok=True)
         moving[name].replace(folder / name)
+    if changes_templates:
+        with contextlib.suppress(OSError):  # It is not empty.
+            templates.rmdir()
     shutil.rmtree(folder / _PENDING, ignore_errors=True)
 
 

@@ -15,6 +15,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,7 @@ from jquant.formats.native import FORMAT_VERSION, Native
 from pallas_kernels import LAYOUT_VERSION
 
 # Increase this whenever a format decodes the same file to other weights than before.
-_DECODERS_VERSION = 1
-_BLOCK = 4096
+_DECODERS_VERSION = 2
 
 
 class UnusableEntry(Exception):
@@ -53,22 +53,28 @@ def entry_path(identity: str, contents: Any) -> pathlib.Path:
 def read(
     path: pathlib.Path, names: Collection[str], messages: dict[str, str]
 ) -> Iterator[tuple[str, QuantizedArray]]:
-    """Yields the weights `names`. Adds the warnings that repacking them gave to `messages`."""
+    """Yields the weights `names`. Adds the warnings that repacking them gave to `messages`.
+
+    The checksums are compared last, so the weights may be used only once the iterator has ended.
+    """
     native = Native.for_weights({}, None)
     try:
-        with io.FileIO(path) as stream:
+        with io.FileIO(path) as stream, ThreadPoolExecutor(1) as pool:
             header = tensor_file.read_header(stream, str(path))
             metadata = dict(header.metadata)
-            if metadata.pop("seal") != _digest([path.name, metadata]):
+            if metadata.pop("digest") != _digest([path.name, metadata]):
                 raise ValueError("The metadata is damaged, or belongs to another entry.")
-            checksums = json.loads(metadata["checksums"])
-            tensors = {name: _Checked(t, checksums[name]) for name, t in header.tensors.items()}
+            stored = json.loads(metadata["checksums"])
+            computed: dict[str, Future[int]] = {}
+            tensors = {name: _Checked(t, pool, computed) for name, t in header.tensors.items()}
             modules = registry.group(tensors, native)
             for name in names:
                 if not isinstance(module := modules[name], Module):
                     raise ValueError(f"{name} is not quantized.")
                 yield name, native.decode(module)
-            messages.update(json.loads(metadata["doubts"]))
+            if any(checksum.result() != stored[name] for name, checksum in computed.items()):
+                raise ValueError("The data is damaged.")
+            messages.update(json.loads(metadata["warnings"]))
     except (OSError, ValueError, KeyError) as error:
         raise UnusableEntry from error
 
@@ -84,7 +90,7 @@ def write(
                 if stale != path:
                     stale.unlink(missing_ok=True)
             arrays, metadata = _contents(weights, messages)
-            metadata["seal"] = _digest([path.name, metadata])
+            metadata["digest"] = _digest([path.name, metadata])
             # The file is not flushed to disk: if a power cut damages it, its checksums fail.
             tensor_file.write(folder / path.name, arrays, metadata)
             (folder / path.name).replace(path)
@@ -102,38 +108,30 @@ def _contents(
     weights: Mapping[str, QuantizedArray], messages: Mapping[str, str]
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     native = Native.for_weights(weights, None)
-    arrays, metadata = {}, {"doubts": json.dumps(messages)}
+    arrays, metadata = {}, {"warnings": json.dumps(messages)}
     for name, w in weights.items():
         metadata |= native.notes(name, w)
         for part, array in native.encode(name, w).items():
             arrays[join(name, part)] = tensor_file.to_host(array)
-    metadata["checksums"] = json.dumps({name: _checksum(a) for name, a in arrays.items()})
+    metadata["checksums"] = json.dumps({name: zlib.crc32(a.data) for name, a in arrays.items()})
     return arrays, metadata
 
 
 @dataclasses.dataclass(frozen=True)
 class _Checked:
-    """A stored tensor that checks its data as it is read."""
+    """A stored tensor whose checksum is computed in another thread while the next one is read."""
 
     tensor: tensor_file.Tensor
-    checksum: int
+    pool: ThreadPoolExecutor
+    checksums: dict[str, Future[int]]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.tensor, name)
 
     def read(self) -> np.ndarray:
         array = self.tensor.read()
-        if _checksum(array) != self.checksum:
-            raise ValueError(f"{self.tensor.name} is damaged.")
+        self.checksums[self.tensor.name] = self.pool.submit(zlib.crc32, array.data)
         return array
-
-
-def _checksum(array: np.ndarray) -> int:
-    """A CRC of the sums of 4 KiB blocks: a CRC of every byte would take longer than reading it."""
-    data = array.reshape(-1).view(np.uint8)
-    whole = len(data) - len(data) % _BLOCK
-    sums = data[:whole].view(np.uint64).reshape(-1, _BLOCK // 8).sum(axis=1)
-    return zlib.crc32(data[whole:].data, zlib.crc32(sums.data))
 
 
 def _digest(value: Any) -> str:

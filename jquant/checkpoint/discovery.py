@@ -6,32 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from jquant.checkpoint import limits
-from jquant.checkpoint.source import INDEX, OTHER_WEIGHTS, WEIGHTS, Source
+from jquant.checkpoint.names import (
+    CONFIG,
+    GGUF,
+    INDEX,
+    NEVER_THE_MODEL,
+    OTHER_WEIGHTS,
+    SETTINGS_FILES,
+    WEIGHTS,
+    is_companion,
+)
+from jquant.checkpoint.source import Source, gguf_error
 from jquant.formats import settings as read
+from jquant.formats.messages import listed
 from jquant.formats.settings import Settings
 
-CONFIG = "config.json"
-SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 SETTINGS_KEYS = ("quantization_config", "compression_config")
-COMPANIONS = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer.model",
-    "spiece.model",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "preprocessor_config.json",
-    "processor_config.json",
-)
-
-# AutoGPTQ's own repack cache, and LoRA adapters.
-_NEVER_THE_MODEL = ("autogptq_model", "adapter_model", ".")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +40,10 @@ class WeightFiles:
     weight_map: Mapping[str, str] = dataclasses.field(default_factory=dict)
     guessed: bool = False
 
+    @property
+    def names(self) -> list[str]:
+        return self.shards + ([self.index] if self.index else [])
+
 
 def read_configs(source: Source) -> dict[str, bytes]:
     """``config.json`` and the first of the settings files, if they are there."""
@@ -58,12 +52,43 @@ def read_configs(source: Source) -> dict[str, bytes]:
     return {name: source.read(name, limits.CONFIG_BYTES) for name in names}
 
 
+def read_companions(source: Source) -> dict[str, bytes]:
+    names = sorted(filter(is_companion, source.names))
+    if len(names) > limits.COMPANION_FILES:
+        raise ValueError(
+            f"{source.label} has {len(names)} companion files and chat templates, where the limit "
+            f"is {limits.COMPANION_FILES}."
+        )
+    return {name: source.read(name, limits.COMPANION_BYTES) for name in names}
+
+
+def refuse_gguf(source: Source) -> None:
+    """Raises if a source's weights are GGUF files, and no safetensors."""
+    names = source.names
+    files = sorted(name for name in names if name.lower().endswith(GGUF))
+    if files and not any(name.endswith((WEIGHTS, INDEX)) for name in names):
+        raise gguf_error(f"{source.label} holds {listed(files)}")
+
+
+def embedded_settings(config: Mapping[str, Any]) -> Settings:
+    """The quantization settings inside a config; empty if there are none."""
+    key = next((key for key in SETTINGS_KEYS if config.get(key)), SETTINGS_KEYS[0])
+    return read.table(config, key) or read.table(read.table(config, "text_config"), key)
+
+
+def without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_settings(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in SETTINGS_KEYS
+    }
+
+
 def find_settings(
     config: Mapping[str, Any], files: Mapping[str, bytes]
 ) -> tuple[str, Settings] | None:
     """The quantization settings and the name of their file; None for a dense checkpoint."""
-    key = next((key for key in SETTINGS_KEYS if config.get(key)), SETTINGS_KEYS[0])
-    embedded = read.table(config, key) or read.table(read.table(config, "text_config"), key)
+    embedded = embedded_settings(config)
     for name in SETTINGS_FILES:
         if name in files and (settings := limits.parse_object(name, files[name])):
             if "quant_method" not in settings and "quant_method" in embedded:
@@ -80,9 +105,11 @@ def expected_names(settings: Settings) -> list[str]:
     if settings:
         bits, size = read.integer(settings, "bits", "w_bit") or 4, read.group_size(settings)
         bases[:0] = [f"gptq_model-{bits}bit-{g}g" for g in ([size] if size else [-1, 128])]
-    if isinstance(base := settings.get("model_file_base_name"), str):
+    if (base := settings.get("model_file_base_name")) is not None:
+        if not isinstance(base, str):
+            raise read.malformed("model_file_base_name", "a string", base)
         bases.insert(0, base.removesuffix(WEIGHTS))
-    return [base + suffix for base in bases for suffix in (INDEX, WEIGHTS)]
+    return [base + suffix for base in bases for suffix in (WEIGHTS, INDEX)]
 
 
 def find_weights(source: Source, settings: Settings) -> WeightFiles:
@@ -95,7 +122,7 @@ def find_weights(source: Source, settings: Settings) -> WeightFiles:
     weight_map = read_index(source, name)
     first_tensors = {shard: tensor for tensor, shard in reversed(weight_map.items())}
     for shard, tensor in first_tensors.items():
-        if not source.has(shard):
+        if shard not in names and not source.has(shard):
             raise FileNotFoundError(
                 f"{source.describe(name)} puts tensor {tensor!r} in {shard!r}, which is missing "
                 f"from {source.label}."
@@ -131,23 +158,22 @@ def read_index(source: Source, name: str) -> dict[str, str]:
 
 
 def _only_candidate(source: Source) -> str:
-    names = sorted(n for n in source.names if "/" not in n and not n.startswith(_NEVER_THE_MODEL))
+    names = sorted(n for n in source.names if "/" not in n and not n.startswith(NEVER_THE_MODEL))
     candidates = [n for n in names if n.endswith(INDEX)] or [
         n for n in names if n.endswith(WEIGHTS)
     ]
     others = [n for n in names if n.endswith(OTHER_WEIGHTS) and n != "training_args.bin"]
-    if len(candidates) == 1 and not others and "-of-" not in candidates[0]:
+    gguf = [n for n in names if n.lower().endswith(GGUF)]
+    if len(candidates) == 1 and not others and not gguf and "-of-" not in candidates[0]:
         return candidates[0]
     message = f"{source.label} has no model.safetensors or model.safetensors.index.json."
     if others:
         message += (
-            f" It has {_listed(others)}, but jquant reads only safetensors and never opens a "
+            f" It has {listed(others)}, but jquant reads only safetensors and never opens a "
             "pickle: convert the weights to safetensors first."
         )
+    if gguf:
+        message += f" It has {listed(gguf)}, but GGUF is not supported."
     if candidates:
-        message += f" To load one of {_listed(candidates)}, give the path of that file."
-    raise (ValueError if others or candidates else FileNotFoundError)(message)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        message += f" To load one of {listed(candidates)}, give the path of that file."
+    raise (ValueError if others or gguf or candidates else FileNotFoundError)(message)

@@ -1,16 +1,24 @@
 """A model repository on the Hugging Face Hub, at one commit."""
 
 import contextlib
+import functools
 import json
 import pathlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants
 
 from jquant.checkpoint import limits, tensor_file
+from jquant.checkpoint.names import WEIGHTS
 from jquant.checkpoint.source import Source
+from jquant.formats.messages import printable
+
+Result = TypeVar("Result")
+
+_TEMPORARY_STATUSES = (429, 500, 502, 503, 504)
+_RETRIES = 3
 
 
 class Repository(Source):
@@ -34,46 +42,58 @@ class Repository(Source):
         from huggingface_hub import errors
 
         api, timeout = huggingface_hub.HfApi(), constants.HF_HUB_ETAG_TIMEOUT
+        snapshot, downloaded = self._list_cached()
+        # With weights already here, a Hub that stays down is not worth waiting for.
+        retries = 0 if any(name.endswith(WEIGHTS) for name in downloaded) else _RETRIES
         try:
-            info = api.model_info(
-                self._id, revision=self._revision, files_metadata=True, timeout=timeout
+            info = _retried(
+                lambda: api.model_info(
+                    self._id, revision=self._revision, files_metadata=True, timeout=timeout
+                ),
+                retries,
             )
-        except (errors.RevisionNotFoundError, errors.HFValidationError):
+        except errors.RevisionNotFoundError:
             raise
         except Exception:
-            if not self._list_cached():
+            if snapshot is None:
                 raise
+            self._snapshot, self._commit = snapshot, snapshot.name
+            self._sizes = dict.fromkeys(downloaded)
+            self.label += " (offline: only what was downloaded before)"
         else:
             self._commit = str(info.sha)
             self._sizes = {file.rfilename: file.size for file in info.siblings or ()}
 
-    def _list_cached(self) -> bool:
+    def _list_cached(self) -> tuple[pathlib.Path | None, list[str]]:
+        """The revision's folder in the download cache, and the files in it."""
         try:
-            snapshot = huggingface_hub.snapshot_download(
+            found = huggingface_hub.snapshot_download(
                 self._id, revision=self._revision, local_files_only=True, ignore_patterns="*"
             )
         except OSError:
-            return False
-        self._snapshot = pathlib.Path(str(snapshot))
-        self._commit = self._snapshot.name
-        self.label += " (offline: only what was downloaded before)"
-        paths = (path for path in self._snapshot.rglob("*") if path.is_file())
-        self._sizes = {path.relative_to(self._snapshot).as_posix(): None for path in paths}
-        return True
+            return None, []
+        snapshot = pathlib.Path(str(found))
+        paths = (path for path in snapshot.rglob("*") if path.is_file())
+        return snapshot, [path.relative_to(snapshot).as_posix() for path in paths]
 
     def describe(self, name: str) -> str:
-        return f"{self._id}/{name}"
+        return f"{self._id}/{printable(name)}"
 
     def fetch(self, name: str) -> pathlib.Path:
         if self._snapshot is not None:
             return self._snapshot / name
+        download = functools.partial(huggingface_hub.hf_hub_download, self._id, name)
         with self._plain_errors():
             if not self._revision_recorded:
                 # Only a download by the branch's name records its commit, for use offline.
-                huggingface_hub.hf_hub_download(self._id, name, revision=self._revision)
+                _retried(lambda: download(revision=self._revision))
                 self._revision_recorded = True
-            path = huggingface_hub.hf_hub_download(self._id, name, revision=self._commit)
+            path = _retried(lambda: download(revision=self._commit))
         return pathlib.Path(str(path))
+
+    def local(self, name: str) -> pathlib.Path | None:
+        path = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self._commit)
+        return pathlib.Path(path) if isinstance(path, str) else None
 
     def version(self, names: Sequence[str]) -> Any:
         return self._commit
@@ -83,12 +103,13 @@ class Repository(Source):
         return super().read(name, limit)
 
     def peek(self, name: str, stack: contextlib.ExitStack) -> tensor_file.Header:
-        cached = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self._commit)
-        if isinstance(cached, str):
+        if self.local(name):
             return self.header(name, stack)
         with self._plain_errors():
             api = huggingface_hub.HfApi()
-            header = api.parse_safetensors_file_metadata(self._id, name, revision=self._commit)
+            header = _retried(
+                lambda: api.parse_safetensors_file_metadata(self._id, name, revision=self._commit)
+            )
         entries: dict[str, Any] = {"__metadata__": header.metadata} if header.metadata else {}
         for key, t in header.tensors.items():
             entries[key] = {"dtype": t.dtype, "shape": t.shape, "data_offsets": t.data_offsets}
@@ -124,7 +145,33 @@ class Repository(Source):
                 "offline mode is on: unset HF_HUB_OFFLINE to download it."
             ) from error
         except Exception as error:
-            reason = " ".join(str(error).split()) or type(error).__name__
+            reason = printable(" ".join(str(error).split())) or type(error).__name__
             raise OSError(
                 f"{self.label!r} is not a path here, and could not be read from the Hub: {reason}"
             ) from error
+
+
+def _retried(call: Callable[[], Result], retries: int = _RETRIES) -> Result:
+    """Makes a call of huggingface_hub's, which by itself retries only some of its requests.
+
+    After a temporary error the request is sent again at once, and then up to `retries` more times
+    with huggingface_hub's waits. Once it succeeds, the call is made again.
+    """
+    from huggingface_hub import errors, utils
+
+    try:
+        return call()
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code not in _TEMPORARY_STATUSES:
+            raise
+        request = error.response.request
+    with utils.http_stream_backoff(
+        "GET",
+        str(request.url),
+        headers=request.headers,
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        max_retries=retries,
+        retry_on_status_codes=_TEMPORARY_STATUSES,
+    ):
+        pass  # The body may be gigabytes of weights, and is not read here.
+    return call()

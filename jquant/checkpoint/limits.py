@@ -6,6 +6,7 @@ from typing import Any
 CONFIG_BYTES = 16 * 2**20
 HEADER_BYTES = 100 * 10**6  # A safetensors header, as in the safetensors library, or an index.
 COMPANION_BYTES = 256 * 2**20
+COMPANION_FILES = 128
 JSON_DEPTH = 64
 TENSOR_RANK = 32
 

@@ -17,13 +17,15 @@ from jquant.array import QuantizedArray
 from jquant.checkpoint import cache as repack_cache
 from jquant.checkpoint import discovery, limits, progress, tensor_file
 from jquant.checkpoint.container import Checkpoint
-from jquant.checkpoint.discovery import CONFIG, WeightFiles
+from jquant.checkpoint.discovery import WeightFiles
 from jquant.checkpoint.hub import Repository
+from jquant.checkpoint.names import CONFIG, is_companion
 from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.read_ahead import loads_onto_gpu, read_ahead
 from jquant.checkpoint.source import Source, SourceLike, local_path, open_local
-from jquant.formats import registry
+from jquant.formats import registry, unsupported
 from jquant.formats.base import CheckpointWarning, Format
+from jquant.formats.messages import printable
 from jquant.formats.module import Module, StoredTensor
 from jquant.formats.native import Native
 
@@ -71,6 +73,11 @@ def cache_path(source: SourceLike, *, revision: str | None = None) -> pathlib.Pa
     return Reader(source, revision=revision).cache_path()
 
 
+def as_stored(name: str, tensor: Any) -> Any:
+    """The `Place` that leaves a dense tensor on the host, where JAX cannot narrow 64-bit types."""
+    return tensor
+
+
 _on_default_device = Placement()
 
 
@@ -109,6 +116,7 @@ class Reader:
     def __init__(self, source: SourceLike, *, revision: str | None = None) -> None:
         self.source = _open_source(source, revision)
         with self.source.read_lock():
+            discovery.refuse_gguf(self.source)
             self._configs = discovery.read_configs(self.source)
         parsed = {
             name: limits.parse_object(self.source.describe(name), content)
@@ -121,6 +129,12 @@ class Reader:
             if found := discovery.find_settings(self.config, self._configs):
                 file, settings = found
                 self.format = registry.identify(settings)
+                self.format.vocab_size = _vocab_size(self.config)
+                discovery.expected_names(settings)  # Raises now, so that the file is named.
+            # The two copies of the settings may differ, and some tools read only this one.
+            file = CONFIG
+            unsupported.check(discovery.embedded_settings(self.config))
+            unsupported.check({"spinquant_config": self.config.get("spinquant_config")})
         except ValueError as error:
             raise ValueError(f"{self.source.describe(file)}: {error}") from None
 
@@ -128,12 +142,7 @@ class Reader:
     def files(self) -> Mapping[str, bytes]:
         """The companion files: the tokenizer's, and so on."""
         with self.source.read_lock():
-            present = self.source.names
-            files = {
-                name: self.source.read(name, limits.COMPANION_BYTES)
-                for name in discovery.COMPANIONS
-                if name in present
-            }
+            files = discovery.read_companions(self.source)
         settings = {name: content for name, content in self._configs.items() if name != CONFIG}
         return types.MappingProxyType(files | settings)
 
@@ -141,14 +150,21 @@ class Reader:
         with self.source.read_lock():
             return self._cache_path(self._find_weights())
 
+    def local_files(self) -> list[pathlib.Path]:
+        """The checkpoint's files that are on this machine. No weights are downloaded."""
+        with self.source.read_lock():
+            names = [*self._configs, *filter(is_companion, self.source.names)]
+            return list(filter(None, map(self.source.local, names + self._find_weights().names)))
+
     def tensors(self) -> Iterator[tuple[str, Weight]]:
         """Reads the tensors one at a time, and keeps none of them. The cache is not used."""
         with self.open() as contents:
+            _check_integers_fit(contents.entries)
             yield from _read_entries(contents, contents.entries, _on_default_device)
             _warn(contents.format.warnings if contents.format else {})
 
     def load(self, cache: bool = True, place: Place = _on_default_device) -> Checkpoint:
-        """Reads every tensor."""
+        """Reads every tensor. Under `as_stored`, the dense ones stay NumPy arrays."""
         repacked: dict[str, QuantizedArray] = {}
 
         def record_and_place(name: str, value: Any) -> Any:
@@ -167,6 +183,8 @@ class Reader:
             messages = contents.format.warnings if contents.format else {}
             cached = _read_cached(entry, contents, messages, place) if entry else {}
             rest = {name: e for name, e in contents.entries.items() if name not in cached}
+            if place is not as_stored:
+                _check_integers_fit(rest)
             tensors = cached | dict(_read_entries(contents, rest, record_and_place))
         if entry and not cached and self._is_current(entry):
             repack_cache.write(entry, repacked, messages)
@@ -194,8 +212,8 @@ class Reader:
             quantized = any(isinstance(value, Module) for value in entries.values())
             if files.guessed and format and not quantized:
                 raise FileNotFoundError(
-                    f"{self.source.label} has no model.safetensors, and {files.shards[0]} holds "
-                    f"no {format.name} weights."
+                    f"{self.source.label} has no model.safetensors, and "
+                    f"{printable(files.shards[0])} holds no {format.name} weights."
                 )
             yield Contents(format, entries, files, entry if quantized else None, damage)
 
@@ -203,9 +221,8 @@ class Reader:
         return discovery.find_weights(self.source, self.format.settings if self.format else {})
 
     def _cache_path(self, files: WeightFiles) -> pathlib.Path:
-        names = files.shards + ([files.index] if files.index else [])
         configs = {name: hashlib.sha256(text).hexdigest() for name, text in self._configs.items()}
-        contents = [names, self.source.version(names), configs]
+        contents = [files.names, self.source.version(files.names), configs]
         return repack_cache.entry_path(self.source.identity, contents)
 
     def _is_current(self, entry: pathlib.Path) -> bool:
@@ -224,7 +241,7 @@ class Reader:
             if name not in headers[shard].tensors:
                 raise ValueError(
                     f"{self.source.describe(shard)}: tensor {name!r} is missing, though "
-                    f"{files.index} puts it there."
+                    f"{printable(str(files.index))} puts it there."
                 )
             tensors[name] = headers[shard].tensors[name]
         return tensors
@@ -277,7 +294,7 @@ def _read_entries(
     contents: Contents, entries: Mapping[str, Module | StoredTensor], place: Place
 ) -> Iterator[tuple[str, Weight]]:
     sizes = {name: stored_bytes(entry) for name, entry in entries.items()}
-    values = read_ahead(lambda name: _read_entry(name, entries[name], contents.format), sizes)
+    values = read_ahead(lambda name: _read_entry(entries[name], contents.format), sizes)
     with progress.bar("Loading weights", sum(sizes.values())) as bar, contextlib.closing(values):
         for name, size in sizes.items():
             # Waiting keeps reads from running ahead of the device and piling up in memory.
@@ -285,24 +302,30 @@ def _read_entries(
             bar.update(size)
 
 
-def _read_entry(
-    name: str, entry: Module | StoredTensor, format: Format | None
-) -> QuantizedArray | np.ndarray:
+def _read_entry(entry: Module | StoredTensor, format: Format | None) -> QuantizedArray | np.ndarray:
     if isinstance(entry, Module):
         assert format is not None
         return format.decode(entry)
-    array = entry.read()
-    narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
-    if (
-        narrowed != array.dtype
-        and array.dtype.kind in "iu"
-        and (array.astype(narrowed) != array).any()
-    ):
-        raise ValueError(
-            f"{entry.file}: tensor {name!r} has values that do not fit {narrowed}. Set "
-            "JAX_ENABLE_X64=1 to load it."
-        )
-    return array
+    return entry.read()
+
+
+def _check_integers_fit(entries: Mapping[str, Module | StoredTensor]) -> None:
+    """Refuses 64-bit integers that JAX would wrap around. Only those tensors are read."""
+    for name, entry in entries.items():
+        if isinstance(entry, Module) or entry.dtype.kind not in "iu":
+            continue
+        narrowed = jax.dtypes.canonicalize_dtype(entry.dtype)
+        if narrowed != entry.dtype and ((array := entry.read()).astype(narrowed) != array).any():
+            raise ValueError(
+                f"{entry.file}: tensor {name!r} has values that do not fit {narrowed}. Set "
+                "JAX_ENABLE_X64=1 to load it."
+            )
+
+
+def _vocab_size(config: Mapping[str, Any]) -> int | None:
+    text = config.get("text_config")
+    size = config.get("vocab_size", text.get("vocab_size") if isinstance(text, dict) else None)
+    return size if type(size) is int else None
 
 
 def _warn(messages: Mapping[str, str]) -> None:

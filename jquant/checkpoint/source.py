@@ -10,9 +10,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from jquant.checkpoint import atomic, limits, tensor_file
-
-WEIGHTS, INDEX = ".safetensors", ".safetensors.index.json"
-OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".h5", ".msgpack", ".onnx")
+from jquant.checkpoint.names import GGUF, INDEX, WEIGHTS
+from jquant.formats.messages import printable
 
 SourceLike = str | os.PathLike[str]
 
@@ -41,11 +40,16 @@ class Source(abc.ABC):
         """A JSON value that changes whenever one of these files does. Nothing is downloaded."""
 
     def has(self, name: str) -> bool:
+        """Whether a file exists, even in a subfolder that `names` does not cover."""
         return name in self.names
+
+    def local(self, name: str) -> pathlib.Path | None:
+        """The file on this machine; None if it has not been downloaded."""
+        return self.fetch(name)
 
     def describe(self, name: str) -> str:
         """A file's name in messages."""
-        return f"{self.label}/{name}"
+        return f"{self.label}/{printable(name)}"
 
     def read_lock(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which `jquant.save` does not change the files."""
@@ -69,19 +73,19 @@ class Source(abc.ABC):
 
 class Folder(Source):
     def __init__(self, path: pathlib.Path, chosen: str | None = None) -> None:
-        self._path, self.chosen = path.absolute(), chosen
+        self.path, self.chosen = path.absolute(), chosen
         self.label = str(path)
         self.identity = str(path.resolve() / (chosen or ""))
 
     @property
     def names(self) -> Collection[str]:  # type: ignore[override]
-        return atomic.current_files(self._path).keys()
+        return atomic.current_files(self.path).keys()
 
     def has(self, name: str) -> bool:
-        return name in self.names if "/" not in name else os.path.lexists(self._path / name)
+        return name in self.names if "/" not in name else os.path.lexists(self.path / name)
 
     def fetch(self, name: str) -> pathlib.Path:
-        path = atomic.current_files(self._path).get(name, self._path / name)
+        path = atomic.current_path(self.path, name)
         if not path.is_file():
             kind = "a broken link" if path.is_symlink() else "missing, or not a regular file"
             raise FileNotFoundError(f"{self.describe(name)} is {kind}.")
@@ -93,7 +97,16 @@ class Folder(Source):
         return [[s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in stats]
 
     def read_lock(self) -> contextlib.AbstractContextManager[Any]:
-        return atomic.locked(self._path, shared=True)
+        return atomic.locked(self.path, shared=True)
+
+
+def expand_home(path: SourceLike) -> pathlib.Path:
+    """The path with ``~`` or ``~user`` replaced. A name that exists with the tilde stays."""
+    expanded = pathlib.Path(os.path.expanduser(path))
+    first = expanded.parts[0] if expanded.parts else ""
+    if first.startswith("~") and os.fspath(path).startswith("~") and not os.path.lexists(first):
+        raise FileNotFoundError(f"Cannot find {os.fspath(path)!r}: {first!r} is no user's home.")
+    return expanded
 
 
 def local_path(source: SourceLike) -> pathlib.Path | None:
@@ -102,12 +115,16 @@ def local_path(source: SourceLike) -> pathlib.Path | None:
         raise TypeError(f"source must be a Hub id or a path; got {type(source).__name__}.")
     if not os.fspath(source).strip():
         raise ValueError(f"source must be a Hub id or a path; got {source!r}.")
-    path = pathlib.Path(os.path.expanduser(source))
+    path = expand_home(source)
     if path.exists():
         return path
+    if path.is_symlink():
+        raise FileNotFoundError(f"{path} is a broken link, or a loop of links.")
     is_id = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII)
     if is_id and not path.name.endswith((WEIGHTS, INDEX, ".bin", ".pt")):
         return None
+    if path.suffix.lower() == GGUF:
+        raise gguf_error(str(path))
     raise FileNotFoundError(
         f"No such file or folder: {os.fspath(source)!r}. Give a folder, a .safetensors file or a "
         "Hub id such as 'owner/name'."
@@ -117,9 +134,18 @@ def local_path(source: SourceLike) -> pathlib.Path | None:
 def open_local(path: pathlib.Path) -> Folder:
     if path.is_dir():
         return Folder(path)
+    if path.suffix.lower() == GGUF:
+        raise gguf_error(str(path))
     if not path.name.endswith((WEIGHTS, INDEX)):
         raise ValueError(
             f"{path} is not a .safetensors file. jquant reads only safetensors, and never opens a "
             "pickle: give a checkpoint's folder or its .safetensors file."
         )
     return Folder(path.parent, path.name)
+
+
+def gguf_error(what: str) -> ValueError:
+    return ValueError(
+        f"{what}: GGUF is not supported. jquant reads only safetensors: look for the model's "
+        "original repository, or for a GPTQ, AWQ or compressed-tensors version of it."
+    )

@@ -118,6 +118,10 @@ def read_header(stream: io.FileIO, label: str) -> Header:
     start = source.read(0, 8, "the header").tobytes()
     if limits.is_lfs_pointer(start):
         raise ValueError(f"{source.label} is a Git LFS pointer, not weights: run `git lfs pull`.")
+    if start.startswith(b"GGUF"):
+        raise ValueError(
+            f"{source.label} is a GGUF file under another name: GGUF is not supported."
+        )
     length = int.from_bytes(start, "little")
     if length > limits.HEADER_BYTES:
         raise ValueError(

@@ -1,10 +1,7 @@
 """Saving a checkpoint."""
 
-import contextlib
 import json
-import os
 import pathlib
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,10 +9,12 @@ import jax
 import numpy as np
 
 from jquant.array import QuantizedArray
-from jquant.checkpoint import atomic, discovery, limits, progress, tensor_file
+from jquant.checkpoint import atomic, discovery, limits, ownership, progress, tensor_file
 from jquant.checkpoint.container import Checkpoint
-from jquant.checkpoint.discovery import CONFIG, SETTINGS_FILES, SETTINGS_KEYS
-from jquant.checkpoint.source import INDEX, WEIGHTS, Folder, SourceLike
+from jquant.checkpoint.destination import check_destination
+from jquant.checkpoint.discovery import SETTINGS_KEYS
+from jquant.checkpoint.names import CONFIG, INDEX, SETTINGS_FILES, TEMPLATES, WEIGHTS, is_plain
+from jquant.checkpoint.source import Folder, SourceLike
 from jquant.formats import registry
 from jquant.formats import settings as read
 from jquant.formats.base import Format
@@ -23,8 +22,6 @@ from jquant.formats.module import join
 from jquant.formats.native import Native
 
 SHARD_BYTES = 5 * 10**9
-
-_SHARD_NAME = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 class _Shard(NamedTuple):
@@ -52,7 +49,8 @@ def save(
         max_shard_bytes: The size past which the weights are split among several files.
 
     Raises:
-        ValueError: If the format cannot hold the weights exactly. The message says why.
+        ValueError: If the format cannot hold the weights exactly, or the save would overwrite or
+            change the meaning of a file that is no part of the checkpoint in `folder`.
     """
     path = check_destination(folder, format)
     if not isinstance(max_shard_bytes, int) or max_shard_bytes < 1:
@@ -60,29 +58,19 @@ def save(
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = Checkpoint(checkpoint)
     _check_tensors(checkpoint)
-    writer = _choose_writer(checkpoint, format)
-    files = _small_files(checkpoint, checkpoint.config or _existing_config(path), writer)
-    with atomic.replacing(path, lambda: _old_files(path, files)) as staged:
+    kind = registry.FORMATS[format.lower()]
+    tensors = {name: kind.writable(name, value) for name, value in checkpoint.items()}
+    writer = _choose_writer(tensors, _origin(checkpoint), format)
+    with atomic.locked(path, shared=True):
+        files = _small_files(checkpoint, path, writer)
+        new = ownership.Incoming(checkpoint.config, files, writer.settings if writer else {})
+        if path.is_dir():  # Refuse before writing. The folder is checked again before it changes.
+            ownership.replaced_files(path, new)
+    with atomic.replacing(path, lambda names: ownership.replaced_files(path, new, names)) as staged:
         for name, content in files.items():
+            (staged / name).parent.mkdir(exist_ok=True)
             (staged / name).write_bytes(content)
-        _write_weights(staged, _shards(checkpoint, writer, max_shard_bytes))
-
-
-def check_destination(folder: SourceLike, format: str) -> pathlib.Path:
-    """Checks what can be checked before there are weights to save, and returns the folder."""
-    if not isinstance(format, str) or format.lower() not in registry.FORMATS:
-        raise ValueError(f"format must be one of {', '.join(registry.FORMATS)}; got {format!r}.")
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(f"folder must be a path; got {type(folder).__name__}.")
-    if not os.fspath(folder):
-        raise ValueError("folder is an empty string: give '.' for the working directory.")
-    path = pathlib.Path(os.path.expanduser(folder)).resolve()
-    existing = next(parent for parent in (path, *path.parents) if parent.exists())
-    if not existing.is_dir():
-        raise NotADirectoryError(f"Cannot save to {folder}: {existing} is a file, not a folder.")
-    if not os.access(existing, os.W_OK):
-        raise PermissionError(f"Cannot save to {folder}: {existing} is not writable.")
-    return path
+        _write_weights(staged, _shards(tensors, writer, max_shard_bytes))
 
 
 def _check_tensors(tensors: Mapping[str, Any]) -> None:
@@ -99,12 +87,12 @@ def _check_tensors(tensors: Mapping[str, Any]) -> None:
             raise ValueError(f"safetensors reserves the name {name!r}: rename that tensor.")
 
 
-def _choose_writer(checkpoint: Checkpoint, format: str) -> Format | None:
+def _choose_writer(tensors: Mapping[str, Any], origin: Format | None, format: str) -> Format | None:
     """The format with settings that fit the weights; None if all of them are dense."""
     kind = registry.FORMATS[format.lower()]
-    dense = [name for name, value in checkpoint.items() if not isinstance(value, QuantizedArray)]
-    if len(dense) < len(checkpoint):
-        writer = kind.for_weights(checkpoint, _origin(checkpoint))
+    dense = [name for name, value in tensors.items() if not isinstance(value, QuantizedArray)]
+    if len(dense) < len(tensors):
+        writer = kind.for_weights(tensors, origin)
     elif kind is Native:
         writer = None
     else:
@@ -113,7 +101,7 @@ def _choose_writer(checkpoint: Checkpoint, format: str) -> Format | None:
             "weights first (`jquant quantize`), or save them as they are in the jquant format."
         )
     for name in dense:
-        if registry.is_reserved(name, checkpoint[name], writer):
+        if registry.is_reserved(name, tensors[name], writer):
             raise ValueError(
                 f"The dense tensor {name!r} would be read back as part of a quantized module: "
                 "rename it."
@@ -142,23 +130,23 @@ def _existing_config(folder: pathlib.Path) -> dict[str, Any]:
 
 
 def _small_files(
-    checkpoint: Checkpoint, config: Mapping[str, Any], writer: Format | None
+    checkpoint: Checkpoint, folder: pathlib.Path, writer: Format | None
 ) -> dict[str, bytes]:
     files = {n: text for n, text in checkpoint.files.items() if n not in (CONFIG, *SETTINGS_FILES)}
     for name in files:
-        if not re.fullmatch(r"[^./\\][^/\\]*", name) or name.endswith((WEIGHTS, INDEX)):
-            raise ValueError(f"A companion file needs a plain name of its own; got {name!r}.")
-    config = _without_settings(config)
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _without_settings(config["text_config"])
+        if not is_plain(name) or name.endswith((WEIGHTS, INDEX)) or name == TEMPLATES:
+            raise ValueError(
+                f"A companion file needs a plain name of its own, or {TEMPLATES}/NAME.jinja; got "
+                f"{name!r}."
+            )
+    original = checkpoint.config or _existing_config(folder)
+    config = discovery.without_settings(original)
+    # Another program's config.json stays as it is: the settings have a file of their own.
+    is_foreign = not checkpoint.config and config == original != {} and "model_type" not in config
     if writer is not None:
         config[SETTINGS_KEYS[0]] = writer.settings
         files[SETTINGS_FILES[0]] = _json(writer.settings)
-    return files | {CONFIG: _json(config)}
-
-
-def _without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in SETTINGS_KEYS}
+    return files if is_foreign else files | {CONFIG: _json(config)}
 
 
 def _shards(tensors: Mapping[str, Any], writer: Format | None, limit: int) -> Iterator[_Shard]:
@@ -201,25 +189,6 @@ def _write_weights(folder: pathlib.Path, shards: Iterator[_Shard]) -> None:
         weight_map |= dict.fromkeys(tensors, shard)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / f"model{INDEX}").write_bytes(_json(index))
-
-
-def _old_files(folder: pathlib.Path, new: Mapping[str, bytes]) -> set[str]:
-    """The files of the checkpoint in `folder`, and any that would be found before the new ones."""
-    source = Folder(folder)
-    present = set(source.names)
-    expected = discovery.expected_names({})
-    with contextlib.suppress(OSError, ValueError):  # The old checkpoint may be damaged.
-        found = discovery.find_settings(_existing_config(folder), discovery.read_configs(source))
-        expected += [
-            n for n in discovery.expected_names(found[1] if found else {}) if n in present
-        ][:1]
-    old = {name for name in present if name in expected or _SHARD_NAME.fullmatch(name)}
-    for index in [name for name in old if name.endswith(INDEX)]:
-        with contextlib.suppress(OSError, ValueError):
-            old.update(discovery.read_index(source, index).values())
-    if old and any(name.startswith("tokenizer") for name in new):  # Never mix two tokenizers.
-        old.update(discovery.COMPANIONS)
-    return present & (old | set(SETTINGS_FILES))
 
 
 def _json(value: Any) -> bytes:

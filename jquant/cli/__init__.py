@@ -18,11 +18,13 @@ from typing import Any, NoReturn
 
 import jax
 
+from jquant import interrupts
 from jquant.cli import convert, evaluate, generate, inspect, quantize
+from jquant.formats.messages import printable
 
 COMMANDS = (generate, quantize, evaluate, convert, inspect)
 
-_INTERRUPTED, _PIPE_CLOSED = 130, 141  # As a shell reports SIGINT and SIGPIPE.
+_PIPE_CLOSED = 141  # As a shell reports SIGPIPE.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,13 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # A model writes more than a terminal may show.
     try:
         keep_compiled_programs()
-        with warnings.catch_warnings():
+        with interrupts.raising(), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             args.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        return _INTERRUPTED
+        return interrupts.STATUS
     except BrokenPipeError:
         # Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -85,9 +87,14 @@ def keep_compiled_programs() -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"jquant: warning: {message}", file=sys.stderr)
+    _say(f"warning: {message}")
 
 
 def _fail(message: str) -> int:
-    print(f"jquant: error: {message}", file=sys.stderr)
+    _say(f"error: {message}")
     return 1
+
+
+def _say(message: str) -> None:
+    """A message may quote a file, so its control characters are escaped."""
+    print("jquant:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)

@@ -1,8 +1,11 @@
 """Save a checkpoint in another format, without changing any weight."""
 
 import argparse
+import sys
 
-from jquant.checkpoint import check_destination, load, save
+from jquant.checkpoint import check_output, save
+from jquant.checkpoint.reader import Reader, as_stored
+from jquant.formats.advice import advice
 from jquant.formats.registry import FORMATS
 
 
@@ -15,7 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    check_destination(args.out, args.format)
+    check_output(args.model, args.out, args.format, revision=args.revision, in_place=True)
     # The output takes the place of the source, so a cached copy would only fill the disk.
-    save(load(args.model, revision=args.revision, cache=False), args.out, format=args.format)
+    checkpoint = Reader(args.model, revision=args.revision).load(cache=False, place=as_stored)
+    save(checkpoint, args.out, format=args.format)
+    print_advice(args.out)
     print(args.out)
+
+
+def print_advice(folder: str) -> None:
+    """Says so if a popular tool will not load the checkpoint that was just saved."""
+    if message := advice(Reader(folder).format):
+        print(message, file=sys.stderr)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jquant.checkpoint import cache
 from jquant.checkpoint.reader import Contents, Reader, stored_bytes
 from jquant.formats.base import CheckpointWarning
+from jquant.formats.messages import printable
 from jquant.formats.module import Module
 
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     with reader.open(headers_only=True) as contents:
         rows = sorted(_rows(contents), key=lambda row: _natural_order(row.name))
     for label, value in _summary(reader, contents, rows):
-        print(f"{label:<10} {value}")
+        print(f"{label:<10} {printable(value)}")
     print()
     _print_table(rows)
     if contents.damage:
@@ -42,12 +43,18 @@ def run(args: argparse.Namespace) -> None:
 def _rows(contents: Contents) -> Iterator[_Row]:
     for name, entry in contents.entries.items():
         if not isinstance(entry, Module):
-            yield _Row(name, entry.shape, entry.dtype.name, "", entry.nbytes)
+            yield _Row(printable(name), entry.shape, entry.dtype.name, "", entry.nbytes)
             continue
         assert contents.format is not None
-        n, k, bits, size, act_order = contents.format.describe(entry)
+        n, k, bits, size, act_order, transposed = contents.format.describe(entry)
         groups = ("whole row" if size is None else str(size)) + ", act-order" * act_order
-        yield _Row(name, (n, k), f"{bits} bits", groups, stored_bytes(entry))
+        yield _Row(
+            printable(name),
+            (k, n) if transposed else (n, k),
+            f"{bits} bits",
+            groups,
+            stored_bytes(entry),
+        )
 
 
 def _summary(reader: Reader, contents: Contents, rows: list[_Row]) -> Iterator[tuple[str, str]]:

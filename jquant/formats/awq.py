@@ -17,6 +17,7 @@ from jquant.array import QuantizedArray
 from jquant.formats import bitstream
 from jquant.formats import settings as read
 from jquant.formats.base import Format
+from jquant.formats.dynamic import Rules
 from jquant.formats.module import SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, Traits, host_codes, is_embedding, survey
@@ -36,30 +37,32 @@ class Awq(Format):
         for key in "version", "format", "checkpoint_format":
             if (layout := read.word(settings, key, default="gemm")) != "gemm":
                 raise read.unsupported(f"AWQ's {layout!r} layout")
-        if read.word(settings, "backend") == "llm-awq":
-            raise read.unsupported("AWQ's 'llm-awq' layout")
+        read.flag(settings, "zero_point")  # Only its type matters: qzeros is stored either way.
         if (bits := read.bits(settings)) not in (None, 4):
             raise read.unsupported(f"AWQ with {bits} bits, not 4,")
-        size = read.group_size(settings) or 128
-        self._group_size = None if size == -1 else size
+        self._rules = Rules(settings)
 
     def describe(self, module: Module) -> Geometry:
         k, words = module.require("qweight", WORDS, None, None)
-        groups = count_groups(k, self._group_size)
+        rule = self._rules.for_module(module.path)
+        if rule.bits not in (None, 4):
+            raise module.error("qweight", f"has {rule.bits} bits, but AWQ is supported only with 4")
+        size = None if rule.group_size == -1 else rule.group_size or 128
+        groups = count_groups(k, size)
         shapes = [
             module.require("qzeros", WORDS, None, None),
             module.require("scales", SCALES, None, None),
         ]
-        if shapes != [(groups, words), (groups, 8 * words)] or k % (self._group_size or k):
+        if shapes != [(groups, words), (groups, 8 * words)] or k % (size or k):
             raise module.mismatch(
                 "qweight",
-                f"AWQ with group size {self._group_size or -1}, which divides K: qweight [K, N/8], "
+                f"AWQ with group size {size or -1}, which divides K: qweight [K, N/8], "
                 "qzeros [groups, N/8] and scales [groups, N]",
             )
-        return Geometry(8 * words, k, 4, self._group_size)
+        return Geometry(8 * words, k, 4, size)
 
     def decode(self, module: Module) -> QuantizedArray:
-        n, k, *_ = self.describe(module)
+        n, k, _, group_size, *_ = self.describe(module)
         nibbles = bitstream.unpack(module.read("qzeros"), 4, n).reshape(-1, n // 8, 8)
         return QuantizedArray.from_words(
             _to_rows(module.read("qweight")),
@@ -67,12 +70,12 @@ class Awq(Format):
             nibbles[..., _NIBBLE_OF_OUTPUT].reshape(-1, n).T,
             in_features=k,
             bits=4,
-            group_size=self._group_size,
+            group_size=group_size,
         )
 
     @classmethod
     def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
-        found = survey(tensors, cls.name)
+        found = survey(tensors, cls.name, float16=True)
         for traits in found.quantized:
             _check_fit(traits)
         group_size = found.shared_group_size(cls.name)
@@ -95,7 +98,7 @@ class Awq(Format):
         )
 
     def encode(self, path: str, w: QuantizedArray) -> dict[str, Any]:
-        codes, scales, zeros, _ = host_codes(w)
+        codes, scales, zeros, _ = host_codes(w, float16=True)
         return {
             "qweight": _pack(codes),
             "qzeros": _pack(zeros),
@@ -122,4 +125,4 @@ def _check_fit(traits: Traits) -> None:
     traits.require(traits.n % 8 == 0, "awq", "a multiple of 8 outputs")
     inner = traits.path != HEAD and not is_embedding(traits.path)
     traits.require(inner, "awq", "the embedding and the head to be dense")
-    traits.require_scales_and_zeros("awq", float16=True)
+    traits.require_scales_and_zeros("awq")

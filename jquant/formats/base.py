@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from jquant.array import QuantizedArray
 from jquant.formats.module import Geometry, Module, join
 from jquant.formats.settings import Settings
+from jquant.formats.survey import is_transposed_embedding
 
 
 class CheckpointWarning(UserWarning):
@@ -20,11 +21,13 @@ class Format(abc.ABC):
         name: What users call it.
         parts: The last components of the names of a quantized module's tensors.
         settings: The ``quantization_config``.
+        vocab_size: The model's, if its config gives one.
         warnings: What `decode` has found suspect, by kind, so that each is reported once.
     """
 
     name: str
     parts: ClassVar[tuple[str, ...]]
+    vocab_size: int | None = None
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -37,6 +40,11 @@ class Format(abc.ABC):
     def module_path(self, name: str) -> str:
         """The inverse of `weight_name`."""
         return name.rpartition(".")[0]
+
+    @classmethod
+    def writable(cls, name: str, tensor: Any) -> Any:
+        """`tensor`, or the same values in a form that this format can hold."""
+        return tensor.dequantize("float32") if is_transposed_embedding(name, tensor) else tensor
 
     @abc.abstractmethod
     def describe(self, module: Module) -> Geometry:

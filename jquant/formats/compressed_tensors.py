@@ -17,12 +17,13 @@ import numpy as np
 
 from jquant.array import QuantizedArray
 from jquant.formats import bitstream
+from jquant.formats import settings as read
 from jquant.formats.base import Format
 from jquant.formats.bitstream import count_words
 from jquant.formats.compressed_tensors_schemes import Scheme, Targets, settings_for
 from jquant.formats.module import INDICES, SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
-from jquant.formats.survey import Traits, host_codes, survey
+from jquant.formats.survey import Traits, host_codes, is_kv_cache_scale, survey
 from jquant.packed.packing import count_groups
 
 _PACKED, _SCALE, _SHAPE = "weight_packed", "weight_scale", "weight_shape"
@@ -36,6 +37,7 @@ class CompressedTensors(Format):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._targets = Targets(settings)
+        self.kv_cache_scheme = read.table(settings, "kv_cache_scheme")
 
     def describe(self, module: Module) -> Geometry:
         """K is in the data of weight_shape, so this assumes that each row fills its last word."""
@@ -43,7 +45,7 @@ class CompressedTensors(Format):
 
     def decode(self, module: Module) -> QuantizedArray:
         module.require(_SHAPE, INDICES, 2)
-        n, k, bits, group_size, _ = self._geometry(module, tuple(module.read(_SHAPE).tolist()))
+        n, k, bits, group_size, *_ = self._geometry(module, tuple(module.read(_SHAPE).tolist()))
         words, scales = module.read(_PACKED), module.read(_SCALE)
         if words.shape[1] != count_words(k, bits):
             words = bitstream.pack(_unpack(words, bits, k), bits)
@@ -102,7 +104,12 @@ class CompressedTensors(Format):
                         act_order=scheme.act_order or before.act_order,
                     )
             schemes[traits.path] = scheme
-        return cls(settings_for(schemes, found.dense))
+        settings = settings_for(schemes, found.dense)
+        if isinstance(origin, CompressedTensors) and (kv := origin.kv_cache_scheme):
+            # Other tools need the scheme and its scales together; a dynamic scheme has no scales.
+            usable = kv.get("dynamic") or any(map(is_kv_cache_scale, tensors))
+            settings["kv_cache_scheme"] = kv if usable else None
+        return cls(settings)
 
     def encode(self, path: str, w: QuantizedArray) -> dict[str, Any]:
         codes, scales, zeros, g_idx = host_codes(w)
@@ -166,4 +173,4 @@ def _check_fit(traits: Traits) -> None:
         f"the group size {traits.group_size} to divide the inputs",
     )
     traits.require(traits.even_groups, name, "g_idx to give every group the same number of inputs")
-    traits.require_scales_and_zeros(name, float16=False)
+    traits.require_scales_and_zeros(name)

@@ -9,6 +9,9 @@ from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, is_embedding
 
 _PACKED = "pack-quantized"
+# Whether each value of ``actorder`` comes with a weight_g_idx.
+_STORES_ORDER = dict.fromkeys(("group", "dynamic", "true"), True)
+_STORES_ORDER |= dict.fromkeys(("weight", "static", "false", "none"), False)
 
 
 class Scheme(NamedTuple):
@@ -20,9 +23,6 @@ class Scheme(NamedTuple):
     @classmethod
     def parse(cls, group: Settings, default_format: str) -> Self:
         """The scheme of one of the ``config_groups``."""
-        for key in "input_activations", "output_activations":
-            if group.get(key):
-                raise read.unsupported(f"compressed-tensors with quantized activations ({key})")
         if (layout := read.word(group, "format", default=default_format)) != _PACKED:
             raise read.unsupported(f"compressed-tensors' format {layout!r}")
         weights = read.table(group, "weights")
@@ -34,11 +34,15 @@ class Scheme(NamedTuple):
             raise read.unsupported(f"compressed-tensors' strategy {strategy!r}")
         if strategy == "group" and size < 0:
             raise read.malformed("group_size", "positive", weights.get("group_size"))
+        if read.flag(weights, "dynamic"):
+            raise read.unsupported("compressed-tensors with 'dynamic' scales for weights")
+        if (order := str(weights.get("actorder")).lower()) not in _STORES_ORDER:
+            raise read.malformed("actorder", "'weight', 'group' or null", weights["actorder"])
         return cls(
             read.bits(weights) or 8,
             size if strategy == "group" else None,
             read.flag(weights, "symmetric", default=True),
-            str(weights.get("actorder")).lower() in ("group", "dynamic", "true"),
+            _STORES_ORDER[order],
         )
 
     def as_group(self, targets: list[str]) -> dict[str, Any]:
@@ -62,7 +66,6 @@ class Targets:
     """The schemes in a checkpoint's settings, by the modules that they apply to."""
 
     def __init__(self, settings: Settings) -> None:
-        _check_weight_only(settings)
         layout = read.word(settings, "format", default=_PACKED)
         groups = read.table(settings, "config_groups")
         self._schemes: dict[str, Scheme] = {}
@@ -114,14 +117,3 @@ def settings_for(schemes: Mapping[str, Scheme], dense: list[str]) -> dict[str, A
         "ignore": dense + tied_head,
         "kv_cache_scheme": None,
     }
-
-
-def _check_weight_only(settings: Settings) -> None:
-    for key in "kv_cache_scheme", "transform_config", "moe_sparsity_config":
-        if settings.get(key):
-            raise read.unsupported(f"compressed-tensors with a {key}")
-    sparsity = read.table(settings, "sparsity_config")
-    if sparsity and read.word(sparsity, "format") != "dense":
-        raise read.unsupported(
-            f"compressed-tensors with a sparsity_config ({sparsity.get('format')})"
-        )

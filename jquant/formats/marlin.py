@@ -53,7 +53,7 @@ class Marlin(Format):
         return Geometry(n, k, 4, None if whole_row else k // groups)
 
     def decode(self, module: Module) -> QuantizedArray:
-        _, k, _, group_size, _ = self.describe(module)
+        _, k, _, group_size, *_ = self.describe(module)
         stored = module.read("s")
         scales = stored[:, np.argsort(_scale_order(*stored.shape))]
         return QuantizedArray.from_words(
@@ -62,7 +62,7 @@ class Marlin(Format):
 
     @classmethod
     def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
-        found = survey(tensors, cls.name)
+        found = survey(tensors, cls.name, float16=True)
         for traits in found.quantized:
             _check_fit(traits)
         warn_of_embeddings(found, cls.name)
@@ -82,7 +82,7 @@ class Marlin(Format):
         )
 
     def encode(self, path: str, w: QuantizedArray) -> dict[str, Any]:
-        codes, scales, _, _ = host_codes(w)
+        codes, scales, _, _ = host_codes(w, float16=True)
         n, k = codes.shape
         nibbles = codes.reshape(n // 64, 4, 2, 8, k // 16, 2, 4, 2).transpose(
             np.argsort(_TO_MATRIX)
@@ -123,4 +123,4 @@ def _check_fit(traits: Traits) -> None:
         "marlin",
         "a shape with a multiple of 256 outputs and of 128 inputs",
     )
-    traits.require_scales_and_zeros("marlin", float16=True)
+    traits.require_scales_and_zeros("marlin")

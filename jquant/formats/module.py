@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jquant.formats.messages import printable
 from pallas_kernels import SCALE_DTYPES
 
 WORDS = ("int32", "uint32")
@@ -39,6 +40,7 @@ class Geometry(NamedTuple):
     bits: int
     group_size: int | None
     act_order: bool = False
+    transposed: bool = False  # It loads as ``w.T``, with the shape [in_features, out_features].
 
 
 def join(path: str, part: str) -> str:
@@ -79,7 +81,7 @@ class Module:
     def mismatch(self, part: str, wanted: str) -> ValueError:
         """An error for shapes that contradict one another, where any of them may be at fault."""
         shapes = ", ".join(
-            f"{join(self.path, name)} {list(tensor.shape)}"
+            f"{printable(join(self.path, name))} {list(tensor.shape)}"
             + (f" in {tensor.file}" if tensor.file != self.parts[part].file else "")
             for name, tensor in self.parts.items()
         )

@@ -42,6 +42,10 @@ class Native(Format):
     def module_path(self, name: str) -> str:
         return name
 
+    @classmethod
+    def writable(cls, name: str, tensor: Any) -> Any:
+        return tensor
+
     def describe(self, module: Module) -> Geometry:
         description = _description(module)
         try:
@@ -49,7 +53,8 @@ class Native(Format):
             size = description["group_size"]
             # A group size that needs padding also stores an order, but then the stride differs.
             act_order = bool(description["ordered"]) and description["stride"] == size
-            return Geometry(n, k, int(description["bits"]), size and int(size), act_order)
+            bits, transposed = int(description["bits"]), bool(description["transposed"])
+            return Geometry(n, k, bits, size and int(size), act_order, transposed)
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise module.error(_TILES, f"has a malformed description: {error!r}") from None
 

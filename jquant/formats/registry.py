@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jquant.formats import auto_round, unsupported
 from jquant.formats import settings as read
 from jquant.formats.awq import Awq
 from jquant.formats.base import Format
@@ -42,6 +43,9 @@ _QUANTIZED_PARTS = {
 def identify(settings: Settings) -> Format:
     """The format that `settings` describe. Raises ValueError, naming it, if it is unknown."""
     method = read.word(settings, "quant_method", "method").replace("_", "-")
+    if method == "auto-round":
+        unsupported.check(settings)
+        return identify(auto_round.translate(settings))
     if not method:  # Early files of both tools name no method.
         version = read.word(settings, "version") if isinstance(settings.get("version"), str) else ""
         by_awq = "zero_point" in settings or version.startswith(("gem", "marlin"))
@@ -56,7 +60,9 @@ def identify(settings: Settings) -> Format:
             raise read.unsupported(f"GPTQ's checkpoint format {method!r}")
     if method not in FORMATS:
         raise read.unsupported(f"The quantization method {method!r}")
-    return FORMATS[method](settings)
+    format = FORMATS[method](settings)
+    unsupported.check(settings)
+    return format
 
 
 def group(

@@ -5,13 +5,14 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from jquant.formats.messages import printable
 from pallas_kernels import BITS
 
 Settings = Mapping[str, Any]
 
 SUPPORTED = (
     "jquant reads weight-only integer checkpoints of 2, 3, 4 or 8 bits in these formats: gptq, "
-    "gptq_v2, marlin, awq (gemm), compressed-tensors (pack-quantized) and jquant."
+    "gptq_v2, marlin, awq (gemm), compressed-tensors (pack-quantized), auto-round and jquant."
 )
 
 
@@ -73,10 +74,15 @@ def strings(settings: Settings, key: str) -> list[str]:
 
 
 def bits(settings: Settings) -> int | None:
-    value = integer(settings, "bits", "w_bit", "num_bits")
+    value = integer(settings, "bits", "w_bit", "wbits", "num_bits")
     if value is not None and value not in BITS:
         raise unsupported(f"A width of {value} bits")
     return value
+
+
+def is_dense(settings: Settings) -> bool:
+    """AutoRound marks a layer that it did not quantize with 16 bits or more."""
+    return (integer(settings, "bits") or 0) >= 16
 
 
 def group_size(settings: Settings) -> int | None:
@@ -93,5 +99,6 @@ def regex(pattern: str) -> re.Pattern[str]:
         return re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(
-            f"The settings' pattern {reprlib.repr(pattern)} is not a regular expression: {error}."
+            f"The settings' pattern {reprlib.repr(pattern)} is not a regular expression: "
+            f"{printable(str(error))}."
         ) from None

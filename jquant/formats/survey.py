@@ -22,15 +22,40 @@ class HostCodes(NamedTuple):
     g_idx: np.ndarray
 
 
-def host_codes(w: QuantizedArray) -> HostCodes:
+def host_codes(w: QuantizedArray, float16: bool = False) -> HostCodes:
+    """With `float16`, a group of zeros gets another scale if its own is not exactly a float16."""
     codes, scales, zeros, g_idx = w.to_codes()
-    groups = _consecutive(w) if g_idx is None else np.asarray(g_idx, np.int32)
-    return HostCodes(np.asarray(codes), np.asarray(scales), np.asarray(zeros), groups)
+    groups = _consecutive(codes.shape[1], w.group_size) if g_idx is None else g_idx
+    host = HostCodes._make(map(np.asarray, (codes, scales, zeros, groups.astype(np.int32))))
+    if not float16 or (fits := _is_float16(host.scales)).all():
+        return host
+    rows, inputs = np.nonzero(~fits[:, host.g_idx] & (host.codes != host.zeros[:, host.g_idx]))
+    free = ~fits & np.isfinite(host.scales)
+    free[rows, host.g_idx[inputs]] = False
+    # Such a group also gets the middle zero point, since GPTQ version 1 cannot store one of 0.
+    middle = np.uint8(2 ** (w.bits - 1))
+    return HostCodes(
+        np.where(free[:, host.g_idx], middle, host.codes),
+        np.where(free, np.ones((), host.scales.dtype), host.scales),
+        np.where(free, middle, host.zeros),
+        host.g_idx,
+    )
 
 
 def is_embedding(path: str) -> bool:
     """Whether a module is an embedding, going by its name: a checkpoint records no classes."""
     return bool(re.search(r"embed(?!_out)|(^|_)emb$|^(wte|wpe|shared)$", path.rpartition(".")[2]))
+
+
+def is_transposed_embedding(name: str, tensor: Any) -> bool:
+    """Whether this is an embedding as GPTQModel quantizes it, in groups along the vocabulary."""
+    quantized = isinstance(tensor, QuantizedArray) and is_embedding(name.removesuffix(".weight"))
+    return quantized and bool(tensor.to_stored()[1]["transposed"])
+
+
+def is_kv_cache_scale(name: str) -> bool:
+    """Whether a tensor only serves to quantize the KV cache, which jquant leaves unquantized."""
+    return bool(re.search(r"\.([qkv]|[kv]_proj\.output)_((global_)?scale|zero_point)$", name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +71,8 @@ class Traits:
     act_order: bool
     even_groups: bool  # Every group has as many inputs as it would without act-order.
     zero_range: tuple[int, int]
-    float16_scales: bool  # Every scale is exactly a float16.
+    scales_fit: bool  # False if the format needs float16 and some scale is not exactly one.
+    transposed: bool
 
     @property
     def groups(self) -> int:
@@ -57,12 +83,12 @@ class Traits:
         if not holds:
             raise does_not_fit(f"{self.path!r} [{self.n}, {self.k}]", format, need)
 
-    def require_scales_and_zeros(self, format: str, float16: bool) -> None:
-        """Checks that the zero points fit their fields and, if asked, the scales float16."""
+    def require_scales_and_zeros(self, format: str) -> None:
+        """Checks that the zero points fit their fields, and the scales their type."""
         largest, found = 2**self.bits - 1, self.zero_range[1]
         self.require(found <= largest, format, f"zero points up to {largest}; got {found}")
         self.require(
-            self.float16_scales or not float16,
+            self.scales_fit,
             format,
             "float16 scales, and rounding these would change the weight (compressed-tensors "
             "keeps any scales)",
@@ -96,7 +122,8 @@ def does_not_fit(what: str, format: str, need: str) -> ValueError:
     )
 
 
-def survey(tensors: Mapping[str, Any], format: str) -> Survey:
+def survey(tensors: Mapping[str, Any], format: str, float16: bool = False) -> Survey:
+    """`float16` says that the format stores its scales in that type."""
     quantized, dense = [], []
     for name, value in tensors.items():
         path, _, part = name.rpartition(".")
@@ -105,22 +132,20 @@ def survey(tensors: Mapping[str, Any], format: str) -> Survey:
                 raise does_not_fit(
                     repr(name), format, "quantized tensors' names to end in '.weight'"
                 )
-            if value.to_stored()[1]["transposed"]:
+            transposed = bool(value.to_stored()[1]["transposed"])
+            if transposed and not is_embedding(path):
                 raise does_not_fit(
                     repr(name), format, "weights as [out, in], not transposed: pass w.T"
                 )
-            quantized.append(_traits(path, value))
+            quantized.append(_traits(path, value, float16, transposed))
         elif part == "weight" and value.ndim == 2 and not is_embedding(path):
             dense.append(path)
     return Survey(quantized, dense)
 
 
-def _traits(path: str, w: QuantizedArray) -> Traits:
-    codes, scales, zeros, g_idx = host_codes(w)
-    consecutive = _consecutive(w)
-    exact = scales.astype(np.float32)
-    with np.errstate(over="ignore"):
-        rounded = exact.astype(np.float16)
+def _traits(path: str, w: QuantizedArray, float16: bool, transposed: bool) -> Traits:
+    codes, scales, zeros, g_idx = host_codes(w, float16)
+    consecutive = _consecutive(codes.shape[1], w.group_size)
     return Traits(
         path=path,
         n=codes.shape[0],
@@ -131,10 +156,16 @@ def _traits(path: str, w: QuantizedArray) -> Traits:
         act_order=not np.array_equal(g_idx, consecutive),
         even_groups=np.array_equal(np.sort(g_idx), consecutive),
         zero_range=(int(zeros.min()), int(zeros.max())),
-        float16_scales=np.array_equal(rounded, exact, equal_nan=True),
+        scales_fit=not float16 or bool(_is_float16(scales).all()),
+        transposed=transposed,
     )
 
 
-def _consecutive(w: QuantizedArray) -> np.ndarray:
-    k = w.shape[1]
-    return np.arange(k, dtype=np.int32) // min(w.group_size or k, k)
+def _is_float16(scales: np.ndarray) -> np.ndarray:
+    exact = scales.astype(np.float32)
+    with np.errstate(over="ignore"):
+        return (exact.astype(np.float16) == exact) | np.isnan(exact)
+
+
+def _consecutive(k: int, group_size: int | None) -> np.ndarray:
+    return np.arange(k, dtype=np.int32) // min(group_size or k, k)

@@ -1,6 +1,7 @@
 """Small checkpoints in each stored format, written field by field with none of jquant's code."""
 
 import json
+import pathlib
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,7 @@ import safetensors.numpy
 
 from tests.support.weights import Weight, bit_stream
 
+DATA = pathlib.Path(__file__).parents[1] / "data" / "formats"  # Written by the tools themselves.
 LAYER = "model.layers.0.mlp.up_proj"
 NAME = f"{LAYER}.weight"
 NORM = {"model.norm.weight": np.arange(8, dtype=np.float16)}
@@ -127,6 +129,21 @@ def write_sharded(folder, tensors, settings):
         write(folder, part, settings, file=shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return folder
+
+
+def put(folder, files):
+    """Writes files from their bytes, or from a value to be stored as JSON."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def snapshot(folder):
+    """The bytes of every file below `folder`."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def read_tensors(folder):

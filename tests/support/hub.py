@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face Hub on a loopback port."""
 
+import collections
 import contextlib
 import hashlib
 import http.server
@@ -11,6 +12,8 @@ import urllib.parse
 
 from huggingface_hub import close_session, constants
 
+from tests.support.checkpoints import snapshot
+
 
 class Hub(http.server.ThreadingHTTPServer):
     """Serves what `publish` was given, and records the files that were downloaded whole."""
@@ -19,9 +22,11 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.branches, self.tokens, self.gated = {}, {}, {}, set()
         self.downloads, self.requests, self.is_down = [], 0, False
+        # Each distinct request fails with this status the first `fail_times` times.
+        self.fail_with, self.fail_times, self.failed = None, 0, collections.Counter()
 
     def publish(self, repo, folder, branch="main", token=None, gated=False):
-        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        files = snapshot(folder)
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         self.commits[repo, commit], self.branches[repo, branch] = files, commit
         self.tokens[repo] = token
@@ -34,6 +39,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urllib.parse.urlsplit(self.path).path
         hub.requests += 1
+        if hub.failed[self.command, path] < hub.fail_times:
+            hub.failed[self.command, path] += 1
+            return self._reply(hub.fail_with)
         match = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/([^/]+)()", path)
         match = match or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if hub.is_down or match is None:
@@ -72,7 +80,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with contextlib.suppress(ConnectionError):  # The client may want only the status.
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -124,6 +124,7 @@ def flip(data, at):
         lambda data: data[:100],
         lambda data: flip(data, -1),
         lambda data: flip(data, len(data) // 2),
+        lambda data: data[:-5120] + data[-4608:-4096] + data[-5120:-4608] + data[-4096:],
         lambda data: data[:-2000] + bytes(2000),
         lambda data: data.replace(b"[64, 128]", b"[63, 128]"),
         lambda data: safetensors.numpy.save(NORM),

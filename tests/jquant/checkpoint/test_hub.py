@@ -1,15 +1,19 @@
+import time
+
 import pytest
 from huggingface_hub import constants
 
 import jquant
 from jquant import cli
-from jquant.checkpoint import Reader
+from jquant.checkpoint import Reader, check_output
 from tests.support import hub as mock
 from tests.support.checkpoints import (
     GPTQ,
     NAME,
     assert_exact,
     gptq_tensors,
+    put,
+    snapshot,
     weight,
     write_gptq,
     write_sharded,
@@ -24,15 +28,24 @@ def hub(tmp_path, monkeypatch):
         yield server
 
 
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """How long huggingface_hub would have slept between its tries."""
+    seconds = []
+    monkeypatch.setattr(time, "sleep", seconds.append)
+    return seconds
+
+
 def test_only_the_needed_files_are_downloaded_and_only_once(hub, tmp_path):
     folder = write_sharded(tmp_path / "repo", gptq_tensors(weight()), GPTQ)
-    (folder / "tokenizer.json").write_text("{}")
-    needed = sorted(path.name for path in folder.iterdir())
-    for name in "README.md", "pytorch_model.bin", "model.safetensors", "other.safetensors":
+    template = "additional_chat_templates/tool_use.jinja"
+    put(folder, companions := {"tokenizer.json": b"{}", template: b"{{ tools }}"})
+    needed = sorted(snapshot(folder))
+    for name in "README.md", "pytorch_model.bin", "model.gguf", "other.safetensors":
         (folder / name).write_text("not needed")
     hub.publish(REPO, folder)
     reader = Reader(REPO)
-    assert (reader.config["quantization_config"], set(reader.files)) == (GPTQ, {"tokenizer.json"})
+    assert (reader.config["quantization_config"], reader.files) == (GPTQ, companions)
     entry = jquant.cache_path(REPO)
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
     for _ in range(2):
@@ -87,11 +100,12 @@ def test_offline_mode_uses_what_was_downloaded(hub, tmp_path, monkeypatch):
     assert hub.requests == requests
 
 
-def test_an_outage_uses_what_was_downloaded(hub, tmp_path):
+def test_an_outage_uses_what_was_downloaded(hub, tmp_path, waits):
     hub.publish(REPO, write_gptq(tmp_path / "repo"))
     jquant.load(REPO)
     hub.is_down = True
     assert_exact(jquant.load(REPO)[NAME], weight())
+    assert not waits
     with pytest.raises(OSError, match=r"someone/else.*could not be read from the Hub.*503"):
         jquant.load("someone/else")
 
@@ -123,3 +137,47 @@ def test_inspect_downloads_no_weights(hub, tmp_path, capsys, monkeypatch):
     assert cli.main(["inspect", REPO]) == 0
     assert "[64, 128]  4 bits" in capsys.readouterr().out
     assert hub.downloads == ["config.json"]
+
+
+def test_inspect_sees_that_a_remote_file_is_truncated(hub, tmp_path):
+    path = write_gptq(tmp_path / "repo") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-8])
+    hub.publish(REPO, path.parent)
+    with Reader(REPO).open(headers_only=True) as contents:
+        assert "model.safetensors is truncated" in contents.damage
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("times", [1, 2])
+def test_every_request_is_retried_after_a_temporary_error(hub, tmp_path, status, times):
+    hub.publish(REPO, write_sharded(tmp_path / "repo", gptq_tensors(weight()), GPTQ))
+    hub.fail_with, hub.fail_times = status, times
+    with Reader(REPO).open(headers_only=True) as contents:
+        assert list(contents.entries) == [NAME]
+    hub.failed.clear()
+    assert_exact(jquant.load(REPO)[NAME], weight())
+    assert {method for method, _ in hub.failed} == {"GET", "HEAD"}
+
+
+def test_one_error_does_not_bring_back_an_older_commit(hub, tmp_path):
+    hub.publish(REPO, write_gptq(tmp_path / "a"))
+    jquant.load(REPO)
+    hub.publish(REPO, write_gptq(tmp_path / "b", weight(seed=1)))
+    hub.fail_with, hub.fail_times = 429, 1
+    assert_exact(jquant.load(REPO)[NAME], weight(seed=1))
+
+
+def test_a_repository_of_gguf_files(hub, tmp_path):
+    hub.publish(REPO, put(tmp_path / "repo", {"Q4_K_M/model.gguf": b"GGUF", "config.json": b"{}"}))
+    with pytest.raises(ValueError, match=r"Q4_K_M/model\.gguf: GGUF is not supported"):
+        jquant.load(REPO)
+    assert not hub.downloads
+
+
+def test_checking_an_output_downloads_no_weights_and_guards_the_download_cache(hub, tmp_path):
+    hub.publish(REPO, write_gptq(tmp_path / "repo"))
+    with pytest.raises(ValueError, match=r"vocab\.txt"):
+        check_output(REPO, put(tmp_path / "project", {"vocab.txt": b"mine"}), "gptq")
+    assert hub.downloads == ["config.json"]
+    with pytest.raises(ValueError, match="would be lost"):
+        check_output(REPO, Reader(REPO).source.fetch("config.json").parent, "gptq")

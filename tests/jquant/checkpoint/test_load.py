@@ -1,5 +1,6 @@
 import codecs
 import json
+import os
 import pickle
 
 import jax
@@ -16,6 +17,7 @@ from tests.support.checkpoints import (
     NORM,
     assert_exact,
     gptq_tensors,
+    put,
     weight,
     write,
     write_gptq,
@@ -131,11 +133,16 @@ def test_an_unexpected_name_is_taken_only_if_it_is_alone(tmp_path):
         jquant.load(tmp_path)
 
 
-def test_shards_come_before_a_single_file(tmp_path):
-    write_sharded(tmp_path, gptq_tensors(weight()), GPTQ)
-    write_tensors(tmp_path / "model.safetensors", NORM)
+def test_a_single_file_comes_before_an_index(tmp_path):
+    """As in transformers, which leaves the index behind when it saves one file over shards."""
+    write_sharded(tmp_path, gptq_tensors(weight(seed=1)), GPTQ)
+    write_gptq(tmp_path)
     assert_loads(tmp_path)
-    assert_loads(tmp_path / INDEX)
+    assert_exact(jquant.load(tmp_path / INDEX)[NAME], weight(seed=1))
+    (tmp_path / "model-00001-of-00002.safetensors").unlink()
+    assert_loads(tmp_path)
+    (tmp_path / INDEX).write_text("damaged")
+    assert_loads(tmp_path)
 
 
 def test_spaces_tildes_and_links(tmp_path, monkeypatch):
@@ -165,7 +172,7 @@ def test_spaces_tildes_and_links(tmp_path, monkeypatch):
 )
 def test_an_index_that_names_a_wrong_shard(tmp_path, shard, message):
     write_tensors(outside := tmp_path / "outside.safetensors", NORM)
-    folder = write(tmp_path / "model", NORM)
+    folder = write(tmp_path / "model", NORM, file="shard.safetensors")
     shard = shard.format(outside=outside) if isinstance(shard, str) else shard
     (folder / INDEX).write_text(json.dumps({"weight_map": {"model.norm.weight": shard}}))
     with pytest.raises((ValueError, OSError), match=rf"{INDEX}.*model\.norm\.weight.*{message}"):
@@ -247,7 +254,7 @@ def test_a_header_past_the_limit(tmp_path):
     ],
 )
 def test_a_small_file_past_its_limit(tmp_path, name, limit):
-    with open(write(tmp_path, NORM) / name, "wb") as file:
+    with open(write(tmp_path, NORM, file="shard.safetensors") / name, "wb") as file:
         file.truncate(limit + 1)
     with pytest.raises(ValueError, match=f"{name} is too large"):
         jquant.load(tmp_path)
@@ -293,3 +300,41 @@ def test_only_a_long_load_shows_progress(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS", True)
     jquant.load(tmp_path)
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_source_in_no_users_home_or_in_a_loop_of_links(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.symlink("loop", "loop")
+    for source in "~nouser/x", "loop", "./loop/x":
+        with pytest.raises(FileNotFoundError, match=source):
+            jquant.load(source)
+
+
+def test_gguf_is_named(tmp_path):
+    put(tmp_path, {"a/m.Q4_0.GGUF": b"GGUF" * 4, "b/model.safetensors": b"GGUF" * 4})
+    put(write(tmp_path / "c", NORM, file="lora.safetensors"), {"m.gguf": b"GGUF"})
+    for source in "a", "a/m.Q4_0.GGUF", "b", "c", "absent.gguf":
+        with pytest.raises(ValueError, match="GGUF is not supported") as error:
+            jquant.load(tmp_path / source)
+        assert "pickle" not in str(error.value)
+    with pytest.raises(ValueError, match="GGUF is not supported"):
+        jquant.LanguageModel.from_pretrained(tmp_path / "a")
+
+
+def test_too_many_chat_templates(tmp_path):
+    names = [f"additional_chat_templates/{i}.jinja" for i in range(limits.COMPANION_FILES + 1)]
+    with pytest.raises(ValueError, match="the limit is 128"):
+        jquant.load(put(write(tmp_path, NORM), dict.fromkeys(names, b"")))
+
+
+def test_a_folder_is_listed_as_often_for_many_shards_as_for_few(tmp_path, monkeypatch):
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listings.append(path) or scandir(path))
+    counts = []
+    for shards in 2, 12:
+        folder = tmp_path / str(shards)
+        jquant.save({str(i): np.ones(1) for i in range(shards)}, folder, max_shard_bytes=1)
+        listings.clear()
+        jquant.save(jquant.load(folder), folder, max_shard_bytes=1)
+        counts.append(len(listings))
+    assert counts[0] == counts[1]

@@ -32,7 +32,8 @@ FORMATS = ["jquant", "gptq", "awq", "marlin", "compressed-tensors"]
 def checkpoint(seed):
     """A checkpoint in which every file tells the seed."""
     tensors = {NAME: weight(seed=seed).pack(), "norm.weight": np.full(4, seed, np.float32)}
-    return jquant.Checkpoint(tensors, {"seed": seed}, {"tokenizer.json": b"%d" % seed})
+    files = {"tokenizer.json": b"%d" % seed, f"additional_chat_templates/{seed}.jinja": b""}
+    return jquant.Checkpoint(tensors, {"seed": seed}, files)
 
 
 def whole_seed(folder):
@@ -42,6 +43,7 @@ def whole_seed(folder):
     assert_exact(loaded[NAME], weight(seed=seed))
     assert loaded["norm.weight"].tolist() == [seed] * 4
     assert loaded.files["tokenizer.json"] == b"%d" % seed
+    assert [n for n in loaded.files if "/" in n] == [f"additional_chat_templates/{seed}.jinja"]
     return seed
 
 
@@ -151,6 +153,7 @@ def test_the_old_checkpoint_goes_and_other_files_stay(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     jquant.save(checkpoint(1), ".", format="awq")
     ours = {"config.json", "quantize_config.json", "model.safetensors", "tokenizer.json"}
+    ours.add("additional_chat_templates")
     assert names_in(tmp_path) == ours | others
     assert whole_seed(".") == 1
     assert (tmp_path / "model.safetensors").stat().st_mode == (
@@ -187,7 +190,7 @@ def test_a_save_stopped_at_any_step_leaves_one_whole_checkpoint(
     for snapshot in snapshots:
         jquant.save(checkpoint(2), snapshot)
         assert whole_seed(snapshot) == 2
-        assert len(names_in(snapshot)) == 4
+        assert len(names_in(snapshot)) == 5
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])

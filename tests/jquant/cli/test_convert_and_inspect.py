@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jquant
+from jquant import cli
 from jquant.checkpoint.tensor_file import Tensor
 from jquant.cli import convert, inspect
 from tests.support.checkpoints import (
@@ -20,7 +21,9 @@ from tests.support.checkpoints import (
     ct_tensors,
     gptq_tensors,
     marlin_tensors,
+    put,
     read_tensors,
+    snapshot,
     weight,
     write,
     write_gptq,
@@ -94,3 +97,58 @@ def test_inspect_warns_of_a_truncated_file(tmp_path, capsys):
     with pytest.warns(jquant.CheckpointWarning, match="truncated"):
         run(inspect, tmp_path)
     assert NAME in table(capsys)
+
+
+def test_convert_keeps_64_bit_tensors_and_every_companion_file(tmp_path):
+    wide = {"pi": np.array([np.pi, 1e300]), "ids": np.array([1, 2**40]), "u": np.uint64([2**63])}
+    names = "added_tokens.json", "special_tokens_map.json", "additional_chat_templates/é 1.jinja"
+    files = {name: name.encode() for name in names}
+    source = put(write(tmp_path / "in", gptq_tensors(weight()) | wide, GPTQ), files)
+    for out in tmp_path / "out", source:
+        run(convert, source, out, "--format", "awq")
+        assert_same_tensors(read_tensors(out), awq_tensors(weight()) | wide)
+        assert files.items() <= snapshot(out).items()
+
+
+def test_convert_refuses_to_change_what_links_point_to(tmp_path):
+    before = snapshot(out := write_gptq(tmp_path / "out"))
+    links = put(tmp_path / "links", {"quantize_config.json": GPTQ})
+    (links / "model.safetensors").symlink_to(out / "model.safetensors")
+    with pytest.raises(ValueError, match="would be lost"):
+        run(convert, links, out, "--format", "gptq_v2")
+    assert snapshot(out) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "format", "advised"),
+    [  # By the checks in vLLM 0.36 and GPTQModel 7.7.
+        ({}, "gptq", ["compressed-tensors", "awq", "gptq_v2"]),
+        ({}, "gptq_v2", ["compressed-tensors", "awq"]),
+        ({"symmetric": True, "bits": 2}, "gptq", ["compressed-tensors"]),
+        ({"symmetric": True}, "gptq", []),
+        ({}, "compressed-tensors", []),
+    ],
+)
+def test_convert_names_a_format_that_other_tools_take(tmp_path, capsys, options, format, advised):
+    jquant.save({NAME: weight(**options).pack()}, tmp_path)
+    run(convert, tmp_path, tmp_path, "--format", format)
+    assert re.findall(r"--format ([\w-]+)", capsys.readouterr().err) == advised
+
+
+def test_text_from_a_file_reaches_the_terminal_escaped(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cli, "keep_compiled_programs", lambda: None)
+    evil = "a\x1b[2J\x9b\r\n\u202e"
+    tensors = gptq_tensors(weight(), evil) | {f"{evil}.bias": np.zeros(1)}
+    write(tmp_path / "0", tensors, GPTQ, file=f"{evil}.safetensors", config={"model_type": evil})
+    write(tmp_path / "1", tensors, AWQ)
+    write(tmp_path / "2", NORM, ct_settings(sparsity_config={"format": evil}))
+    put(tmp_path / "3", {f"{evil}.bin": b""})
+    put(tmp_path / "4", {f"{evil}.safetensors": b""})
+    for case in range(5):
+        assert cli.main(["inspect", str(tmp_path / str(case))]) == (case > 0)
+        shown = "".join(capsys.readouterr())
+        assert r"a\x1b[2" in shown and r"\r\n" in shown and shown.replace("\n", "").isprintable()
+        if case > 0:
+            with pytest.raises(ValueError) as error:
+                jquant.load(tmp_path / str(case))
+            assert str(error.value).isprintable()

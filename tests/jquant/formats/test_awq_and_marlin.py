@@ -64,3 +64,9 @@ def test_spellings_of_marlin(tmp_path, key):
     w = weight(256, 256, group_size=128, symmetric=True)
     write(tmp_path, marlin_tensors(w), {"group_size": 128, key: "marlin"})
     assert_exact(jquant.load(tmp_path)[NAME], w)
+
+
+def test_awq_follows_gptqmodels_dynamic_rules(tmp_path):
+    w = weight(group_size=None)
+    settings = AWQ | {"dynamic": {".*up_proj": {"group_size": -1}}}
+    assert_exact(jquant.load(write(tmp_path, awq_tensors(w), settings))[NAME], w)

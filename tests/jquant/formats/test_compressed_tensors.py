@@ -118,3 +118,15 @@ def test_a_wrong_weight_shape_is_refused(tmp_path, shape):
     tensors = ct_tensors(weight()) | {f"{LAYER}.weight_shape": np.array(shape)}
     with pytest.raises(ValueError, match=rf"weight_shape \[{shape[0]}, {shape[1]}\]"):
         jquant.load(write(tmp_path, tensors, ct_settings()))
+
+
+def test_a_kv_cache_scheme_loads_and_is_saved_with_its_scales(tmp_path):
+    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+    scales = {f"model.layers.0.self_attn.{x}_scale": np.ones(1, np.float32) for x in "kv"}
+    settings = ct_settings(kv_cache_scheme=scheme)
+    loaded = round_trip(tmp_path, ct_tensors(weight()) | scales, settings)
+    assert_exact(loaded[NAME], weight())
+    assert read_settings(tmp_path / "out")["kv_cache_scheme"] == scheme
+    without = jquant.Checkpoint({NAME: loaded[NAME]}, loaded.config)
+    jquant.save(without, tmp_path / "out", format="compressed-tensors")
+    assert read_settings(tmp_path / "out")["kv_cache_scheme"] is None

@@ -1,3 +1,5 @@
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -165,6 +167,23 @@ def test_each_layer_is_loaded_as_stored_and_saved_with_a_rule(tmp_path):
     }
 
 
+def test_rules_match_the_names_that_vllm_joins(tmp_path):
+    usual, wide = weight().pack(), weight(bits=8).pack()
+    dense = np.ones((8, 8), np.float16)
+    tensors = {f"{i}.attn.{n}_proj.weight": usual for i in (0, 10) for n in "qkvo"}
+    tensors |= {f"1.attn.{n}_proj.weight": wide for n in "qkv"}
+    tensors |= {f"1.mlp.{n}_proj.weight": dense for n in ("gate", "up")}
+    jquant.save(tensors, tmp_path, format="gptq")
+    rules = read_settings(tmp_path)["dynamic"]
+
+    def bits(name):  # vLLM 0.36 takes the first pattern that matches the start of the name.
+        key = next((key for key in rules if re.match(key[2:], name)), None)
+        return 4 if key is None else 16 if key.startswith("-:") else rules[key]["bits"]
+
+    names = "1.attn.qkv_proj", "1.attn.k_proj", "1.mlp.gate_up_proj", "10.attn.qkv_proj"
+    assert [bits(name) for name in names] == [8, 8, 16, 4]
+
+
 def test_a_quantized_embedding_is_saved_with_a_warning(tmp_path):
     with pytest.warns(jquant.CheckpointWarning, match="embed_tokens.*other tools"):
         jquant.save({"model.embed_tokens.weight": weight().pack()}, tmp_path, format="gptq")
@@ -179,6 +198,8 @@ def test_a_quantized_embedding_is_saved_with_a_warning(tmp_path):
         {"bits": "4", "group_size": 32.0, "desc_act": "False"},
         GPTQ | {"quant_method": "GPTQ", "format": "GPTQ", "is_marlin_format": False},
         GPTQ | {"dynamic": None, "meta": None, "something_new": [1, {"x": 2}]},
+        GPTQ | {"sym": "false", "rotation": None, "activation": {}, "act_bits": 16},
+        GPTQ | {"meta": {"backend": 3, "data_type": "text"}, "backend": "exllama_v2"},
     ],
 )
 def test_spellings_of_the_settings(tmp_path, settings):

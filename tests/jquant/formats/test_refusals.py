@@ -20,10 +20,13 @@ from tests.support.checkpoints import (
     ct_tensors,
     gptq_tensors,
     marlin_tensors,
+    put,
     weight,
     write,
 )
 
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32}
+NATIVE = {"quant_method": "jquant", "format_version": 1, "layout_version": 1}
 MARLIN_WEIGHT = weight(256, 256, group_size=128, symmetric=True)
 CHECKPOINTS = {
     "gptq": (gptq_tensors(weight(shuffled=True)), GPTQ | {"desc_act": True}),
@@ -79,7 +82,28 @@ def test_a_misshapen_tensor_is_named(tmp_path, format, name):
         (ct_settings(ct_group() | {"input_activations": {"num_bits": 8}}), "activations"),
         (ct_settings(ct_group(type="float")), "float"),
         (ct_settings(ct_group(strategy="block")), "block"),
-        (ct_settings(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
+        (ct_settings(ct_group(dynamic=True)), "dynamic"),
+        (ct_settings(ct_group(sub_block_structure=[2, 2])), "sub_block_structure"),
+        (ct_settings(attention_input_activations={"num_bits": 8}), "attention_input_activations"),
+        (ct_settings(moe_sparsity_config={"method": "prune"}), "moe_sparsity_config"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation"),
+        (GPTQ | {"meta": {"Rotation": "random"}}, "Rotation"),
+        (GPTQ | {"dynamic": {".*": {"pack_dtype": "int8"}}}, "pack_dtype"),
+        (GPTQ | {"activation": {"mode": "w4afp8"}}, "activation"),
+        (GPTQ | {"adapter": {"name": "lora", "rank": 8}}, "adapter"),
+        (GPTQ | {"provider": "auto-round", "act_bits": 8}, "act_bits"),
+        (GPTQ | {"bits": None, "wbits": 5}, "5 bits"),
+        (AWQ | {"rotation": "random"}, "rotation"),
+        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
+        (NATIVE | {"origin": GPTQ | {"rotation": "hadamard"}}, "rotation"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "mlx"),
+        (AUTO_ROUND | {"data_type": "mx_int"}, "mx_int"),
+        (AUTO_ROUND | {"super_bits": 6}, "super_bits"),
+        (AUTO_ROUND | {"static_attention_dtype": "fp8"}, "static_attention_dtype"),
+        (AUTO_ROUND | {"spinquant_config": {"r4": True}}, "spinquant_config"),
+        (AUTO_ROUND | {"extra_config": {"a": {"rotation_config": {"n": 32}}}}, "rotation_config"),
+        (AUTO_ROUND | {"extra_config": {"a": {"act_bits": 4}}}, "act_bits"),
+        (AUTO_ROUND | {"extra_config": {"a": {"bits": 5}}}, "5 bits"),
         (ct_settings(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (ct_settings(transform_config={"config_groups": {"u": {}}}), "transform_config"),
     ],
@@ -101,11 +125,37 @@ def test_an_unknown_layout_is_refused_by_name(tmp_path, settings, found):
         ("desc_act", "maybe"),
         ("dynamic", [1]),
         ("quant_method", 7),
+        ("bits", True),
+        ("sym", [False]),
+        ("lm_head", "no"),
+        ("act_bits", "low"),
+        ("model_file_base_name", 7),
     ],
 )
 def test_a_malformed_setting_is_named(tmp_path, key, value):
     with pytest.raises(ValueError, match=rf"config\.json: The setting '{key}'"):
         jquant.load(write(tmp_path, gptq_tensors(weight()), GPTQ | {key: value}))
+
+
+def test_a_malformed_act_order_is_named(tmp_path):
+    write(tmp_path, ct_tensors(weight()), ct_settings(ct_group(actorder="yes")))
+    with pytest.raises(ValueError, match="The setting 'actorder'"):
+        jquant.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"quantize_config.json": GPTQ | {"rotation": "hadamard"}},
+        {"config.json": {"quantization_config": GPTQ | {"rotation": "hadamard"}}},
+        {"config.json": {"text_config": {"quantization_config": {"rotation": "hadamard"}}}},
+        {"config.json": {"spinquant_config": {"r4": True}}},
+    ],
+)
+def test_a_rotation_in_any_one_place(tmp_path, files):
+    put(write(tmp_path, gptq_tensors(weight()), GPTQ), {"quantize_config.json": GPTQ} | files)
+    with pytest.raises(ValueError, match=rf"/{next(iter(files))}: .* rotated"):
+        jquant.load(tmp_path)
 
 
 def test_a_malformed_pattern_is_named(tmp_path):
