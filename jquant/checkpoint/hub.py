@@ -161,12 +161,13 @@ def _retried(call: Callable[[], Result], retries: int = _RETRIES) -> Result:
 
     try:
         return call()
-    except errors.HfHubHTTPError as error:
-        if error.response.status_code not in _TEMPORARY_STATUSES:
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        if response is None or response.status_code not in _TEMPORARY_STATUSES:
             raise
-        request = error.response.request
+        request = response.request
     with utils.http_stream_backoff(
-        "GET",
+        request.method,
         str(request.url),
         headers=request.headers,
         timeout=constants.HF_HUB_ETAG_TIMEOUT,

@@ -39,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # A model writes more than a terminal may show.
     try:
         keep_compiled_programs()
+        jax.devices()  # JAX swallows a KeyboardInterrupt while it starts its back ends.
         with interrupts.raising(), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             args.run(args)

@@ -10,7 +10,7 @@ def advice(format: Format | None) -> str | None:
     if isinstance(format, Marlin):
         return (
             "Only AutoGPTQ and jquant read the marlin format. For vLLM, transformers or GPTQModel, "
-            "use `--format gptq`: they repack it for the Marlin kernel themselves."
+            "use `--format gptq`, which they repack for the Marlin kernel themselves."
         )
     if not isinstance(format, Gptq):
         return None
