@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import hypothesis
@@ -7,10 +8,11 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the tests of meshes.
 # Nearly all of the tests' time goes into compiling small programs for the CPU. So LLVM neither
-# optimizes them nor splits them among threads; XLA's own passes still run.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_optimization_level=0"
-)
+# optimizes them nor splits them among threads; XLA's own passes still run. A GPU's programs are
+# compiled as they are for users.
+if os.environ.get("JAX_PLATFORMS") == "cpu" or importlib.util.find_spec("jax_plugins") is None:
+    QUICK = "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_optimization_level=0"
+    os.environ.setdefault("XLA_FLAGS", QUICK)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=12, database=None

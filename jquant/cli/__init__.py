@@ -11,6 +11,7 @@ import importlib.metadata
 import io
 import os
 import pathlib
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -91,6 +92,10 @@ def keep_compiled_programs() -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    if re.match("Error (reading|writing) persistent compilation cache", str(message)):
+        # JAX never replaces an entry that a full disk cut short, and does not say where it is.
+        folder = jax.config.values["jax_compilation_cache_dir"]
+        message = f"{message}. To mend it, delete {folder}, which holds only compiled programs."
     _say(f"warning: {message}")
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import pathlib
 import sys
 import time
 import warnings
@@ -10,8 +9,9 @@ import warnings
 import jax
 import jax.numpy as jnp
 
-from jquant.checkpoint import check_destination
+from jquant.checkpoint import check_output
 from jquant.checkpoint.placement import Placement
+from jquant.cli.convert import print_advice
 from jquant.cli.generate import add_rounding_flags
 from jquant.formats.registry import FORMATS
 from jquant.language_model import LanguageModel
@@ -78,8 +78,7 @@ def run(args: argparse.Namespace) -> None:
         model = _calibrate(dense, text, args)
     model.save_pretrained(args.out, format=args.format)
     _say(f"Saved {args.bits}-bit weights as {args.format} in {time.perf_counter() - start:.0f} s.")
-    if args.format == "gptq" and not args.symmetric:
-        _say("GPTQModel's own loader needs --symmetric, or `jquant convert --format gptq_v2`.")
+    print_advice(args.out)
     print(args.out)
 
 
@@ -93,12 +92,7 @@ def _check_flags(args: argparse.Namespace, method: str) -> None:
     if args.samples is not None and args.samples < 1:
         raise ValueError(f"--samples must be a positive integer; got {args.samples}.")
     check_damping(args.damping)
-    source = pathlib.Path(args.model).expanduser().absolute()
-    folder = source.parent if source.is_file() else source
-    if check_destination(args.out, args.format) == folder.resolve() and folder.exists():
-        raise ValueError(
-            f"{args.out} holds the dense model, which would be lost. Choose another folder for OUT."
-        )
+    check_output(args.model, args.out, args.format, revision=args.revision)
 
 
 def _dtype(spec: ModelSpec, args: argparse.Namespace) -> str:

@@ -50,7 +50,7 @@ def is_embedding(path: str) -> bool:
 def is_transposed_embedding(name: str, tensor: Any) -> bool:
     """Whether this is an embedding as GPTQModel quantizes it, in groups along the vocabulary."""
     quantized = isinstance(tensor, QuantizedArray) and is_embedding(name.removesuffix(".weight"))
-    return quantized and bool(tensor.to_stored()[1]["transposed"])
+    return quantized and tensor.packed.transposed
 
 
 def is_kv_cache_scale(name: str) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
+from jquant.formats.survey import is_kv_cache_scale, is_transposed_embedding
 from jquant.layers.linear import Linear, Matrix
 from jquant.models.decoder import Decoder
 from jquant.models.joining import Modules, to_block, to_modules
@@ -37,6 +38,8 @@ def build_decoder(
             _check_unused(name, tensor, shapes, spec)
             continue
         _check_tensor(name, tensor, shapes[name])
+        if isinstance(tensor, QuantizedArray) and is_transposed_embedding(name, tensor):
+            tensor = tensor.dequantize(jnp.float32)  # A lookup cannot read it by columns.
         tensor = convert(name, tensor)
         found[name] = tensor if isinstance(tensor, QuantizedArray) else jnp.asarray(tensor, dtype)
     if spec.tied:
@@ -95,7 +98,8 @@ def _check_unused(
     name: str, tensor: Matrix, shapes: Mapping[str, tuple[int, ...]], spec: ModelSpec
 ) -> None:
     """Refuses a tensor that the model has no place for, unless it cannot affect the logits."""
-    if name.endswith("rotary_emb.inv_freq"):  # Old transformers saved this table.
+    # Old transformers saved the rope's table. The cache is not quantized, so it needs no scales.
+    if name.endswith("rotary_emb.inv_freq") or is_kv_cache_scale(name):
         return
     # AutoGPTQ stores a zero bias for every quantized module.
     is_bias = name.endswith(".bias") and name.removesuffix("bias") + "weight" in shapes

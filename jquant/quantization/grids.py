@@ -41,7 +41,8 @@ def find_grid(
     wide = scale.astype(jnp.float32)
     zero = jnp.full_like(low, half) if symmetric else jnp.round(-low / wide).clip(0, 2**bits - 1)
     step, offset = wide[..., None], zero[..., None]
-    error = jnp.abs(INTEGER.decode(nearest_codes(groups, step, offset, bits), step, offset) - groups)
+    rounded = INTEGER.decode(nearest_codes(groups, step, offset, bits), step, offset)
+    error = jnp.abs(rounded - groups)
     return scale, zero, (error <= jnp.minimum(_TOLERANCE * jnp.abs(groups), step / 2)).all(-1)
 
 

@@ -8,6 +8,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import jquant
+from jquant import cli
 from jquant.generation import steps, warm_up
 from jquant.models import block, programs, trace_cache
 from pallas_kernels import notices, target
@@ -182,3 +183,16 @@ def test_one_weight_may_be_traced_while_the_activations_are_not(folder):
     gain = first.post_attention_layernorm
     assert jax.grad(total)(gain).any()
     assert jax.numpy.allclose(jax.vmap(total)(gain[None])[0], total(gain), rtol=1e-4)
+
+
+def test_the_command_line_names_the_folder_of_a_damaged_program(folder, monkeypatch, capsys):
+    def compile_something(_):
+        with jax._src.config.persistent_cache_min_compile_time_secs(0):
+            jax.jit(lambda x: x + 1)(1)
+
+    monkeypatch.setattr(cli.inspect, "run", compile_something)
+    assert cli.main(["inspect", "any"]) == 0 and capsys.readouterr().err == ""
+    [entry] = folder.parent.glob("*-cache")
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert cli.main(["inspect", "any"]) == 0
+    assert f"delete {folder.parent}," in capsys.readouterr().err

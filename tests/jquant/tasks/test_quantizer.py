@@ -199,7 +199,10 @@ def test_with_no_file_the_model_writes_its_own_text(run, folder, tmp_path, dense
 
 
 def test_rounding_is_the_default_and_is_that_of_loading(run, folder, tmp_path):
-    assert run("quantize", folder, tmp_path)[0] == 0
+    status, _, err = run("quantize", folder, tmp_path)
+    assert (
+        status == 0 and "For vLLM, use `jquant convert` with `--format compressed-tensors`" in err
+    )
     model = jquant.LanguageModel.from_pretrained(tmp_path, dtype="float32")
     assert_same_weights(model, tiny.model(CONFIG, bits=4))
 
@@ -235,3 +238,20 @@ def test_the_dense_model_is_never_overwritten(run, folder):
     for source in folder, folder / "model.safetensors":
         assert "would be lost" in run("quantize", source, folder)[2]
     assert "quantization_config" not in (folder / "config.json").read_text()
+
+
+def test_a_folder_that_the_source_links_into_is_refused(run, folder, tmp_path):
+    for file in folder.iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    status, _, err = run("quantize", tmp_path, folder)
+    assert status == 1 and "would be lost" in err
+    assert "quantization_config" not in (folder / "config.json").read_text()
+
+
+def test_a_projects_own_files_are_not_overwritten(run, folder, tmp_path):
+    own = {"config.json": '{"port": 80}', "vocab.txt": "words"}
+    for name, text in own.items():
+        (tmp_path / name).write_text(text)
+    status, _, err = run("quantize", folder, tmp_path)
+    assert status == 1 and "config.json" in err
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == own
