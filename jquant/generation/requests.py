@@ -127,7 +127,8 @@ def _check_ids(ids: list[int], name: str, config: ModelSpec) -> None:
     if len(ids) >= config.context_limit:
         raise ValueError(
             f"{name} has {len(ids)} tokens, but the model's context limit is "
-            f"{config.context_limit} (from max_position_embeddings), new tokens included. Shorten it."
+            f"{config.context_limit} (from max_position_embeddings), new tokens included. "
+            "Shorten it."
         )
     _check_in_vocabulary(ids, name, config)
 

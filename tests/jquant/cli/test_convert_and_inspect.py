@@ -1,4 +1,3 @@
-import argparse
 import re
 
 import numpy as np
@@ -31,9 +30,9 @@ from tests.support.checkpoints import (
 
 
 def run(command, *arguments):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    command.run(parser.parse_args([str(argument) for argument in arguments]))
+    """Runs a command without `cli.main`, which would turn its errors into messages."""
+    name = command.__name__.rpartition(".")[2]
+    command.run(cli._build_parser().parse_args([name, *map(str, arguments)]))
 
 
 def table(capsys):

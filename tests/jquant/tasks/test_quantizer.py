@@ -200,9 +200,8 @@ def test_with_no_file_the_model_writes_its_own_text(run, folder, tmp_path, dense
 
 def test_rounding_is_the_default_and_is_that_of_loading(run, folder, tmp_path):
     status, _, err = run("quantize", folder, tmp_path)
-    assert (
-        status == 0 and "For vLLM, use `jquant convert` with `--format compressed-tensors`" in err
-    )
+    assert status == 0
+    assert "For vLLM, use `jquant convert` with `--format compressed-tensors`" in err
     model = jquant.LanguageModel.from_pretrained(tmp_path, dtype="float32")
     assert_same_weights(model, tiny.model(CONFIG, bits=4))
 
