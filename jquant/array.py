@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +12,18 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant.ops import transforms
 from jquant.ops.api import matmul
-from jquant.packed import checks, joining, meshes, packing, serialization, sharding
+from jquant.packed import checks, joining, serialization, sharding
+from jquant.packed.checks import EncodingName
+from jquant.packed.codes import E4M3, Codes, FloatCodes, pack_floats, pack_integers, unpack
 from jquant.packed.packing import Packing
 from jquant.packed.weight import PackedWeight, Split
-from pallas_kernels import (
-    as_array,
-    cdiv,
-    check_bits,
-    check_dtype,
-    check_integers,
-    check_shape,
-    is_traced,
-)
-
-
-class Codes(NamedTuple):
-    """``weight[o, i] = (codes[o, i] - zeros[o, g]) * scales[o, g]``, where ``g = g_idx[i]``."""
-
-    codes: jax.Array  # uint8 [out, in]
-    scales: jax.Array  # [out, groups]
-    zeros: jax.Array  # int32 [out, groups]
-    g_idx: jax.Array | None  # int32 [in]; None when g = i // group_size
+from pallas_kernels import as_array, cdiv, check_dtype, check_integers, check_shape
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedArray:
-    """An integer-quantized matrix with PyTorch's shape ``[out, in]``, packed for the kernels.
+    """A quantized matrix with PyTorch's shape ``[out, in]``, packed for the kernels.
 
     Build one with `jquant.quantize`, `jquant.load` or `from_codes`, and use it as ``x @ w.T`` or
     through `jquant.take`. It is a pytree whose leaves are all integers, so optimizers and dtype
@@ -74,25 +59,33 @@ class QuantizedArray:
         scales: ArrayLike,
         zeros: ArrayLike | None = None,
         *,
-        bits: int,
-        group_size: int | None,
+        bits: int | None = None,
+        group_size: int | Literal["auto"] | None = "auto",
         g_idx: ArrayLike | None = None,
+        encoding: EncodingName = "int",
+        global_scale: ArrayLike | None = None,
     ) -> Self:
-        """Packs the weight that `Codes` describes.
+        """Packs the weight that `Codes` describes, or for other encodings `FloatCodes`.
 
         Args:
-            codes: Integers ``[out, in]`` from 0 to ``2**bits - 1``.
-            scales: ``[out, groups]``; float16, bfloat16 and float32 are kept exactly.
+            codes: Integers ``[out, in]`` from 0 to ``2**bits - 1``; for FP8, or float8_e4m3fn.
+            scales: ``[out, groups]``; float16, bfloat16 and float32 are kept exactly. NVFP4's are
+                float8_e4m3fn and MXFP4's float8_e8m0fnu, or the same bytes as uint8.
             zeros: Integers ``[out, groups]`` from 0 to ``2**bits``; by default ``2**(bits - 1)``.
-            bits: 2, 3, 4 or 8.
+            bits: 2, 3, 4 or 8. Only ``"int"`` needs it.
             group_size: Inputs in a group, the last of which may be short; None for a whole row.
+                Only ``"int"`` needs it: the others have 128, 16, 32 and 64, in the order below.
             g_idx: The group of each input, for act-order. It must not be traced.
+            encoding: ``"int"``, ``"fp8"``, ``"nvfp4"``, ``"mxfp4"`` or ``"nf4"``.
+            global_scale: NVFP4's second factor: a scalar, or one for each output.
         """
-        bits, codes = check_bits(bits), as_array(codes)
+        bits, group_size = checks.check_scheme(encoding, bits, group_size)
+        codes = as_array(codes)
         checks.check_matrix("codes", codes)
+        codes = codes.view(np.uint8) if encoding == "fp8" and codes.dtype.name == E4M3 else codes
         check_integers("codes", codes, 2**bits - 1)
-        codes = codes.astype(np.uint8, copy=False)
-        return cls._pack(codes, codes.shape[1], scales, zeros, bits, group_size, g_idx)
+        source = codes.astype(np.uint8, copy=False), codes.shape[1], scales
+        return cls._pack(source, zeros, bits, group_size, g_idx, encoding, global_scale)
 
     @classmethod
     def from_words(
@@ -102,40 +95,41 @@ class QuantizedArray:
         zeros: ArrayLike | None = None,
         *,
         in_features: int,
-        bits: int,
-        group_size: int | None,
+        bits: int | None = None,
+        group_size: int | Literal["auto"] | None = "auto",
         g_idx: ArrayLike | None = None,
+        encoding: EncodingName = "int",
+        global_scale: ArrayLike | None = None,
     ) -> Self:
         """As `from_codes`, but each row of codes is a little-endian bit stream of 32-bit words."""
-        bits, words = check_bits(bits), as_array(words)
+        bits, group_size = checks.check_scheme(encoding, bits, group_size)
+        words = as_array(words)
         checks.check_matrix("words", words)
         check_dtype("words", words)
         wanted = len(words), cdiv(in_features * bits, 32)
         check_shape("words", words, wanted, f"{in_features} codes of {bits} bits a row")
-        return cls._pack(words, in_features, scales, zeros, bits, group_size, g_idx)
+        source = words, in_features, scales
+        return cls._pack(source, zeros, bits, group_size, g_idx, encoding, global_scale)
 
     @classmethod
     def _pack(
-        cls, source: Any, k: int, scales: Any, zeros: Any, bits: int, group_size: Any, g_idx: Any
+        cls,
+        source: tuple[Any, int, Any],
+        zeros: Any,
+        bits: int,
+        group_size: int | None,
+        g_idx: Any,
+        encoding: str,
+        global_scale: Any,
     ) -> Self:
-        n, group_size = len(source), checks.check_group_size(group_size)
-        per_group = n, packing.count_groups(k, group_size)
-        meaning = f"[out, groups] for {k} inputs and group_size={group_size}"
-        scales = checks.check_scales(checks.refuse_gradient(as_array(scales)))
-        check_shape("scales", scales, per_group, meaning)
-        zeros = np.full(per_group, 2 ** (bits - 1)) if zeros is None else as_array(zeros)
-        check_shape("zeros", zeros, per_group, meaning)
-        check_integers("zeros", zeros, 2**bits)
-        if is_traced(g_idx):
-            raise TypeError("g_idx decides the packed shape, so it cannot be traced: pass NumPy.")
-        if g_idx is not None:
-            g_idx = np.asarray(g_idx)
-            check_shape("g_idx", g_idx, (k,), "one group for each input")
-            check_integers("g_idx", g_idx, per_group[1] - 1)
-        plan, order = packing.plan((n, k), bits, group_size, scales.dtype.name, g_idx)
-        parts = [meshes.replicated(part) for part in (source, scales, zeros.astype(np.uint16))]
-        tiles = packing.to_tiles(parts, order, plan, k)
-        return cls(tiles, None if order is None else jnp.asarray(order), plan)
+        """`source` has the codes or words, the number of inputs, and the scales."""
+        if global_scale is not None and encoding != "nvfp4":
+            raise ValueError(f'global_scale belongs to encoding="nvfp4", not to "{encoding}".')
+        if encoding == "int":
+            return cls.from_packed(pack_integers(*source, zeros, bits, group_size, g_idx))
+        if zeros is not None or g_idx is not None:
+            raise ValueError(f'encoding="{encoding}" has no zero points and no g_idx.')
+        return cls.from_packed(pack_floats(*source, global_scale, encoding, group_size))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -148,8 +142,16 @@ class QuantizedArray:
 
     @property
     def dtype(self) -> np.dtype:
-        """The scales' dtype, and the default for `dequantize` and `jquant.take`."""
+        """The scales' dtype, and the default for `dequantize` and `jquant.take`.
+
+        For NVFP4 it is float32, and for MXFP4 bfloat16, which holds its weights exactly.
+        """
         return self.packed.dtype
+
+    @property
+    def encoding(self) -> str:
+        """What a code means: ``"int"``, ``"fp8"``, ``"nvfp4"``, ``"mxfp4"`` or ``"nf4"``."""
+        return self._packing.layout.encoding
 
     @property
     def bits(self) -> int:
@@ -189,14 +191,9 @@ class QuantizedArray:
         dense = transforms.dequantize(sharding.as_placed(self.packed.check_intact()), dtype)
         return dense.mT if self._transposed else dense
 
-    def to_codes(self) -> Codes:
+    def to_codes(self) -> Codes | FloatCodes:
         """What `from_codes` takes, as ``[out, in]`` and ``[out, groups]`` even for ``w.T``."""
-        whole = sharding.unsharded(self.packed.check_matrix("to_codes"))
-        codes = Codes(*packing.from_tiles(whole.tiles, whole.order, whole.packing))
-        if codes.g_idx is None or self.group_size is None or is_traced(codes.g_idx):
-            return codes
-        consecutive = np.arange(len(codes.g_idx)) // self.group_size
-        return codes._replace(g_idx=None) if np.array_equal(codes.g_idx, consecutive) else codes
+        return unpack(sharding.unsharded(self.packed.check_matrix("to_codes")))
 
     def to_stored(self) -> tuple[dict[str, jax.Array], dict[str, Any]]:
         """The packed arrays, and a description in JSON types, for `from_stored`."""
@@ -227,7 +224,8 @@ serialization.register_for_export(QuantizedArray)
 def concatenate(weights: Iterable[QuantizedArray]) -> QuantizedArray:
     """The rows of several weights ``[out, in]`` as one weight, so that one product serves them all.
 
-    Their inputs, bits, group size, scales' dtype and act-order must agree. No value changes.
+    Their inputs, encoding, bits, group size, scales' dtype and act-order must agree. No value
+    changes: each part keeps its own scales.
     """
     if not isinstance(weights, Iterable) or not (weights := list(weights)):
         raise ValueError(f"concatenate takes a list of weights, not empty; got {weights!r}.")

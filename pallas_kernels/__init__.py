@@ -27,8 +27,26 @@ from pallas_kernels.gemm.config import FEW_ROWS
 from pallas_kernels.gemm.fusion import Fusion, rms_norm
 from pallas_kernels.gptq.api import gptq_gemm
 from pallas_kernels.layout.bits import pack_fields, unpack_fields
-from pallas_kernels.layout.encodings import BITS, INTEGER, SCALE_BLOCKS, SCALE_DTYPES, Encoding
-from pallas_kernels.layout.tiles import LAYOUT_VERSION, TILE_K, TILE_N, Layout, pack, unpack
+from pallas_kernels.layout.encodings import (
+    BITS,
+    E8M0,
+    ENCODINGS,
+    INTEGER,
+    NF4_LEVELS,
+    SCALE_BLOCKS,
+    SCALE_DTYPES,
+    Encoding,
+)
+from pallas_kernels.layout.tiles import (
+    LAYOUT_VERSION,
+    NEWEST_LAYOUT_VERSION,
+    SHARED_SCALE_ROWS,
+    TILE_K,
+    TILE_N,
+    Layout,
+    pack,
+    unpack,
+)
 from pallas_kernels.notices import SlowPathWarning, UntestedJaxWarning, warn_of_slow_path
 from pallas_kernels.notices import give as give_warnings
 from pallas_kernels.notices import recording as recording_warnings

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jquant.array import QuantizedArray
+from jquant.array import Codes, QuantizedArray
 from jquant.packed.packing import count_groups
 
 HEAD = "lm_head"
@@ -24,7 +24,7 @@ class HostCodes(NamedTuple):
 
 def host_codes(w: QuantizedArray, float16: bool = False) -> HostCodes:
     """With `float16`, a group of zeros gets another scale if its own is not exactly a float16."""
-    codes, scales, zeros, g_idx = w.to_codes()
+    codes, scales, zeros, g_idx = Codes(*w.to_codes())
     groups = _consecutive(codes.shape[1], w.group_size) if g_idx is None else g_idx
     host = HostCodes._make(map(np.asarray, (codes, scales, zeros, groups.astype(np.int32))))
     if not float16 or (fits := _is_float16(host.scales)).all():

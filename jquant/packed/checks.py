@@ -1,12 +1,53 @@
 """Checks on the arguments that describe a quantized weight."""
 
-from typing import Any, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import SCALE_DTYPES, AnyArray, check_dtype, is_integer, is_traced
+from pallas_kernels import SCALE_DTYPES, AnyArray, check_bits, check_dtype, is_integer, is_traced
+
+EncodingName = Literal["int", "fp8", "nvfp4", "mxfp4", "nf4"]
+
+
+class FloatEncoding(NamedTuple):
+    """A code's width, the usual group size, and whether the format allows no other."""
+
+    bits: int
+    group_size: int
+    is_fixed: bool
+
+
+FLOAT_ENCODINGS = {
+    "fp8": FloatEncoding(8, 128, is_fixed=False),
+    "nvfp4": FloatEncoding(4, 16, is_fixed=True),
+    "mxfp4": FloatEncoding(4, 32, is_fixed=True),
+    "nf4": FloatEncoding(4, 64, is_fixed=False),
+}
+
+
+def check_encoding(encoding: Any) -> EncodingName:
+    names = "int", *FLOAT_ENCODINGS
+    if not isinstance(encoding, str) or encoding not in names:
+        raise ValueError(f"encoding must be one of {names}; got {encoding!r}.")
+    return encoding  # type: ignore[return-value]
+
+
+def check_scheme(encoding: Any, bits: Any, group_size: Any) -> tuple[int, int | None]:
+    """A width and a group size that suit the encoding. None and "auto" stand for its own."""
+    if check_encoding(encoding) == "int":
+        return check_bits(bits), check_group_size(group_size)
+    own = FLOAT_ENCODINGS[encoding]
+    if bits is not None and not (is_integer(bits) and bits == own.bits):
+        raise ValueError(f'encoding="{encoding}" has {own.bits} bits; got bits={bits!r}.')
+    is_auto = isinstance(group_size, str) and group_size == "auto"
+    size = own.group_size if is_auto else check_group_size(group_size)
+    if own.is_fixed and size != own.group_size:
+        raise ValueError(
+            f'encoding="{encoding}" has groups of {own.group_size}; got group_size={group_size!r}.'
+        )
+    return own.bits, size
 
 
 def check_group_size(group_size: Any) -> int | None:

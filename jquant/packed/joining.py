@@ -22,13 +22,17 @@ def concatenate(weights: Sequence[PackedWeight]) -> PackedWeight:
     if reason := why_not_joinable(weights):
         raise ValueError(f"These weights cannot be concatenated: {reason}.")
     first, *_ = weights = [sharding.unsharded(w) for w in weights]
-    if all(is_whole_tiles(w) for w in weights[:-1]):
+    boundaries = [w.shape[0] for w in weights[:-1]] + [w.packing.layout.scale_rows for w in weights]
+    plan = packing.with_rows_apart(first.packing, *boundaries)
+    if all(map(is_whole_tiles, weights[:-1])) and {w.packing.layout for w in weights} == {
+        plan.layout
+    }:
         tiles = jnp.concatenate([w.tiles for w in weights])
     else:
-        unpacked = (packing.from_tiles(w.tiles, w.order, w.packing)[:3] for w in weights)
-        parts = [jnp.concatenate(part) for part in zip(*unpacked, strict=True)]
-        tiles = packing.to_tiles(parts, first.order, first.packing, first.shape[1])
-    return _with_rows(first, tiles, sum(w.shape[0] for w in weights))
+        unpacked = [packing.from_tiles(w.tiles, w.order, w.packing)[:3] for w in weights]
+        parts = jax.tree.map(lambda *parts: jnp.concatenate(parts), *unpacked)
+        tiles = packing.to_tiles(parts, first.order, plan, first.shape[1])
+    return _with_rows(first.replace(packing=plan), tiles, sum(w.shape[0] for w in weights))
 
 
 def why_not_joinable(weights: Sequence[PackedWeight]) -> str | None:
@@ -38,7 +42,7 @@ def why_not_joinable(weights: Sequence[PackedWeight]) -> str | None:
     first, *others = map(sharding.unsharded, weights)
     for w in others:
         if _format(w) != _format(first):
-            return f"{first} and {w} differ in their inputs, bits, groups or scales"
+            return f"{first} and {w} differ in their inputs, encoding, bits, groups or scales"
         if w.order is first.order:
             continue
         if is_traced(w.order) or is_traced(first.order):
@@ -66,4 +70,5 @@ def _with_rows(w: PackedWeight, tiles: jax.Array, n: int) -> PackedWeight:
 
 
 def _format(w: PackedWeight) -> tuple[object, ...]:
-    return w.shape[1], w.packing.layout.bits, w.packing.group_size, w.dtype
+    layout = w.packing.layout
+    return w.shape[1], layout.encoding, layout.bits, w.packing.group_size, w.dtype

@@ -9,6 +9,7 @@ array names the input at each position; unused positions hold `in_features`, whi
 import dataclasses
 import functools
 from collections.abc import Sequence, Sized
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import numpy as np
 
 from jquant.packed.padding import Pieces
 from pallas_kernels import (
+    ENCODINGS,
     SCALE_BLOCKS,
     TILE_K,
     TILE_N,
@@ -68,19 +70,24 @@ def count_groups(in_features: int, group_size: int | None) -> int:
     return 1 if group_size is None else cdiv(in_features, group_size)
 
 
-def scale_block_for(stride: int | None) -> int:
-    """The longest scale block that stays inside a group."""
-    return next(size for size in SCALE_BLOCKS if (stride or TILE_K) % size == 0)
+def layout_for(stride: int | None, encoding: str = "int", **fields: Any) -> Layout:
+    """The layout with the longest scale block that stays inside a group, if there is a choice."""
+    *longer, shortest = ENCODINGS[encoding].scale_blocks
+    block = next((size for size in longer if (stride or TILE_K) % size == 0), shortest)
+    return Layout(scale_block=block, encoding=encoding, **fields)
+
+
+def with_rows_apart(packing: Packing, *boundaries: int) -> Packing:
+    """`packing`, changed if need be so that no scale is shared across multiples of `boundaries`."""
+    if all(boundary % packing.layout.scale_rows == 0 for boundary in boundaries):
+        return packing
+    return dataclasses.replace(packing, layout=dataclasses.replace(packing.layout, scale_rows=1))
 
 
 def plan(
-    shape: tuple[int, int],
-    bits: int,
-    group_size: int | None,
-    scale_dtype: str,
-    g_idx: np.ndarray | None,
+    shape: tuple[int, int], group_size: int | None, g_idx: np.ndarray | None, **layout: Any
 ) -> tuple[Packing, np.ndarray | None]:
-    """How to pack a weight, and its `order` if it needs one."""
+    """How to pack a weight, and its `order` if it needs one. `layout` is as for `layout_for`."""
     k = shape[1]
     stride, order = None, None
     if group_size is not None and (groups := count_groups(k, group_size)) > 1:
@@ -94,14 +101,13 @@ def plan(
             inputs = np.argsort(g_idx, kind="stable")
             gaps = np.arange(groups) * stride - (np.cumsum(sizes) - sizes)
             order[np.arange(k) + gaps[g_idx[inputs]]] = inputs
-    layout = Layout(bits, scale_block_for(stride), scale_dtype)
-    return Packing(layout, group_size, stride, *axes_of(*shape, order)), order
+    return Packing(layout_for(stride, **layout), group_size, stride, *axes_of(*shape, order)), order
 
 
 def to_tiles(
-    parts: Sequence[AnyArray], order: AnyArray | None, packing: Packing, in_features: int
+    parts: Sequence[Any], order: AnyArray | None, packing: Packing, in_features: int
 ) -> jax.Array:
-    """Packs codes (uint8 ``[out, in]``, or rows of 32-bit words), scales and zero points."""
+    """Packs codes (uint8 ``[out, in]``, or rows of 32-bit words), scales, and extras or None."""
     # A transposed NumPy view goes to the device as it lies in memory, and is transposed there.
     transposed = tuple(isinstance(part, np.ndarray) and part.flags.fnc for part in parts)
     parts = [part.T if flip else part for part, flip in zip(parts, transposed, strict=True)]
@@ -116,22 +122,24 @@ def _to_tiles(
     packing: Packing,
     in_features: int,
 ) -> jax.Array:
-    source, scales, zeros = (a.T if flip else a for a, flip in zip(parts, transposed, strict=True))
+    parts = [part.T if flip else part for part, flip in zip(parts, transposed, strict=True)]
     layout = packing.layout
     positions = in_features if order is None else len(order)
-    starts = np.arange(0, positions, layout.scale_block)
-    groups = np.minimum(starts // (packing.stride or positions), scales.shape[1] - 1)
+
+    def by_block(by_group: jax.Array, block: int) -> jax.Array:
+        groups = np.arange(0, positions, block) // (packing.stride or positions)
+        return by_group[:, np.minimum(groups, by_group.shape[1] - 1)]
 
     def pack_block(*blocks: jax.Array) -> jax.Array:
-        source, scales, zeros = (block.reshape(-1, block.shape[-1]) for block in blocks)
+        source, *others = (block.reshape(-1, block.shape[-1]) for block in blocks)
         if source.dtype != jnp.uint8:
             source = unpack_fields(source, layout.bits)[:, :in_features].astype(jnp.uint8)
-        codes = sort_inputs(source, order)
-        return pack(codes, scales[:, groups], zeros[:, groups], layout)
+        scales, *extras = map(by_block, others, (section.block for section in layout.sections))
+        return pack(sort_inputs(source, order), scales, extras[0] if extras else None, layout)
 
     by_tile = (
         pad_to_multiple(matrix, TILE_N, axis=0).reshape(-1, TILE_N, matrix.shape[1])
-        for matrix in (source, scales, zeros)
+        for matrix in jax.tree.leaves(parts)
     )
     return map_blocks(pack_block, *by_tile, most=_BLOCK_WEIGHTS // (TILE_N * positions))
 
@@ -139,21 +147,25 @@ def _to_tiles(
 @functools.partial(jax.jit, static_argnames="packing")
 def from_tiles(
     tiles: jax.Array, order: jax.Array | None, packing: Packing
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
-    """Codes ``[out, in]``, scales and zero points ``[out, groups]``, and any group indices."""
-    n, k = packing.shape(tiles)
+) -> tuple[jax.Array, jax.Array, Any, jax.Array | None]:
+    """Codes ``[out, in]``, scales and any extras ``[out, groups]``, and any group indices.
+
+    Where the extras are micro scales, a row has one scale: ``[out, 1]``.
+    """
+    (n, k), layout = packing.shape(tiles), packing.layout
     stride = packing.stride or k
     starts = np.arange(count_groups(k, packing.group_size)) * stride
-    first_blocks = starts // packing.layout.scale_block
 
     def codes_of(block: jax.Array) -> jax.Array:
-        codes = unpack(block, packing.layout)[0]
+        codes = unpack(block, layout)[0]
         return restore_inputs(codes, order, k).reshape(len(block), TILE_N, k)
 
     codes = map_blocks(codes_of, tiles, most=_BLOCK_WEIGHTS // (TILE_N * k)).reshape(-1, k)
-    _, scales, zeros = unpack(tiles, packing.layout)
-    g_idx = None if order is None else _positions(order, k) // stride
-    return codes[:n], scales[:n, first_blocks], zeros[:n, first_blocks], g_idx
+    _, scales, extras = unpack(tiles, layout)
+    of_scales = starts[:1] if ENCODINGS[layout.encoding].micro_block else starts
+    scales = scales[:n, of_scales // layout.scale_block]
+    extras = None if extras is None else extras[:n, starts // layout.sections[-1].block]
+    return codes[:n], scales, extras, None if order is None else _positions(order, k) // stride
 
 
 def sort_inputs(x: jax.Array, order: jax.Array | None) -> jax.Array:

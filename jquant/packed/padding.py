@@ -74,23 +74,27 @@ class Pieces(NamedTuple):
         return length // self.size * self.slots if self.have_gaps(length) else length
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "axis", "old", "new"))
-def recut(tiles: jax.Array, layout: Layout, axis: int, old: Pieces, new: Pieces) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("layouts", "axis", "old", "new"))
+def recut(
+    tiles: jax.Array, layouts: tuple[Layout, Layout], axis: int, old: Pieces, new: Pieces
+) -> jax.Array:
     """Repacks the outputs (`axis` 0) or inputs (1) from `old` pieces into `new` ones.
 
-    Inputs must be cut between scale blocks, unless a row has one scale throughout.
+    Inputs must be cut between scale blocks, unless a row has one scale throughout. The two
+    `layouts`, old and new, may differ in their `scale_rows`.
     """
     if tiles.ndim > 3:
-        return jax.lax.map(lambda layer: recut(layer, layout, axis, old, new), tiles)
+        return jax.lax.map(lambda layer: recut(layer, layouts, axis, old, new), tiles)
     index = np.arange(old.length(tiles.shape[axis]))
     source = np.full(len(index) // new.size * new.slots, tiles.shape[axis] * old.tile, np.int32)
     source[new.slot_of(index)] = old.slot_of(index)  # type: ignore[arg-type]
-    of_scales = source if axis == 0 else source[:: layout.scale_block] // layout.scale_block
+
+    def move(part: jax.Array) -> jax.Array:
+        block = tiles.shape[axis] * old.tile // part.shape[axis]  # What one item of it covers.
+        return jnp.take(part, source[::block] // block, axis, mode="fill", fill_value=0)
 
     def repack(block: jax.Array) -> jax.Array:
-        parts = zip(unpack(block, layout), (source, of_scales, of_scales), strict=True)
-        moved = (jnp.take(part, at, axis, mode="fill", fill_value=0) for part, at in parts)
-        return pack(*moved, layout)
+        return pack(*jax.tree.map(move, unpack(block, layouts[0])), layouts[1])
 
     most = _BLOCK_TILES // tiles.shape[axis]
     if axis == 1:

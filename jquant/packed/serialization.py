@@ -12,19 +12,31 @@ from jquant.packed import checks, packing
 from jquant.packed.packing import Packing
 from jquant.packed.padding import Pieces
 from jquant.packed.weight import PackedWeight, Split
-from pallas_kernels import LAYOUT_VERSION, SCALE_BLOCKS, TILE_K, Layout, check_shape, load_runtime
+from pallas_kernels import (
+    LAYOUT_VERSION,
+    NEWEST_LAYOUT_VERSION,
+    SCALE_BLOCKS,
+    TILE_K,
+    Layout,
+    check_shape,
+    load_runtime,
+)
+
+_SINCE_2 = ("encoding", "scale_rows")  # The fields of a `Layout` that version 1 does not store.
 
 
 def describe(w: PackedWeight) -> tuple[dict[str, jax.Array], dict[str, Any]]:
     """See `QuantizedArray.to_stored`. `w` is in one piece."""
     arrays = {"tiles": w.tiles} | ({} if w.order is None else {"order": w.order})
-    return arrays, {
-        "layout_version": LAYOUT_VERSION,
+    layout = w.packing.layout
+    newer = {name: getattr(layout, name) for name in _SINCE_2 if layout.version > 1}
+    return arrays, newer | {
+        "layout_version": layout.version,
         "shape": list(w.out_in),
-        "bits": w.packing.layout.bits,
+        "bits": layout.bits,
         "group_size": w.packing.group_size,
         "stride": w.packing.stride,
-        "scale_dtype": w.packing.layout.scale_dtype,
+        "scale_dtype": layout.scale_dtype,
         "ordered": w.order is not None,
         "transposed": w.transposed,
     }
@@ -32,10 +44,10 @@ def describe(w: PackedWeight) -> tuple[dict[str, jax.Array], dict[str, Any]]:
 
 def read(arrays: Mapping[str, Any], description: Mapping[str, Any]) -> PackedWeight:
     """Undoes `describe`."""
-    if (version := description.get("layout_version")) != LAYOUT_VERSION:
+    if (version := description.get("layout_version")) not in (1, NEWEST_LAYOUT_VERSION):
         raise ValueError(
-            f"The weight has layout version {version!r}; this jquant reads version "
-            f"{LAYOUT_VERSION}. Upgrade jquant."
+            f"The weight has layout version {version!r}; this jquant reads versions up to "
+            f"{NEWEST_LAYOUT_VERSION}. Upgrade jquant."
         )
     try:
         tiles, order = arrays["tiles"], arrays["order"] if description["ordered"] else None
@@ -70,7 +82,9 @@ def _read_static(data: bytes) -> tuple[Packing, bool, Split | None]:
 
 def _checked_packing(tiles: Any, order: Any, description: Mapping[str, Any]) -> Packing:
     n, k = map(int, description["shape"])
-    group_size, stride = checks.check_group_size(description["group_size"]), description["stride"]
+    fields = {name: description[name] for name in _SINCE_2 if description["layout_version"] > 1}
+    scheme = fields.get("encoding", "int"), description["bits"], description["group_size"]
+    (bits, group_size), stride = checks.check_scheme(*scheme), description["stride"]
     groups = packing.count_groups(k, group_size)
     if groups == 1:
         agrees = stride is None and order is None
@@ -79,8 +93,7 @@ def _checked_packing(tiles: Any, order: Any, description: Mapping[str, Any]) -> 
         agrees &= stride == group_size if order is None else (groups - 1) * stride < len(order)
     if not agrees or min(n, k) < 1:
         raise ValueError(f"The packed weight's description contradicts itself: {description}.")
-    block = packing.scale_block_for(stride)
-    layout = Layout(description["bits"], block, description["scale_dtype"])
+    layout = packing.layout_for(stride, bits=bits, scale_dtype=description["scale_dtype"], **fields)
     shape = layout.shape(n, k if order is None else len(order))
     check_shape("tiles", tiles, shape, f"a weight [{n}, {k}] in {layout}")
     if tiles.dtype != np.uint32 or (order is not None and order.dtype != np.int32):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jquant.packed import meshes, padding
+from jquant.packed import meshes, packing, padding
 from jquant.packed.meshes import Axes
 from jquant.packed.padding import Pieces
 from jquant.packed.weight import PackedWeight
@@ -113,8 +113,10 @@ def _recut(w: PackedWeight, grid: tuple[int, ...]) -> PackedWeight:
     old, split, tiles, order = w.packing, w.spread, w.tiles, w.order
     (n, k), (n_pieces, k_pieces) = old.shape(tiles), grid or (1, 1)
     outputs, inputs = Pieces.of(n // n_pieces, TILE_N), Pieces.of(k // k_pieces, TILE_K)
+    new = packing.with_rows_apart(old, outputs.size if n_pieces > 1 else 0)
     if outputs != old.outputs:
-        tiles = padding.recut(meshes.replicated(tiles), old.layout, 0, old.outputs, outputs)
+        layouts = old.layout, new.layout
+        tiles = padding.recut(meshes.replicated(tiles), layouts, 0, old.outputs, outputs)
     if order is not None:
         each = cdiv(split.k_tiles, k_pieces)
         inputs = Pieces(k // k_pieces, each * TILE_K, TILE_K)
@@ -122,12 +124,13 @@ def _recut(w: PackedWeight, grid: tuple[int, ...]) -> PackedWeight:
             meshes.replicated(tiles), meshes.replicated(order), k, each * k_pieces, grid
         )
     elif inputs != old.inputs:
-        tiles = padding.recut(meshes.replicated(tiles), old.layout, 1, old.inputs, inputs)
+        layouts = new.layout, new.layout
+        tiles = padding.recut(meshes.replicated(tiles), layouts, 1, old.inputs, inputs)
     rearranged = outputs.have_gaps(n) or (order is None and inputs.have_gaps(k))
     placeholder = np.zeros((*tiles.shape[:-3], n_pieces, k_pieces, 1), np.uint8)
     return w.replace(
         tiles=tiles,
         order=order,
-        packing=dataclasses.replace(old, outputs=outputs, inputs=inputs),
+        packing=dataclasses.replace(new, outputs=outputs, inputs=inputs),
         grid={f"{n_pieces}x{k_pieces}": placeholder} if rearranged else None,
     )

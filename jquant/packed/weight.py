@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -68,7 +67,7 @@ class PackedWeight:
 
     @property
     def dtype(self) -> np.dtype:
-        return jnp.dtype(self.packing.layout.scale_dtype)
+        return self.packing.layout.dtype
 
     @property
     def nbytes(self) -> int:
@@ -120,7 +119,9 @@ class PackedWeight:
         """As users know it, since error messages print it."""
         size = self.packing.group_size
         groups = "one group per row" if size is None else f"groups of {size}"
-        facts = [f"{self.packing.layout.bits} bits", groups, f"{self.dtype} scales"]
+        layout = self.packing.layout
+        facts = [f"{layout.bits} bits" if layout.encoding == "int" else layout.encoding, groups]
+        facts += [f"{self.dtype} scales"] * (layout.encoding not in ("nvfp4", "mxfp4"))
         facts += ["reordered"] * (self.order is not None) + ["transposed"] * self.transposed
         if self.split is not None:
             sides = {"outputs": self.split.outputs, "inputs": self.split.inputs}

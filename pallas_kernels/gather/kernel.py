@@ -13,11 +13,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.gather.ids import resolve_ids
 from pallas_kernels.layout.encodings import ENCODINGS
-from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout
+from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout, Section
 from pallas_kernels.mosaic import per_thread
 from pallas_kernels.mosaic.bit_fields import divide, field, load_bits, load_word, u32
 from pallas_kernels.sizes import cdiv
@@ -99,15 +100,22 @@ def _read_tiled(layout: Layout, count: int, tiles_gmem: Any, row: Any, column: A
     (n_tile, row), (k_tile, k) = divide(row, TILE_N), divide(column, TILE_K)
     tile = k_tile * u32(layout.words)
 
-    def section(start: int, width: int) -> jax.Array:
-        """A word that starts with this scale block's item in one of `Layout.sections`."""
-        item = row * u32(layout.scales_per_row) + divide(k, layout.scale_block)[0]
-        first_bit = item * u32(width)
-        word = load_word(tiles_gmem, n_tile, tile + u32(start) + (first_bit >> u32(5)))
+    def item_word(section: Section) -> jax.Array:
+        """A word that starts with this piece's scale or extra."""
+        shared_row = row if section.rows == 1 else divide(row, section.rows)[0]
+        item = shared_row * u32(section.count) + divide(k, section.block)[0]
+        first_bit = item * u32(section.bits)
+        word = load_word(tiles_gmem, n_tile, tile + u32(section.start) + (first_bit >> u32(5)))
         return word >> (first_bit & u32(31))
 
-    scales_at, *zeros_at = layout.sections
-    zeros = [field(section(start, width), 0, width) for start, width in zeros_at]
+    def number(word: jax.Array, shift: int, width: int) -> jax.Array:
+        """A field, in the type that the encoding computes with."""
+        if encoding.values is None:
+            return field(word, shift, width)
+        return lax.bitcast_convert_type(word >> u32(shift) & u32(2**width - 1), jnp.int32)
+
+    scales, *others = layout.sections
+    extras = [number(item_word(section), 0, section.bits) for section in others]
     j, in_register = divide(k, 8)
     index, shift = divide(j * u32(bits), 16)
     unscaled = []
@@ -118,5 +126,5 @@ def _read_tiled(layout: Layout, count: int, tiles_gmem: Any, row: Any, column: A
             held = ((u32(0x10000) >> shift) - u32(1)) * u32(0x10001)
             rest = load_word(tiles_gmem, n_tile, lane + index + u32(1)) << (u32(16) - shift)
             pair = (pair & held) | (rest & ~held)
-        unscaled += [encoding.unscaled(field(pair, 16 * odd, bits), *zeros) for odd in range(2)]
-    return unscaled, layout.as_scales(section(*scales_at))
+        unscaled += [encoding.unscaled(number(pair, 16 * odd, bits), *extras) for odd in range(2)]
+    return unscaled, layout.as_scales(item_word(scales))

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.gather.ids import resolve_ids
 from pallas_kernels.layout.bits import unpack_fields
 from pallas_kernels.layout.encodings import ENCODINGS, INTEGER
-from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
+from pallas_kernels.layout.tiles import LANES, TILE_N, Layout, Section
 from pallas_kernels.sizes import cdiv
 
 
@@ -37,15 +37,16 @@ def tiled_rows(
         def words(at: jax.Array, count: int) -> jax.Array:
             return lax.dynamic_slice(tiles, (tile, jnp.int32(0), at), (1, tiles.shape[1], count))[0]
 
-        def section(start: int, bits: int) -> jax.Array:
-            count = layout.scales_per_row
-            first_bit = row * count * bits
-            held = words(start + first_bit // 32, cdiv(count * bits, 32))
-            return unpack_fields(held >> (first_bit % 32).astype(jnp.uint32), bits)[:, :count]
+        def items(section: Section) -> jax.Array:
+            length = section.count * section.bits
+            first_bit = row // section.rows * length
+            held = words(section.start + first_bit // 32, cdiv(length, 32))
+            held >>= (first_bit % 32).astype(jnp.uint32)
+            return unpack_fields(held, section.bits)[:, : section.count]
 
         codes = layout.row_codes(words(row * LANES * layout.bits, LANES * layout.bits))
-        patterns, *zeros = (section(*place) for place in layout.sections)
+        patterns, *extras = map(items, layout.sections)
         scales = jnp.where(valid, layout.as_scales(patterns), jnp.nan)
-        return ENCODINGS[layout.encoding].decode_blocks(codes, scales, *zeros).reshape(-1)
+        return ENCODINGS[layout.encoding].decode_blocks(codes, scales, *extras).reshape(-1)
 
     return jax.vmap(one_row)(*resolve_ids(ids, n)).astype(dtype)

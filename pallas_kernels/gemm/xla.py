@@ -7,7 +7,7 @@ codes stay in the order of the packed words, and the activations are permuted to
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,15 @@ from jax import lax
 from pallas_kernels.blockwise import map_blocks
 from pallas_kernels.dense_product import UNROLLED_ROWS, times_weight
 from pallas_kernels.layout.bits import pack_fields, unpack_fields
-from pallas_kernels.layout.encodings import ENCODINGS
+from pallas_kernels.layout.encodings import ENCODINGS, e4m3
 from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout, dequantize
 from pallas_kernels.sizes import pad_to_multiple
 
 T = TypeVar("T")
 
 _CPU_BLOCK_BYTES = 8 << 20  # Temporaries of this size stay in a CPU's cache.
+# A word of 4-bit codes spans two micro blocks. Each of its fields lies in this one.
+_MICRO_HALF = np.arange(8) // 2 % 2
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "batch_invariant"))
@@ -45,7 +47,7 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, batch_invariant: bool) 
 
 
 def _on_accelerator(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
-    return times_weight(x, dequantize(tiles, layout), layout.scale_dtype)
+    return times_weight(x, dequantize(tiles, layout), layout.dtype)
 
 
 def _on_cpu(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
@@ -89,35 +91,52 @@ def _sum_by_words(x: jax.Array, layout: Layout, tiles: jax.Array) -> jax.Array:
     factors = np.array([2.0 ** -(bits * i) if i < unshifted else 1 for i in range(fields)], "f4")
     scaled = (x * factors[:, None])[:, None, :, :, None]
 
-    def sum_words() -> jax.Array:
+    def sum_words() -> list[jax.Array]:
         words = _whole_field_words(tiles, layout)
         codes = [words & (mask << bits * i) for i in range(unshifted)]
         codes += [words >> bits * i & mask for i in range(unshifted, fields - 1)]
         codes.append(lax.shift_right_logical(words, np.int32(32 - bits)))
-        return _add(encoding.unscaled(code) * scaled[:, :, :, i] for i, code in enumerate(codes))
+        terms = [encoding.unscaled(code) * scaled[:, :, :, i] for i, code in enumerate(codes)]
+        if not encoding.micro_block:
+            return [_add(terms)]
+        return [_add(terms[i] for i in np.flatnonzero(half == _MICRO_HALF)) for half in range(2)]
 
-    sums = _unfused(sum_words, tiles)
+    sums, *second_halves = _unfused(sum_words, tiles)
+    scales, extras = layout.scales_and_extras(tiles)
+    if encoding.micro_block:
+        micro = _unfused(lambda: _micro_scales_by_word(extras), tiles)
+        sums = sums * micro[0] + second_halves[0] * micro[1]
     sums = sums.reshape(*sums.shape[:-1], LANES, blocks, -1)
     sums = _add(sums[..., lane, :, word] for lane, word in np.ndindex(LANES, sums.shape[-1]))
-    scales, zeros = layout.scales_and_zeros(tiles)
-    if zeros is not None:
+    if encoding.has_zero_point and extras is not None:
         x_sums = x.reshape(m, 1, -1, 1, fields * LANES, blocks, bits // blocks).sum((4, 6))
-        sums -= zeros.astype(jnp.float32) * x_sums
+        sums -= extras.astype(jnp.float32) * x_sums
     terms = sums * scales.astype(jnp.float32)
     return _add(terms[..., block] for block in range(blocks)).sum(2)
 
 
+def _micro_scales_by_word(extras: Any) -> list[jax.Array]:
+    """For each of the two micro blocks in a word, its float32 scale: shaped as the words."""
+    return [jnp.tile(e4m3(extras[..., half::2]), LANES) for half in range(2)]
+
+
 def _dequantize_and_dot(x: jax.Array, layout: Layout, tiles: jax.Array) -> jax.Array:
-    bits = _field_bits(layout)
+    bits, encoding = _field_bits(layout), ENCODINGS[layout.encoding]
 
     def by_word(by_block: jax.Array) -> jax.Array:
         repeated = jnp.repeat(by_block.astype(jnp.float32), bits // layout.scales_per_row, axis=-1)
         return jnp.tile(repeated, LANES).swapaxes(1, 2)[:, :, :, None]
 
-    scales, zeros = _unfused(lambda: jax.tree.map(by_word, layout.scales_and_zeros(tiles)), tiles)
+    scales, extras = layout.scales_and_extras(tiles)
     words = _whole_field_words(tiles, layout).swapaxes(1, 2)[:, :, :, None]
     codes = (words >> np.arange(0, 32, bits, dtype=np.int32)[:, None]) & (2**bits - 1)
-    weight = ENCODINGS[layout.encoding].decode(codes, scales, zeros)
+    if encoding.micro_block:
+        halves = _unfused(lambda: [s * scales for s in _micro_scales_by_word(extras)], tiles)
+        first, second = (half.swapaxes(1, 2)[:, :, :, None] for half in halves)
+        weight = encoding.decode(codes, jnp.where(_MICRO_HALF[:, None], second, first))
+    else:
+        by_words = _unfused(lambda: jax.tree.map(by_word, (scales, extras)), tiles)
+        weight = encoding.decode(codes, *by_words)
     weight = weight.reshape(len(tiles) * TILE_N, -1)
     y = jnp.dot(weight, x.reshape(len(x), -1).T, precision="highest")
     return y.T.reshape(len(x), len(tiles), TILE_N)

@@ -6,11 +6,12 @@ A weight ``w[n, k]`` has a code for each element, and a scale for each block of 
 second the inputs. Padding has code, zero point and scale 0.
 
 A tile is one contiguous copy. It holds these row-major matrices, one after the other, the last only
-if the encoding has zero points:
+if the encoding has zero points or micro scales:
 
-    codes   [64 rows, 4 lanes, bits]      words
-    scales  [64 rows, 128 / scale_block]  the bit patterns of `scale_dtype`
-    zeros   [64 rows, 128 / scale_block]  uint8 (uint16 at 8 bits): a zero point may be 2**bits
+    codes     [64 rows, 4 lanes, bits]              words
+    scales    [64 / scale_rows, 128 / scale_block]  the bit patterns of `scale_dtype`
+    zeros     [64 rows, 128 / scale_block]          uint8 (uint16 at 8 bits): they may be 2**bits
+    or micro  [64 rows, 128 / micro_block]          E4M3 bytes
 
 Tensor cores give four neighbouring threads ("lanes") one row of an operand, and each lane the
 inputs ``k = 8 j + 2 lane + odd`` as sixteen registers ``j`` of two 16-bit halves ``odd``. So a
@@ -28,19 +29,57 @@ and repeats a long group's scale and zero point for each of its scale blocks.
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels.layout.bits import pack_fields, unpack_fields
-from pallas_kernels.layout.encodings import ENCODINGS
+from pallas_kernels.layout.encodings import E8M0, ENCODINGS
 from pallas_kernels.sizes import cdiv, pad_to_multiple
 
-# Stored weights carry this number. A new layout raises it and keeps a decoder for the old.
-LAYOUT_VERSION = 1
+# Stored weights carry a layout's number. A new layout gets the next, and the old keep a decoder.
+LAYOUT_VERSION = 1  # Of integer weights.
+NEWEST_LAYOUT_VERSION = 2  # It adds the other encodings.
 
 TILE_N, TILE_K, LANES = 64, 128, 4
+# Where all rows have one float32 scale, this many share a copy. A tile's copies then fill 32 bytes,
+# which keeps tiles aligned to the sectors that a GPU reads.
+SHARED_SCALE_ROWS = 8
+
+
+class Section(NamedTuple):
+    """The scales of a tile, or its extras: a matrix ``[64 / rows, count]`` of items.
+
+    Attributes:
+        start: Its first word.
+        bits: The width of an item.
+        count: The items in a row.
+        rows: How many consecutive outputs share a row of items.
+        in_words: Whether a `Decoder` takes whole words, rather than each item in a word of its own.
+    """
+
+    start: int
+    bits: int
+    count: int  # type: ignore[assignment]
+    rows: int = 1
+    in_words: bool = False
+
+    @property
+    def block(self) -> int:
+        """How many consecutive inputs share an item."""
+        return TILE_K // self.count
+
+    @property
+    def stop(self) -> int:
+        return self.start + TILE_N // self.rows * self.count * self.bits // 32
+
+    @property
+    def loads(self) -> tuple[int, int]:
+        """How many integers a kernel hands to a `Decoder` for one output, and their width."""
+        return (self.count * self.bits // 32, 32) if self.in_words else (self.count, self.bits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +91,14 @@ class Layout:
         scale_block: How many consecutive inputs share a scale and a zero point.
         scale_dtype: The name of the scales' dtype.
         encoding: A key of `ENCODINGS`.
+        scale_rows: How many consecutive outputs share a scale: 1, or with micro scales 8.
     """
 
     bits: int
     scale_block: int
     scale_dtype: str
     encoding: str = "int"
+    scale_rows: int = 1
 
     def __post_init__(self) -> None:
         def check(name: str, allowed: tuple[int | str, ...]) -> None:
@@ -68,6 +109,18 @@ class Layout:
         check("bits", ENCODINGS[self.encoding].bits)
         check("scale_block", ENCODINGS[self.encoding].scale_blocks)
         check("scale_dtype", ENCODINGS[self.encoding].scale_dtypes)
+        check(
+            "scale_rows", (1, SHARED_SCALE_ROWS) if ENCODINGS[self.encoding].micro_block else (1,)
+        )
+
+    @property
+    def version(self) -> int:
+        return LAYOUT_VERSION if self.encoding == "int" else NEWEST_LAYOUT_VERSION
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The scales' dtype outside a tile. bfloat16 holds every E8M0 number."""
+        return jnp.dtype("bfloat16" if self.scale_dtype == E8M0 else self.scale_dtype)
 
     @property
     def scales_per_row(self) -> int:
@@ -79,21 +132,19 @@ class Layout:
         return 8 * jnp.dtype(self.scale_dtype).itemsize
 
     @property
-    def sections(self) -> list[tuple[int, int]]:
-        """For a tile's scales, and then for any zero points: the first word, and an item's bits."""
-        start = TILE_N * LANES * self.bits
-        scales = start, self.scale_bits
-        zeros = start + self._section_words(self.scale_bits), 16 if self.bits == 8 else 8
-        return [scales, zeros] if ENCODINGS[self.encoding].has_zero_point else [scales]
-
-    def _section_words(self, bits: int) -> int:
-        return TILE_N * self.scales_per_row * bits // 32
+    def sections(self) -> list[Section]:
+        """The scales, and then any extras."""
+        encoding, count = ENCODINGS[self.encoding], self.scales_per_row
+        scales = Section(TILE_N * LANES * self.bits, self.scale_bits, count, self.scale_rows)
+        if encoding.micro_block:
+            return [scales, Section(scales.stop, 8, TILE_K // encoding.micro_block, in_words=True)]
+        zeros = Section(scales.stop, 16 if self.bits == 8 else 8, count)
+        return [scales, zeros] if encoding.has_zero_point else [scales]
 
     @property
     def words(self) -> int:
         """The size of a tile."""
-        start, bits = self.sections[-1]
-        return start + self._section_words(bits)
+        return self.sections[-1].stop
 
     def shape(self, n: int, k: int) -> tuple[int, int, int]:
         """The shape of the packed array for a weight ``[n, k]``."""
@@ -111,26 +162,36 @@ class Layout:
         streams = unpack_fields(halves, self.bits, width=16)  # [..., lane, odd, j]
         return jnp.moveaxis(streams, -1, -3).reshape(*leading, TILE_K)
 
-    def scales_and_zeros(self, tiles: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """Of tiles ``[..., words]``: scales and any int32 zero points, ``[..., 64, blocks]``."""
-        scales, *zeros = (
-            unpack_fields(tiles[..., start : start + self._section_words(bits)], bits)
-            for start, bits in self.sections
-        )
-        parts = self.as_scales(scales), zeros[0].astype(jnp.int32) if zeros else None
-        shape = *tiles.shape[:-1], TILE_N, self.scales_per_row
-        return jax.tree.map(lambda part: part.reshape(shape), parts)
+    def scales_and_extras(self, tiles: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """Of tiles ``[..., words]``: scales and any int32 extras, ``[..., 64, their blocks]``."""
+
+        def items(section: Section) -> jax.Array:
+            matrix = unpack_fields(tiles[..., section.start : section.stop], section.bits)
+            matrix = matrix.reshape(*tiles.shape[:-1], TILE_N // section.rows, section.count)
+            return matrix if section.rows == 1 else matrix.repeat(section.rows, axis=-2)
+
+        scales, *extras = map(items, self.sections)
+        return self.as_scales(scales), extras[0].astype(jnp.int32) if extras else None
 
     def as_scales(self, patterns: jax.Array) -> jax.Array:
-        """The scales whose bit patterns are the low bits of `patterns`."""
-        return lax.bitcast_convert_type(patterns.astype(f"uint{self.scale_bits}"), self.scale_dtype)
+        """The scales, in `dtype`, whose bit patterns are the low bits of uint32 `patterns`."""
+        if self.scale_dtype == E8M0:  # The byte is bfloat16's exponent, but 0 is a subnormal there.
+            patterns = jnp.maximum((patterns & np.uint32(0xFF)) << np.uint32(7), np.uint32(0x40))
+        return lax.bitcast_convert_type(patterns.astype(f"u{self.dtype.itemsize}"), self.dtype)
+
+    def as_patterns(self, scales: jax.Array) -> jax.Array:
+        """The inverse of `as_scales`."""
+        patterns = lax.bitcast_convert_type(scales, f"u{self.dtype.itemsize}")
+        return (patterns >> 7).astype(jnp.uint8) if self.scale_dtype == E8M0 else patterns
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def pack(codes: jax.Array, scales: jax.Array, zeros: jax.Array | None, layout: Layout) -> jax.Array:
-    """Packs codes ``[N, K]``, and scales and any zero points ``[N, ceil(K / scale_block)]``."""
-    if (zeros is not None) != ENCODINGS[layout.encoding].has_zero_point:
-        raise ValueError(f"zeros must {'not ' * (zeros is None)}be None for {layout}.")
+def pack(
+    codes: jax.Array, scales: jax.Array, extras: jax.Array | None, layout: Layout
+) -> jax.Array:
+    """Packs codes ``[N, K]``, and scales and any extras ``[N, their blocks]``."""
+    if (extras is not None) != (len(layout.sections) == 2):
+        raise ValueError(f"extras must {'not ' * (extras is None)}be None for {layout}.")
 
     def tiled(matrix: jax.Array, width: int) -> jax.Array:  # -> [N tiles, K tiles, 64, width]
         matrix = pad_to_multiple(pad_to_multiple(matrix, TILE_N, axis=0), width)
@@ -142,18 +203,21 @@ def pack(codes: jax.Array, scales: jax.Array, zeros: jax.Array | None, layout: L
     codes = tiled(codes, TILE_K)
     streams = jnp.moveaxis(codes.reshape(*codes.shape[:3], 16, LANES, 2), 3, -1)
     even, odd = (pack_fields(streams[..., i, :], layout.bits, width=16) for i in range(2))
-    scales = lax.bitcast_convert_type(scales, f"uint{layout.scale_bits}")
-    parts = [flat(even | odd << 16)]
-    for matrix, (_, bits) in zip(jax.tree.leaves((scales, zeros)), layout.sections, strict=True):
-        parts.append(pack_fields(flat(tiled(matrix, layout.scales_per_row)), bits))
+    parts, matrices = (
+        [flat(even | odd << 16)],
+        jax.tree.leaves((layout.as_patterns(scales), extras)),
+    )
+    for matrix, section in zip(matrices, layout.sections, strict=True):
+        items = tiled(matrix, section.count)[:, :, :: section.rows]
+        parts.append(pack_fields(flat(items), section.bits))
     return jnp.concatenate(parts, axis=-1)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
 def unpack(tiles: jax.Array, layout: Layout) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """The inverse of `pack`, padding included: uint8 codes, scales and any int32 zero points."""
+    """The inverse of `pack`, padding included: uint8 codes, scales and any int32 extras."""
     codes = layout.row_codes(layout.code_words(tiles)).astype(jnp.uint8)
-    parts = codes, *layout.scales_and_zeros(tiles)
+    parts = codes, *layout.scales_and_extras(tiles)
     return jax.tree.map(lambda part: part.swapaxes(1, 2).reshape(len(tiles) * TILE_N, -1), parts)
 
 

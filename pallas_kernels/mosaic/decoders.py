@@ -1,6 +1,7 @@
 """Decoding in registers, for each encoding: from packed codes to pairs of 16-bit floats."""
 
 import abc
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
+from pallas_kernels.layout.encodings import E8M0, NF4_LEVELS
 from pallas_kernels.layout.tiles import Layout
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.floats import BOTH, PairMath, widen
@@ -16,18 +18,20 @@ from pallas_kernels.mosaic.floats import BOTH, PairMath, widen
 class Decoder(abc.ABC):
     """Decodes one lane's share of one row of a tile, into the registers ``j`` of `tiles.py`.
 
-    `words` holds the lane's code words, then the row's scales and any zero points, one to a word.
+    `words` holds the lane's code words, then the row's scales and any extras: see `Section.loads`.
     Where several registers compute the same thing, the compiler merges it.
     """
 
-    # In bfloat16, `unscaled` may come out this many times too small. The scales correct that.
-    BFLOAT16_UNIT = 1
+    # `unscaled` may come out this many times too small. The scales correct that.
+    BFLOAT16_UNIT = FLOAT16_UNIT = 1
 
     def __init__(self, words: list[ir.Value], layout: Layout, dtype: np.dtype) -> None:
         self.layout, self.dtype, self.math = layout, dtype, PairMath(dtype)
-        self.unit = self.BFLOAT16_UNIT if dtype == jnp.bfloat16 else 1
+        self.unit = self.BFLOAT16_UNIT if dtype == jnp.bfloat16 else self.FLOAT16_UNIT
         self.codes, rest = words[: layout.bits], words[layout.bits :]
-        self.scales, self.zeros = rest[: layout.scales_per_row], rest[layout.scales_per_row :]
+        self.scales, self.extras = rest[: layout.scales_per_row], rest[layout.scales_per_row :]
+        if layout.scale_dtype == E8M0:  # As `Layout.as_scales`.
+            self.scales = [ptx.raw((ptx.integer(byte) << 7).max(0x40)) for byte in self.scales]
 
     @abc.abstractmethod
     def unscaled(self, j: int) -> ir.Value:
@@ -36,7 +40,7 @@ class Decoder(abc.ABC):
     def weights(self, j: int) -> ir.Value:
         """Register `j` of the weights, rounded once."""
         unscaled, block, math = self.unscaled(j), 8 * j // self.layout.scale_block, self.math
-        if self.layout.scale_dtype == self.dtype.name:
+        if self.layout.dtype == self.dtype:
             scale = ptx.integer(self.scales[block]) * BOTH
             if self.unit != 1:
                 scale = math.mul(scale, math.constant(self.unit))
@@ -49,7 +53,7 @@ class Decoder(abc.ABC):
 
     def scale(self, block: int) -> ir.Value:
         """The float32 factor that turns a scale block's `unscaled` into weights."""
-        scale = widen(self.scales[block], self.layout.scale_dtype)
+        scale = widen(self.scales[block], self.layout.dtype.name)
         return arith.mulf(scale, mgpu.c(self.unit, scale.type))
 
     def find_codes(self, j: int) -> tuple[ir.Value, int]:
@@ -83,7 +87,7 @@ class IntegerDecoder(Decoder):
     BFLOAT16_UNIT = 64
 
     def unscaled(self, j: int) -> ir.Value:
-        zero, math = ptx.integer(self.zeros[8 * j // self.layout.scale_block]), self.math
+        zero, math = ptx.integer(self.extras[8 * j // self.layout.scale_block]), self.math
         word, place = self.find_codes(j)
         mask = (2**self.layout.bits - 1) * BOTH << place
         if self.dtype == jnp.bfloat16:
@@ -95,4 +99,84 @@ class IntegerDecoder(Decoder):
         return math.sub(biased, zero * (BOTH << place) + bias)
 
 
-DECODERS: dict[str, type[Decoder]] = {"int": IntegerDecoder}  # By the keys of `ENCODINGS`.
+class SmallFloatDecoder(Decoder):
+    """For codes that are floats themselves. No conversion instruction is needed.
+
+    A code's exponent and mantissa go where those of a 16-bit float meet, and its sign to the top.
+    That reads as the code's value, subnormals included, times a power of two: the exponents' biases
+    differ. One exact multiplication undoes it.
+    """
+
+    def shortfall(self, exponent_bits: int) -> float:
+        """How many times too small a code with such an exponent reads."""
+        return 2.0 ** (2 ** (jnp.finfo(self.dtype).nexp - 1) - 2 ** (exponent_bits - 1))
+
+    def e2m1(self, j: int) -> Any:
+        """Register `j` of 4-bit codes, too small by ``shortfall(2)``."""
+        word, place = self.find_codes(j)
+        word, lowest = ptx.integer(word), jnp.finfo(self.dtype).nmant - 1
+        if self.dtype == jnp.bfloat16:  # One product makes two copies, which do not overlap.
+            copies = (word & (15 * BOTH << place)) * ((1 << 12 | 1 << lowest) >> place)
+            return copies & (0x8000 | 7 << lowest) * BOTH
+        sign = (word << 12 - place) & 0x8000 * BOTH
+        return sign | (word << lowest - place) & (7 * BOTH << lowest)
+
+
+class Fp8Decoder(SmallFloatDecoder):
+    def unscaled(self, j: int) -> ir.Value:
+        # The high bit of a selector's digit fills a byte with the sign of the byte that it names.
+        extended = _permute(self.codes[j // 2], 0, 0xB391 if j % 2 else 0xA280)
+        lowest = jnp.finfo(self.dtype).nmant - 3
+        small = (ptx.integer(extended) << lowest) & (0x8000 | 0x7F << lowest) * BOTH
+        return self.math.mul(small, self.math.constant(self.shortfall(4)))
+
+
+class Mxfp4Decoder(SmallFloatDecoder):
+    def unscaled(self, j: int) -> ir.Value:
+        return self.math.mul(self.e2m1(j), self.math.constant(self.shortfall(2)))
+
+
+class Nvfp4Decoder(SmallFloatDecoder):
+    """The micro scale also makes up the codes' shortfall, as far as 448 times that is finite."""
+
+    BFLOAT16_UNIT, FLOAT16_UNIT = 256, 128
+
+    def unscaled(self, j: int) -> ir.Value:
+        math, (index, byte) = self.math, divmod(j // 2, 4)
+        # A word's even bytes are decoded together, and so are its odd ones.
+        small = ptx.integer(self.extras[index]) >> 8 * (byte % 2) & 0x7F * BOTH
+        small <<= jnp.finfo(self.dtype).nmant - 3
+        two = math.mul(small, math.constant(self.shortfall(4)))
+        two = math.mul(two, math.constant(self.shortfall(2) / self.unit))
+        return math.mul(self.e2m1(j), math.half(two, byte // 2))
+
+
+class Nf4Decoder(Decoder):
+    """Looks the levels up in constants, rounded to 16 bits: one byte of four levels at a time."""
+
+    def unscaled(self, j: int) -> ir.Value:
+        # The four codes of registers j and j + 1, for an even j, as the digits of a selector.
+        codes = ptx.integer(_permute(self.codes[j // 4], 0, 0x31 if j // 2 % 2 else 0x20))
+        within_eight, which_eight = codes & 0x7777, (codes >> 1) & 0x4444 | 0x3210
+        level_bytes = NF4_LEVELS.astype(self.dtype).view(np.uint8).reshape(16, 2).T
+
+        def look_up(table: np.ndarray) -> ir.Value:
+            words = np.ascontiguousarray(table).view("<u4").tolist()
+            first, second = (_permute(*words[i : i + 2], within_eight) for i in (0, 2))
+            return _permute(first, second, which_eight)
+
+        return _permute(*map(look_up, level_bytes), 0x7351 if j % 2 else 0x6240)
+
+
+def _permute(*words_and_selector: Any) -> ir.Value:
+    """Four of two words' eight bytes, each named by a hexadecimal digit of the selector."""
+    return ptx.pure("prmt.b32 $0, $1, $2, $3;", *words_and_selector)
+
+
+DECODERS: dict[str, type[Decoder]] = {  # By the keys of `ENCODINGS`.
+    "int": IntegerDecoder,
+    "fp8": Fp8Decoder,
+    "nvfp4": Nvfp4Decoder,
+    "mxfp4": Mxfp4Decoder,
+    "nf4": Nf4Decoder,
+}

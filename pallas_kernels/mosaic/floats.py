@@ -32,6 +32,11 @@ class PairMath:
         """A float32, rounded, in both halves."""
         return self.pair(value, value)
 
+    def half(self, word: Any, which: int) -> ir.Value:
+        """The low (0) or high (1) half of a word, in both halves."""
+        text = "{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{0}, h{0}}}; }}"
+        return ptx.pure(text.format(which), word)
+
     def fma(self, a: Any, b: Any, c: Any) -> ir.Value:
         return ptx.pure(f"fma.rn.{self.name}x2 $0, $1, $2, $3;", a, b, c)
 

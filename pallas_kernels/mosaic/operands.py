@@ -25,8 +25,9 @@ class Tile:
     """Each thread's share of a tile, for activations of `dtype`: its words from two rows."""
 
     def __init__(self, tile_ref: Any, layout: Layout, dtype: np.dtype) -> None:
-        self.layout, self.dtype, count = layout, dtype, layout.scales_per_row
-        self.type = ptx.private_type(2 * (layout.bits + count * len(layout.sections)), "u4")
+        self.layout, self.dtype = layout, dtype
+        per_row = layout.bits + sum(section.loads[0] for section in layout.sections)
+        self.type = ptx.private_type(2 * per_row, "u4")
 
         @plgpu.inline_mgpu(arg_types=(ptx.REF,), return_type=self.type)
         def load(_: Any, tile: ir.Value) -> Any:
@@ -34,8 +35,9 @@ class Tile:
             first_row, lane = thread // 32 * 16 + thread % 32 // LANES, thread % LANES
             for row in (first_row + 8 * hi for hi in range(2)):
                 words += ptx.load(tile, (row * LANES + lane) * (4 * layout.bits), layout.bits, 32)
-                for start, bits in layout.sections:
-                    words += ptx.load(tile, row * (count * bits // 8) + 4 * start, count, bits)
+                for section in layout.sections:
+                    offset = row // section.rows * (section.count * section.bits // 8)
+                    words += ptx.load(tile, offset + 4 * section.start, *section.loads)
             return ptx.to_private(words, "u4")
 
         self.words = load(tile_ref)
@@ -78,11 +80,11 @@ class InterpretedTile:
     """`Tile` in jnp, for the interpreter."""
 
     def __init__(self, tile_ref: Any, layout: Layout, dtype: np.dtype) -> None:
-        codes, scales, zeros = unpack(tile_ref[...][None, None], layout)
+        codes, scales, extras = unpack(tile_ref[...][None, None], layout)
         decode = ENCODINGS[layout.encoding].decode_blocks
         self._scales = scales.astype(jnp.float32)
-        self._weights = decode(codes, scales, zeros).astype(dtype)
-        self._unscaled = decode(codes, jnp.ones_like(scales), zeros).astype(dtype)
+        self._weights = decode(codes, scales, extras).astype(dtype)
+        self._unscaled = decode(codes, jnp.ones_like(scales), extras).astype(dtype)
 
     def operand(self, start: int, width: int, scaled: bool, layout: Any) -> jax.Array:
         return (self._weights if scaled else self._unscaled)[:, start : start + width]

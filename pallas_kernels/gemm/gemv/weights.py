@@ -10,7 +10,7 @@ from jaxlib.mlir.dialects import math
 
 from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.gemm.gemv.plan import STRIP
-from pallas_kernels.layout.tiles import LANES, TILE_N
+from pallas_kernels.layout.tiles import LANES, TILE_N, Section
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.decoders import DECODERS, Decoder
 from pallas_kernels.sizes import cdiv
@@ -21,10 +21,8 @@ class Strips:
 
     def __init__(self, block: Block, tiles: ir.Value) -> None:
         self.block, self.tiles, self.layout = block, tiles, block.problem.layout
-        # For the codes, the scales and any zero points: the first word in a tile, how many items a
-        # thread reads from one row, and an item's bits.
-        self._parts, count = [(0, self.layout.bits, 32)], self.layout.scales_per_row
-        self._parts += [(start, count, bits) for start, bits in self.layout.sections]
+        # A row's lanes each have codes of their own, but share the rest.
+        self._parts = [Section(0, 32, self.layout.bits), *self.layout.sections]
 
     def load(self, turn: Any, k_tile: Any) -> list[ir.Value]:
         """One tile along K of each of a job's strips.
@@ -32,18 +30,19 @@ class Strips:
         Past the end of K, it reloads the last tile: x is zero there, so it adds nothing.
         """
         block, p, words = self.block, self.block.problem, []
-        sizes = [count * bits // 8 for _, count, bits in self._parts]
+        sizes = [part.count * part.bits // 8 for part in self._parts]
         for i in range(block.plan.strips):
             strip, per_tile = block.strip(turn, i), TILE_N // STRIP
             index = strip // per_tile * p.k_tiles + k_tile.min(p.k_tiles - 1)
             tile = ptx.advance(self.tiles, index, 4 * self.layout.words)
             row = strip % per_tile * STRIP + block.lane // LANES
-            # Each lane has codes of its own, but a row's lanes share its scales and zero points.
-            places = row * LANES + block.lane % LANES, row, row
+            places = [row * LANES + block.lane % LANES]
+            places += [row // section.rows for section in self.layout.sections]
             firsts = [ptx.advance(tile, places[part] * size) for part, size in enumerate(sizes)]
             for hi, part in np.ndindex(2, len(sizes)):
-                row_bytes = sizes[part] * (LANES if part == 0 else 1)
-                start = ptx.advance(firsts[part], 4 * self._parts[part][0] + 8 * hi * row_bytes)
+                section, row_bytes = self._parts[part], sizes[part] * (LANES if part == 0 else 1)
+                offset = 4 * section.start + 8 * hi // section.rows * row_bytes
+                start = ptx.advance(firsts[part], offset)
                 words += ptx.load_global(start, sizes[part], reused=part > 0)
         return words
 
@@ -68,7 +67,7 @@ class Strips:
         remaining, rows = iter(words), []
         for _ in range(2 * self.block.plan.strips):
             fields = []
-            for _, count, bits in self._parts:
+            for count, bits in (section.loads for section in self._parts):
                 part = [next(remaining) for _ in range(cdiv(count * bits, 32))]
                 fields += ptx.fields(part, count, bits)
             rows.append(

@@ -87,9 +87,9 @@ def test_tiles_hold_no_zero_points():
     codes, scales, zeros = unpack(tiles, layout)
     assert zeros is None
     np.testing.assert_array_equal(pack(codes, scales, None, layout), tiles)
-    with pytest.raises(ValueError, match="zeros must be None"):
+    with pytest.raises(ValueError, match="extras must be None"):
         pack(codes, scales, scales.astype("i4"), layout)
-    with pytest.raises(ValueError, match="zeros must not be None"):
+    with pytest.raises(ValueError, match="extras must not be None"):
         pack(codes, scales, None, Layout(4, 32, "float16"))
 
 
