@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 
@@ -12,6 +13,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the tests of meshes.
 # compiled as they are for users.
 if os.environ.get("JAX_PLATFORMS") == "cpu" or importlib.util.find_spec("jax_plugins") is None:
     QUICK = "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_optimization_level=0"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # The last with these emitters.
+        QUICK += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", QUICK)
 
 hypothesis.settings.register_profile(
