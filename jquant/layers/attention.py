@@ -9,11 +9,11 @@ from jax.typing import DTypeLike
 
 from jquant.layers.cache import LayerCache
 from jquant.layers.contiguous_cache import ContiguousCache
-from jquant.layers.linear import Linear, linear
+from jquant.layers.linear import Compute, Linear, linear
 from jquant.layers.rope import Frequencies, Positions
 from jquant.layers.sublayer import Block, Module
 from jquant.packed.weight import INPUTS
-from pallas_kernels import Implementation, rms_norm
+from pallas_kernels import rms_norm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +67,12 @@ class Attention:
         x: jax.Array,
         cache: LayerCache,
         positions: Positions,
-        implementation: Implementation | None,
+        compute: Compute,
     ) -> tuple[jax.Array, LayerCache]:
         batch, time, _ = x.shape
 
         def to_heads(layer: Linear) -> jax.Array:
-            y = linear(x, layer, implementation, block.input_layernorm, epsilon=self.epsilon)
+            y = linear(x, layer, compute, block.input_layernorm, epsilon=self.epsilon)
             return y.reshape(batch, time, y.shape[-1] // self.head_dim, self.head_dim)
 
         parts = [to_heads(layer) for layer in block.qkv_proj]
@@ -80,5 +80,7 @@ class Attention:
         q, k, v = jnp.split(parts[0], cuts, axis=2) if len(parts) == 1 else parts
         if self.qk_norm:
             q, k = rms_norm(q, block.q_norm, self.epsilon), rms_norm(k, block.k_norm, self.epsilon)
-        mixed, cache = cache.attend(q, k, v, positions, self.window, self.scale, implementation)
+        mixed, cache = cache.attend(
+            q, k, v, positions, self.window, self.scale, compute.implementation
+        )
         return mixed.reshape(batch, time, self.heads * self.head_dim), cache

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.ops.api import matmul, take
-from pallas_kernels import Fusion, Implementation
+from pallas_kernels import Activations, Fusion, Implementation
 
 Matrix = jax.Array | QuantizedArray
 
@@ -20,17 +20,24 @@ class Linear(NamedTuple):
     bias: jax.Array | None = None
 
 
+class Compute(NamedTuple):
+    """How a model's operations run: see `jquant.matmul`."""
+
+    implementation: Implementation | None = None
+    activations: Activations = None
+
+
 def linear(
     x: jax.Array,
     layer: Linear,
-    implementation: Implementation | None,
+    compute: Compute,
     norm: jax.Array | None = None,
     **options: Any,
 ) -> jax.Array:
     """``x @ weight.T + bias`` in the dtype of x, with `norm` and `options` as for `matmul`."""
     weight, bias = layer
     if isinstance(weight, QuantizedArray):
-        return matmul(x, weight.T, norm=norm, bias=bias, **options, implementation=implementation)
+        return matmul(x, weight.T, norm=norm, bias=bias, **options, **compute._asdict())
     fusion = Fusion(norm, bias, **options)
     return fusion.after(_dense_product(fusion.before(x), weight.astype(x.dtype)))
 

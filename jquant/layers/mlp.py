@@ -6,11 +6,10 @@ from typing import ClassVar
 import jax
 
 from jquant.layers.cache import LayerCache
-from jquant.layers.linear import Linear, linear
+from jquant.layers.linear import Compute, Linear, linear
 from jquant.layers.rope import Positions
 from jquant.layers.sublayer import Block, Module
 from jquant.packed.weight import INPUTS
-from pallas_kernels import Implementation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +40,11 @@ class GatedMLP:
         x: jax.Array,
         cache: LayerCache,
         positions: Positions,
-        implementation: Implementation | None,
+        compute: Compute,
     ) -> tuple[jax.Array, LayerCache]:
         def project(layer: Linear, gated: bool = False) -> jax.Array:
             norm = block.post_attention_layernorm
-            return linear(x, layer, implementation, norm, epsilon=self.epsilon, gated=gated)
+            return linear(x, layer, compute, norm, epsilon=self.epsilon, gated=gated)
 
         if len(block.gate_up_proj) == 1:
             return project(block.gate_up_proj[0], gated=True), cache

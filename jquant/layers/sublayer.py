@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import jax
 
 from jquant.layers.cache import LayerCache
+from jquant.layers.linear import Compute
 from jquant.layers.rope import Positions
 from jquant.packed.weight import OUTPUTS
 from jquant.quantization.recipe import Role
-from pallas_kernels import Implementation
 
 
 class Module(NamedTuple):
@@ -71,6 +71,6 @@ class Sublayer(Protocol):
         x: jax.Array,
         cache: LayerCache,
         positions: Positions,
-        implementation: Implementation | None,
+        compute: Compute,
     ) -> tuple[jax.Array, LayerCache]:
         """``f(readers(norm(x)))`` for x ``[batch, time, hidden]``, and the cache after it."""

@@ -8,13 +8,12 @@ import functools
 import jax
 
 from jquant.layers.cache import LayerCache
-from jquant.layers.linear import Linear, linear
+from jquant.layers.linear import Compute, Linear, linear
 from jquant.layers.rope import Positions
 from jquant.layers.sublayer import Block
 from jquant.models import parallel
 from jquant.models.programs import program
 from jquant.models.spec import BlockSpec
-from pallas_kernels import Implementation
 
 
 def _block(
@@ -23,7 +22,7 @@ def _block(
     cache: LayerCache,
     positions: Positions,
     spec: BlockSpec,
-    implementation: Implementation | None,
+    compute: Compute,
 ) -> tuple[jax.Array, LayerCache]:
     """The stream x ``[batch, time, hidden]`` after this block, and the block's cache."""
 
@@ -31,19 +30,17 @@ def _block(
         block: Block, x: jax.Array, cache: LayerCache, positions: Positions
     ) -> tuple[jax.Array, LayerCache]:
         for part in spec.sublayers:
-            y, cache = part.writer_input(block, x, cache, positions, implementation)
-            x = _add(x, y, getattr(block, part.writer), spec.residual_scale, implementation)
+            y, cache = part.writer_input(block, x, cache, positions, compute)
+            x = _add(x, y, getattr(block, part.writer), spec.residual_scale, compute)
         return x, cache
 
     return parallel.automatically(stage, block, x, cache, positions, like=(x, cache))
 
 
-def _add(
-    x: jax.Array, y: jax.Array, writer: Linear, scale: float, implementation: Implementation | None
-) -> jax.Array:
+def _add(x: jax.Array, y: jax.Array, writer: Linear, scale: float, compute: Compute) -> jax.Array:
     if scale == 1:
-        return linear(y, writer, implementation, residual=x)  # The kernel adds it.
-    return x + linear(y, writer, implementation) * scale
+        return linear(y, writer, compute, residual=x)  # The kernel adds it.
+    return x + linear(y, writer, compute) * scale
 
 
 _jit_block = functools.partial(program, static_from=4, result_like=lambda *args: args[1:3])

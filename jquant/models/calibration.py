@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant.array import QuantizedArray
-from jquant.layers.linear import Linear, linear
+from jquant.layers.linear import Compute, Linear, linear
 from jquant.layers.rope import locate
 from jquant.layers.sublayer import Block, Sublayer
 from jquant.models.decoder import Decoder
@@ -149,12 +149,12 @@ def _writer_input(modules: Modules, x: jax.Array, part: Sublayer, spec: BlockSpe
     cache = jax.tree.map(jnp.zeros_like, spec.mixer.cache_shapes(batch, time, x.dtype))
     offset = jnp.broadcast_to(jnp.arange(time), (batch, time))
     positions = locate(offset, None, spec.mixer.frequencies).as_prompt()
-    return part.writer_input(to_block(modules, spec, join=False), x, cache, positions, None)[0]
+    return part.writer_input(to_block(modules, spec, join=False), x, cache, positions, Compute())[0]
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _write(x: jax.Array, inputs: jax.Array, layer: Linear, scale: float) -> jax.Array:
-    return x + linear(inputs, layer, None) * scale
+    return x + linear(inputs, layer, Compute()) * scale
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

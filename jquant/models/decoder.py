@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jquant.layers.cache import LayerCache
-from jquant.layers.linear import Linear, Matrix, embed, linear
+from jquant.layers.linear import Compute, Linear, Matrix, embed, linear
 from jquant.layers.rope import Frequencies, Positions, locate
 from jquant.layers.sublayer import Block
 from jquant.models import parallel
@@ -20,7 +20,7 @@ from jquant.models.block import run_block, run_block_in_place
 from jquant.models.cache import KVCache, empty_cache
 from jquant.models.programs import program
 from jquant.models.spec import ModelSpec
-from pallas_kernels import Implementation, rms_norm
+from pallas_kernels import Activations, Implementation, rms_norm
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +34,7 @@ class Decoder:
     head: Matrix | None
     spec: ModelSpec = dataclasses.field(metadata={"static": True})
     implementation: Implementation | None = dataclasses.field(metadata={"static": True})
+    activations: Activations = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -89,10 +90,11 @@ def hidden_states(
         decoder.without_blocks(), ids, mask, cache.lengths, cache.max_length, ropes
     )
     positions = [each.as_prompt() if is_prompt else each for each in positions]
+    compute = Compute(decoder.implementation, decoder.activations)
     run = run_block_in_place if donate else run_block
     for block, layer, spec in zip(decoder.blocks, cache.layers, specs, strict=True):
         at = positions[ropes.index(spec.mixer.frequencies)]
-        x, layer = run(block, x, layer, at, spec, decoder.implementation)
+        x, layer = run(block, x, layer, at, spec, compute)
         layers.append(layer)
     return x, KVCache(tuple(layers), lengths)
 
@@ -129,5 +131,6 @@ def logits(decoder: Decoder, x: jax.Array) -> jax.Array:
     """``[..., vocab]`` from the last block's output ``[..., hidden]``."""
     head, spec = decoder.embedding if decoder.head is None else decoder.head, decoder.spec
     x = rms_norm(x, decoder.norm, spec.norm_epsilon)
-    y = parallel.to_logits(x, head, lambda x, w: linear(x, Linear(w), decoder.implementation))
+    compute = Compute(decoder.implementation)  # The head's input is never rounded.
+    y = parallel.to_logits(x, head, lambda x, w: linear(x, Linear(w), compute))
     return y if spec.logits_divisor == 1 else y / spec.logits_divisor

@@ -10,9 +10,18 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant.ops import transforms
 from jquant.ops.fusion import fused_matmul
+from jquant.ops.per_device import Options
 from jquant.packed import checks, meshes, sharding
 from jquant.packed.weight import PackedWeight
-from pallas_kernels import Fusion, Implementation, as_ids, check_floats, check_shape
+from pallas_kernels import (
+    Activations,
+    Fusion,
+    Implementation,
+    as_ids,
+    check_activations,
+    check_floats,
+    check_shape,
+)
 
 
 class Quantized(Protocol):
@@ -32,6 +41,7 @@ def matmul(
     gated: bool = False,
     residual: ArrayLike | None = None,
     batch_invariant: bool = False,
+    activations: Activations = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """Computes ``x @ w`` without building the dense weight. Call it as ``matmul(x, weight.T)``.
@@ -48,6 +58,8 @@ def matmul(
         gated: Gives ``silu(first half) * second half`` of the outputs, and so half as many.
         residual: Shaped as the result, and added last.
         batch_invariant: Give a row the same bits whatever else is in the batch.
+        activations: ``"fp8"`` rounds x to FP8 where that is faster on Hopper: from 256 rows on, for
+            FP8 and 4-bit integer weights, unless `batch_invariant`. The jnp path rounds there too.
         implementation: None for the fastest that suits the device, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
@@ -79,9 +91,10 @@ def matmul(
     bias = _check_operand("bias", bias, (n,), "one for each output of w")
     residual = _check_operand("residual", residual, result, "the shape of the result")
     fusion = Fusion(norm, bias, residual, float(epsilon), bool(gated))
+    options = Options(bool(batch_invariant), check_activations(activations), implementation)
     if fusion.is_empty:
-        return transforms.matmul(x, weight, bool(batch_invariant), implementation)
-    return fused_matmul(x, weight, fusion, bool(batch_invariant), implementation)
+        return transforms.matmul(x, weight, options)
+    return fused_matmul(x, weight, fusion, options)
 
 
 def take(

@@ -9,24 +9,20 @@ from jax.custom_batching import custom_vmap
 
 from jquant.ops import per_device, transforms
 from jquant.packed.weight import PackedWeight
-from pallas_kernels import Fusion, Implementation
+from pallas_kernels import Fusion
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=3)
 def fused_matmul(
-    x: jax.Array,
-    w: PackedWeight,
-    fusion: Fusion,
-    batch_invariant: bool,
-    implementation: Implementation | None,
+    x: jax.Array, w: PackedWeight, fusion: Fusion, options: per_device.Options
 ) -> jax.Array:
     def composed(x: jax.Array, w: PackedWeight, fusion: Fusion) -> jax.Array:
-        x = fusion.before(x, batch_invariant)
-        return fusion.after(transforms.matmul(x, w, batch_invariant, implementation))
+        x = fusion.before(x, options.batch_invariant)
+        return fusion.after(transforms.matmul(x, w, options))
 
-    if batch_invariant or implementation == "xla" or not per_device.can_fuse(x, w):
+    if options.batch_invariant or options.implementation == "xla" or not per_device.can_fuse(x, w):
         return composed(x, w, fusion)
-    fused = functools.partial(per_device.fused_product, implementation=implementation)
+    fused = functools.partial(per_device.fused_product, options=options)
     return _with_rules_of(composed, fused, x, w, fusion)
 
 

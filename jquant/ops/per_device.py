@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jquant.packed import meshes, packing
 from jquant.packed.weight import PackedWeight
 from pallas_kernels import (
     TILE_K,
+    Activations,
     Fusion,
     Implementation,
     KernelUnavailableError,
@@ -28,15 +29,23 @@ from pallas_kernels import (
 )
 
 
-def product(
-    x: jax.Array, w: PackedWeight, batch_invariant: bool, implementation: Implementation | None
-) -> jax.Array:
+class Options(NamedTuple):
+    """How a product is computed: see `jquant.matmul`."""
+
+    batch_invariant: bool
+    activations: Activations
+    implementation: Implementation | None
+
+
+def product(x: jax.Array, w: PackedWeight, options: Options) -> jax.Array:
     """``x @ w.T``, straight from the tiles."""
+    implementation = options.implementation
     if _is_symbolic(count := math.prod(x.shape[:-1]), "matmul", implementation):
         dtype = weight_dtype(x.dtype, w.dtype)
         return dense_product(x, unpacked(w, dtype, implementation), w)
-    options: dict[str, Any] = {"batch_invariant": batch_invariant, "implementation": implementation}
-    gemm = functools.partial(packed_gemm, layout=w.packing.layout, n=_span(w)[0], **options)
+    gemm = functools.partial(
+        packed_gemm, layout=w.packing.layout, n=_span(w)[0], **options._asdict()
+    )
     rows = _kernel_inputs(x.reshape(count, x.shape[-1]), w, implementation)
     y = w.packing.outputs.collect(call_unvarying(gemm, rows, w.tiles))
     return y.reshape(*x.shape[:-1], y.shape[-1])
@@ -53,17 +62,15 @@ def can_fuse(x: jax.Array, w: PackedWeight) -> bool:
     )
 
 
-def fused_product(
-    x: jax.Array, w: PackedWeight, fusion: Fusion, implementation: Implementation | None
-) -> jax.Array:
+def fused_product(x: jax.Array, w: PackedWeight, fusion: Fusion, options: Options) -> jax.Array:
     """`product` with the operations of `fusion`, of which the kernel does those that it can."""
     if w.order is not None:  # The norm's weight is in the inputs' order, so the norm comes first.
         x, fusion = fusion.before(x), dataclasses.replace(fusion, norm=None)
     count, layout = math.prod(x.shape[:-1]), w.packing.layout
     if (residual := fusion.residual) is not None:
         fusion = dataclasses.replace(fusion, residual=residual.reshape(count, residual.shape[-1]))
-    rows = _kernel_inputs(x.reshape(count, x.shape[-1]), w, implementation)
-    y = packed_gemm(rows, w.tiles, layout, _span(w)[0], fusion, implementation=implementation)
+    rows = _kernel_inputs(x.reshape(count, x.shape[-1]), w, options.implementation)
+    y = packed_gemm(rows, w.tiles, layout, _span(w)[0], fusion, **options._asdict())
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 

@@ -26,13 +26,10 @@ from pallas_kernels import Implementation, open_axes, resolve_ids, split_rows, w
 Operation = Callable[[Any, PackedWeight], jax.Array]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def matmul(
-    x: jax.Array, w: PackedWeight, batch_invariant: bool, implementation: Implementation | None
-) -> jax.Array:
-    on_one = functools.partial(
-        per_device.product, batch_invariant=batch_invariant, implementation=implementation
-    )
+@functools.partial(jax.jit, static_argnums=2)
+def matmul(x: jax.Array, w: PackedWeight, options: per_device.Options) -> jax.Array:
+    on_one = functools.partial(per_device.product, options=options)
+    implementation = options.implementation
     product = jax.custom_jvp(_batchable(functools.partial(_product, on_one)))
     product.defjvp(
         lambda primals, dots: (product(*primals), _tangent(dots[0], primals[1], implementation))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels import target
 from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gemm import xla
+from pallas_kernels.gemm.activations import Activations, rounded, rounds
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.heuristics import select
@@ -16,7 +17,9 @@ from pallas_kernels.layout.tiles import Layout
 _LONGEST_REORDERED_ROW = 32768  # It must fit any card's shared memory.
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "n", "batch_invariant", "implementation"))
+@functools.partial(
+    jax.jit, static_argnames=("layout", "n", "batch_invariant", "activations", "implementation")
+)
 def packed_gemm(
     x: jax.Array,
     tiles: jax.Array,
@@ -25,6 +28,7 @@ def packed_gemm(
     fusion: Fusion = NO_FUSION,
     *,
     batch_invariant: bool = False,
+    activations: Activations = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """Computes ``x @ w.T`` for a packed weight ``w`` of shape ``[n, K]``.
@@ -36,6 +40,8 @@ def packed_gemm(
         n: The number of outputs.
         fusion: Ops before and after the product. Which of them the kernel does depends on M.
         batch_invariant: Give a row the same bits at every M and position. It excludes `fusion`.
+        activations: ``"fp8"`` rounds x where `activations.rounds` says so, but not for a kernel
+            on a card other than Hopper, and not with `batch_invariant`.
         implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
@@ -50,9 +56,11 @@ def packed_gemm(
         raise ValueError("Fused ops are not batch-invariant: do them around the product.")
     if len(x) == 0:
         return fusion.after(jnp.zeros((0, n), x.dtype))
+    fp8 = activations is not None and not batch_invariant and rounds(len(x), x.shape[1], layout)
 
     def on_xla(x: jax.Array, tiles: jax.Array, fusion: Fusion) -> jax.Array:
-        return fusion.after(xla.gemm(fusion.before(x), tiles, layout, batch_invariant)[:, :n])
+        rows = rounded(fusion.before(x)) if fp8 else fusion.before(x)
+        return fusion.after(xla.gemm(rows, tiles, layout, batch_invariant)[:, :n].astype(x.dtype))
 
     def on_kernel(x: jax.Array, tiles: jax.Array, fusion: Fusion) -> jax.Array:
         from pallas_kernels.gemm.gemv import kernel as gemv
@@ -60,7 +68,7 @@ def packed_gemm(
         from pallas_kernels.gemm.sm90 import kernel as sm90
 
         problem = Problem(len(x), x.shape[1], n, x.dtype, layout)
-        kernel, config, inside, outside = select(problem, fusion, batch_invariant)
+        kernel, config, inside, outside = select(problem, fusion, batch_invariant, fp8)
         operands = outside.before(x), tiles, layout, config
         if kernel == "sm80":
             return outside.after(sm80.gemm(*operands)[:, :n])

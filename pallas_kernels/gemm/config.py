@@ -9,7 +9,7 @@ import numpy as np
 from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout
 from pallas_kernels.sizes import cdiv
 
-Math = Literal["mma", "wgmma", "wgmma_scaled"]
+Math = Literal["mma", "wgmma", "wgmma_scaled", "fp8"]
 FEW_ROWS = 16  # Up to this many rows, a product is bound by memory bandwidth.
 
 
@@ -49,7 +49,8 @@ class Config:
         rows: Rows of x in a block; a multiple of 8.
         math: ``"mma"`` and ``"wgmma"`` multiply by the unscaled weights, and then scale each
             scale block's float32 sum. ``"wgmma_scaled"`` multiplies by weights rounded to the
-            activations' dtype, which needs no second accumulator.
+            activations' dtype, which needs no second accumulator. ``"fp8"`` is as ``"wgmma"``, with
+            x rounded to FP8.
         n_workers: Workers side by side along N.
         n_tiles: Each worker's tiles along N.
         k_workers: Workers along K.
@@ -98,8 +99,13 @@ class Config:
         """Rows of y that a worker stores at a time through shared memory."""
         return 64 if self.rows <= 128 else 32
 
+    @property
+    def x_columns(self) -> int:
+        """The 16-bit columns of x that go with a tile. FP8 values are copied in pairs."""
+        return TILE_K // 2 if self.math == "fp8" else TILE_K
+
     def stage_bytes(self, layout: Layout) -> int:
-        return self.depth * (4 * layout.words * self.width + 2 * TILE_K * self.rows)
+        return self.depth * (4 * layout.words * self.width + 2 * self.x_columns * self.rows)
 
 
 class Schedule:
@@ -126,6 +132,8 @@ class Schedule:
             raise ValueError(f"The columns do not cover {p}: {c}.")
         if p.gated and (c.n_tiles != 2 or c.sources > 1):
             raise ValueError(f"The gate needs pairs of tiles and a whole K: {c}.")
+        if c.math == "fp8" and c.depth > 1:
+            raise ValueError(f"FP8 takes one tile along K in an iteration: {c}.")
         if c.stages < 2 and self.reuses_stages:
             raise ValueError(f"A pipeline that reuses its stages needs two: {c}.")
 

@@ -7,11 +7,11 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from pallas_kernels import target
-from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem, Schedule
+from pallas_kernels.gemm.config import FEW_ROWS, Config, Math, Problem, Schedule
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.gemv import plan as gemv_plan
 from pallas_kernels.layout.tiles import TILE_N
@@ -30,6 +30,7 @@ _WORKER_SHAPES = {
     (2, 2, 1): 128,
     (1, 1, 2): 64,
 }
+_FP8_WORKER_SHAPES = {(2, 1, 1): 128, (2, 2, 1): 128}
 
 # Nanoseconds on one multiprocessor.
 _TENSOR_NS_PER_ROW = 1.85  # A tile's wgmmas, for each row of x.
@@ -51,9 +52,11 @@ class Selection(NamedTuple):
     outside: Fusion
 
 
-def select(p: Problem, fusion: Fusion, batch_invariant: bool) -> Selection:
-    """How the current target computes a product."""
+def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False) -> Selection:
+    """How the current target computes a product. With `fp8`, Hopper rounds the activations."""
     sms = target.multiprocessors()
+    if fp8 and target.compute_capability() == target.HOPPER:
+        return Selection("sm90", fp8_config(p, sms), NO_FUSION, fusion)
     if not (batch_invariant or target.interpreting()) and gemv_plan.suits(p, sms):
         inside, outside = fusion.divide(p, gemv_plan.can_norm(p))
         return Selection("gemv", gemv_plan.choose(inside.applied_to(p), sms), inside, outside)
@@ -71,6 +74,13 @@ def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
     if p.m <= FEW_ROWS:
         return _decode_config(p, sms)
     return min(scaled_configs(p, sms), key=lambda config: estimate(p, config, sms))
+
+
+@functools.cache
+def fp8_config(p: Problem, sms: int) -> Config:
+    """Two workers take turns at the tensor cores, and each has room for a scale block's sums."""
+    candidates = scaled_configs(p, sms, "fp8", (128,), _FP8_WORKER_SHAPES)
+    return min(candidates, key=lambda config: estimate(p, config, sms))
 
 
 def _decode_config(p: Problem, sms: int) -> Config:
@@ -99,14 +109,20 @@ def _exact_config(p: Problem, sms: int) -> Config:
     return Config(rows, "wgmma" if by_wgmma else "mma", k_tiles=2, split=split)
 
 
-def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
+def scaled_configs(
+    p: Problem,
+    sms: int,
+    math: Math = "wgmma_scaled",
+    most_rows: Sequence[int] = _HEIGHTS,
+    shapes: Mapping[tuple[int, int, int], int] = _WORKER_SHAPES,
+) -> Iterator[Config]:
     """The candidates for more than a few rows."""
-    heights = {_round_rows(cdiv(p.m, cdiv(p.m, most))) for most in _HEIGHTS}
-    for rows, (shape, most) in itertools.product(sorted(heights), _WORKER_SHAPES.items()):
+    heights = {_round_rows(cdiv(p.m, cdiv(p.m, most))) for most in most_rows}
+    for rows, (shape, most) in itertools.product(sorted(heights), shapes.items()):
         if rows > most:
             continue
         stages = 4 if rows <= 64 else 5  # With short iterations, a cheap `i % stages` matters.
-        config = Config(rows, "wgmma_scaled", *shape, producer=True, stages=stages)
+        config = Config(rows, math, *shape, producer=True, stages=stages)
         s = Schedule(p, config)
         options = [config] if s.jobs <= sms else []
         # Clusters of 2 reach every multiprocessor; larger ones reach about 120 of 132.
@@ -126,11 +142,11 @@ def scaled_configs(p: Problem, sms: int) -> Iterator[Config]:
 def estimate(p: Problem, c: Config, sms: int) -> float:
     """Nanoseconds on the busiest multiprocessor, without the launch."""
     s = Schedule(p, c)
-    tiles = c.width * c.depth
+    tiles, rows = c.width * c.depth, c.rows / 2 if c.math == "fp8" else c.rows
     iteration = max(
-        _DEQUANTIZE_NS + _CONTENTION_NS * (c.workers - 1) + tiles * _TENSOR_NS_PER_ROW * c.rows,
-        tiles * (_TILE_NS + _TILE_NS_PER_ROW * c.rows),
-        tiles * (_TALL_TILE_NS + _TALL_TILE_NS_PER_ROW * c.rows),
+        _DEQUANTIZE_NS + _CONTENTION_NS * (c.workers - 1) + tiles * _TENSOR_NS_PER_ROW * rows,
+        tiles * (_TILE_NS + _TILE_NS_PER_ROW * rows),
+        tiles * (_TALL_TILE_NS + _TALL_TILE_NS_PER_ROW * rows),
         c.stage_bytes(p.layout) / _BYTES_PER_NS,
     )
     moves = c.width * (1 + c.k_workers if c.sources > 1 else 1)

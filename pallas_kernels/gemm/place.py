@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.gemm.config import Schedule
-from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic.helpers import SLAB, Index, divide
 
 _BAND = 8  # Up to this many blocks of rows go through the weights together, and so stay in L2.
@@ -20,7 +19,7 @@ _BAND = 8  # Up to this many blocks of rows go through the weights together, and
 def stage_shapes(schedule: Schedule, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of the shared memory for activations and for weights."""
     c, words = schedule.config, schedule.problem.layout.words
-    return (stages, c.depth * TILE_K // SLAB, c.rows, SLAB), (stages, c.width, c.depth, words)
+    return (stages, c.depth * c.x_columns // SLAB, c.rows, SLAB), (stages, c.width, c.depth, words)
 
 
 @dataclasses.dataclass

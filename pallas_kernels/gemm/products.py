@@ -104,11 +104,15 @@ class Products:
                 if k_tile == n_tile == start == 0:
                     release_previous()
 
-    def _tile(self, stage: Index, n_tile: int, k_tile: int) -> Any:
+    def tile_ref(self, stage: Index, n_tile: int, k_tile: int) -> Any:
+        """One of this warpgroup's tiles, in shared memory."""
         c = self.config
         at = stage, self.n_worker * c.n_tiles + n_tile, self.k_worker * c.k_tiles + k_tile
+        return self.w_smem.at[at]
+
+    def _tile(self, *at: Index) -> Any:
         kind = InterpretedTile if target.interpreting() else Tile
-        return kind(self.w_smem.at[at], self.problem.layout, self.problem.dtype)
+        return kind(self.tile_ref(*at), self.problem.layout, self.problem.dtype)
 
     def _slab(self, k_tile: int, start: int) -> Index:
         return (self.k_worker * self.config.k_tiles + k_tile) * (TILE_K // SLAB) + start // SLAB

@@ -23,7 +23,7 @@ class Decoder(abc.ABC):
     """
 
     # `unscaled` may come out this many times too small. The scales correct that.
-    BFLOAT16_UNIT = FLOAT16_UNIT = 1
+    BFLOAT16_UNIT = FLOAT16_UNIT = FP8_UNIT = 1
 
     def __init__(self, words: list[ir.Value], layout: Layout, dtype: np.dtype) -> None:
         self.layout, self.dtype, self.math = layout, dtype, PairMath(dtype)
@@ -53,8 +53,22 @@ class Decoder(abc.ABC):
 
     def scale(self, block: int) -> ir.Value:
         """The float32 factor that turns a scale block's `unscaled` into weights."""
+        return self._scale_times(block, self.unit)
+
+    def fp8(self, i: int) -> ir.Value:
+        """The lane's share of inputs ``16 i`` on, unscaled, as four E4M3 numbers.
+
+        Only the encodings in `gemm/activations.py` have this. `fp8_rows.py` gives their order.
+        """
+        raise NotImplementedError
+
+    def fp8_scale(self, block: int) -> ir.Value:
+        """As `scale`, for `fp8`."""
+        return self._scale_times(block, self.FP8_UNIT)
+
+    def _scale_times(self, block: int, unit: int) -> ir.Value:
         scale = widen(self.scales[block], self.layout.dtype.name)
-        return arith.mulf(scale, mgpu.c(self.unit, scale.type))
+        return arith.mulf(scale, mgpu.c(unit, scale.type))
 
     def find_codes(self, j: int) -> tuple[ir.Value, int]:
         """A word with both codes of register `j` in its halves' low bytes, and their lowest bit.
@@ -82,9 +96,11 @@ class IntegerDecoder(Decoder):
     - bfloat16, whose mantissa is one bit too short for two 4-bit codes. The patterns 0 to 256 read
       as that many times 2**-133, so a code needs only a mask, and one fma scales it and subtracts
       the zero point. The largest factor, 2**127, leaves the result 64 times too small.
+    - E4M3, at 4 bits. The bytes 0 to 16 read as that many times 2**-9, so each byte needs only the
+      difference's magnitude and its sign.
     """
 
-    BFLOAT16_UNIT = 64
+    BFLOAT16_UNIT, FP8_UNIT = 64, 512
 
     def unscaled(self, j: int) -> ir.Value:
         zero, math = ptx.integer(self.extras[8 * j // self.layout.scale_block]), self.math
@@ -97,6 +113,14 @@ class IntegerDecoder(Decoder):
         # This is ``word & mask | bias`` in one instruction; the compiler would use two.
         biased = ptx.pure(f"lop3.b32 $0, $1, {mask}, {bias}, 0xEA;", word)
         return math.sub(biased, zero * (BOTH << place) + bias)
+
+    def fp8(self, i: int) -> ir.Value:
+        each = 0x01010101
+        zeros = ptx.integer(self.extras[16 * i // self.layout.scale_block]) * each
+        codes = ptx.integer(self.codes[i // 2]) >> 4 * (i % 2) & 15 * each
+        magnitudes = ptx.pure("vabsdiff4.u32.u32.u32 $0, $1, $2, $3;", codes, zeros, 0)
+        signs = zeros + 127 * each - codes  # A byte's top bit is set if its code is the smaller.
+        return ptx.pure(f"lop3.b32 $0, $1, {128 * each}, $2, 0xEA;", signs, magnitudes)
 
 
 class SmallFloatDecoder(Decoder):
@@ -129,6 +153,9 @@ class Fp8Decoder(SmallFloatDecoder):
         lowest = jnp.finfo(self.dtype).nmant - 3
         small = (ptx.integer(extended) << lowest) & (0x8000 | 0x7F << lowest) * BOTH
         return self.math.mul(small, self.math.constant(self.shortfall(4)))
+
+    def fp8(self, i: int) -> ir.Value:
+        return self.codes[i]
 
 
 class Mxfp4Decoder(SmallFloatDecoder):

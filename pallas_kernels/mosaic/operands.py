@@ -31,14 +31,7 @@ class Tile:
 
         @plgpu.inline_mgpu(arg_types=(ptx.REF,), return_type=self.type)
         def load(_: Any, tile: ir.Value) -> Any:
-            thread, words = ptx.thread() % ptx.WARPGROUP, []
-            first_row, lane = thread // 32 * 16 + thread % 32 // LANES, thread % LANES
-            for row in (first_row + 8 * hi for hi in range(2)):
-                words += ptx.load(tile, (row * LANES + lane) * (4 * layout.bits), layout.bits, 32)
-                for section in layout.sections:
-                    offset = row // section.rows * (section.count * section.bits // 8)
-                    words += ptx.load(tile, offset + 4 * section.start, *section.loads)
-            return ptx.to_private(words, "u4")
+            return ptx.to_private(load_words(tile, layout), "u4")
 
         self.words = load(tile_ref)
 
@@ -68,9 +61,7 @@ class Tile:
 
         @plgpu.inline_mgpu(arg_types=(self.type.layout,), return_type=result)
         def build(_: Any, array: Any) -> Any:
-            words = ptx.from_private(array)
-            halves = words[: len(words) // 2], words[len(words) // 2 :]
-            rows = [DECODERS[self.layout.encoding](w, self.layout, self.dtype) for w in halves]
+            rows = decoders(ptx.from_private(array), self.layout, self.dtype)
             return fragments(result, lambda j, hi: register(rows[hi], j))
 
         return build(self.words)
@@ -91,6 +82,24 @@ class InterpretedTile:
 
     def scales(self, block: int, width: int) -> jax.Array:
         return jnp.broadcast_to(self._scales[:, block, None], (TILE_N, width))
+
+
+def load_words(tile: ir.Value, layout: Layout) -> list[ir.Value]:
+    """This thread's words of a tile in shared memory: those of one row, then of the other."""
+    thread, words = ptx.thread() % ptx.WARPGROUP, []
+    first_row, lane = thread // 32 * 16 + thread % 32 // LANES, thread % LANES
+    for row in (first_row + 8 * hi for hi in range(2)):
+        words += ptx.load(tile, (row * LANES + lane) * (4 * layout.bits), layout.bits, 32)
+        for section in layout.sections:
+            offset = row // section.rows * (section.count * section.bits // 8)
+            words += ptx.load(tile, offset + 4 * section.start, *section.loads)
+    return words
+
+
+def decoders(words: list[ir.Value], layout: Layout, dtype: np.dtype) -> list[Decoder]:
+    """For the two rows in the result of `load_words`."""
+    halves = words[: len(words) // 2], words[len(words) // 2 :]
+    return [DECODERS[layout.encoding](half, layout, dtype) for half in halves]
 
 
 def fragments(result: Any, register: Callable[[int, int], ir.Value]) -> Any:

@@ -27,18 +27,19 @@ INPUT = plgpu.RefType(**_READ_ONLY)
 
 def launch(
     body: Callable[..., None], out_type: Any, smem: Any, blocks: int, threads: int, name: str
-) -> Callable[..., jax.Array]:
-    """A kernel that is all inline code: ``body(block index, smem, y, *inputs)``.
+) -> Callable[..., Any]:
+    """A kernel that is all inline code: ``body(block index, smem, *outputs, *inputs)``.
 
-    The output `y` and the inputs come as pointers.
+    The outputs and the inputs come as pointers.
     """
+    outputs = len(jax.tree.leaves(out_type))
 
     def run(_: Any, block: Any, *refs: ir.Value) -> None:
-        *inputs, y = map(pointer, refs[:-1])
-        body(integer(block), refs[-1], y, *inputs)
+        pointers = list(map(pointer, refs[:-1]))
+        body(integer(block), refs[-1], *pointers[-outputs:], *pointers[:-outputs])
 
     def kernel(*refs: Any) -> None:
-        kinds = SCALAR, *[INPUT] * (len(refs) - 2), REF, REF
+        kinds = SCALAR, *[INPUT] * (len(refs) - outputs - 1), *[REF] * (outputs + 1)
         plgpu.inline_mgpu(arg_types=kinds)(run)(lax.axis_index("block"), *refs)
 
     return plgpu.kernel(
@@ -64,6 +65,12 @@ def effect(text: str, *args: Any, outs: Sequence[str] = (), **options: bool) -> 
     return _snippet(text, args, outs, has_side_effects=True, **options)
 
 
+def update(text: str, floats: Sequence[ir.Value], *args: Any) -> list[ir.Value]:
+    """As `effect`, for a snippet that changes some float32 registers in place. They come first."""
+    outs = ["f32"] * len(floats)
+    return _snippet(text, [*args, *floats], outs, tied=len(floats), has_side_effects=True)
+
+
 def mma(name: str, sums: Sequence[ir.Value], *operands: ir.Value) -> list[ir.Value]:
     """A warp's m16n8k16 product of ``"f16"`` or ``"bf16"``: four words of A, then two of B."""
     text = (
@@ -73,10 +80,14 @@ def mma(name: str, sums: Sequence[ir.Value], *operands: ir.Value) -> list[ir.Val
     return effect(text, *operands, *sums, outs=["f32"] * 4)
 
 
-def _snippet(text: str, args: Sequence[Any], outs: Sequence[str], **options: Any) -> list[ir.Value]:
+def _snippet(
+    text: str, args: Sequence[Any], outs: Sequence[str], tied: int = 0, **options: Any
+) -> list[ir.Value]:
+    """The last `tied` arguments share their registers with the results."""
     values, letters = list(map(raw, args)), {"i1": "b", "i32": "r", "f32": "f"}
     constraints = [f"={letters[out]}" for out in outs]
-    constraints += [letters.get(str(value.type), "l") for value in values]
+    constraints += [letters.get(str(value.type), "l") for value in values[: len(values) - tied]]
+    constraints += map(str, range(tied))
     constraints += ["~{memory}"] * options["has_side_effects"]
     several = f"!llvm.struct<({', '.join(outs)})>" if outs else "!llvm.void"
     result_type = ir.Type.parse(outs[0] if len(outs) == 1 else several)

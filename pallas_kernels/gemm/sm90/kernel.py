@@ -9,7 +9,7 @@ through its share of K where a cluster splits it.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, gated_unit
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.register_store import RegisterStore
+from pallas_kernels.gemm.sm90 import fp8_products, fp8_rows
 from pallas_kernels.gemm.sm90.addends import initial_sums
 from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
 from pallas_kernels.gemm.sm90.stage_ring import InterpretedStageRing, StageRing
@@ -43,7 +44,9 @@ def gemm(
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
     problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout, fusion.gated)
-    schedule = Schedule(problem, config)
+    schedule, x_scales = Schedule(problem, config), None
+    if config.math == "fp8":
+        x, x_scales = fp8_rows.round_rows(x, layout.bits)
     store = _choose_store(schedule.after_gate())
     ring = InterpretedStageRing if target.interpreting() else StageRing
     scratch = ring.scratch(schedule) | {"y_smem": store.scratch()}
@@ -59,7 +62,7 @@ def gemm(
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
         kernel_name="dequant_gemm_sm90",
-    )(x, tiles, fusion)
+    )(x, x_scales, tiles, fusion)
     return store.result(out)
 
 
@@ -72,7 +75,7 @@ def _choose_store(schedule: Schedule) -> Store:
 def _kernel(
     schedule: Schedule, store: Store, ring: type[StageRing], *refs: Any, y_smem: Any, **buffers: Any
 ) -> None:
-    x_gmem, w_gmem, fusion, y_gmem = refs
+    x_gmem, x_scales_gmem, w_gmem, fusion, y_gmem = refs
     c, place = schedule.config, Place.here(schedule)
     pipeline = TmaPipeline(place, x_gmem, w_gmem, ring(schedule, **buffers))
     products = Products(place, pipeline.ring.x_slab, pipeline.ring.w_smem)
@@ -81,6 +84,10 @@ def _kernel(
         first = job * schedule.iterations
         if c.math == "wgmma_scaled":
             sums = _sum_scaled(pipeline, products, first, count)
+        elif c.math == "fp8":
+            sums = _sum_exact(pipeline, products, first, [products.zeros()] * count)
+            scales = fp8_products.row_scales(x_scales_gmem, place.corner(job)[0], c.rows)
+            sums = [total * scales for total in sums]
         else:
             sums = initial_sums(place, fusion, products.zeros(), count)
             sums = _sum_exact(pipeline, products, first, sums)
@@ -126,7 +133,12 @@ def _kernel(
 
 def _sum_exact(pipeline: TmaPipeline, products: Products, first: Index, initial: Sums) -> Sums:
     """A job's sums, added to `initial`, for the kinds of math that take unscaled weights."""
-    add = products.add_by_mma if products.config.math == "mma" else products.add_by_wgmma
+    adders: dict[str, Callable[[Index, Sums], Sums]] = {
+        "mma": products.add_by_mma,
+        "wgmma": products.add_by_wgmma,
+        "fp8": functools.partial(fp8_products.add, products),
+    }
+    add = adders[products.config.math]
 
     def iterate(i: Index, sums: Sums) -> Sums:
         stage = pipeline.acquire(i)

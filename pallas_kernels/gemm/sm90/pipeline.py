@@ -12,7 +12,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.sm90.stage_ring import EMPTY, W_FULL, X_FULL, StageRing, tiles_per_copy
-from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic.helpers import Index, divide, loop
 
 
@@ -91,7 +90,8 @@ class TmaPipeline:
 
     def _fetch_activations(self, i: Index) -> None:
         row, _, k_tile = self.place.locate(i)
-        self.ring.copy_rows(self.x_gmem, row, k_tile * TILE_K, self._stage(i))
+        column = k_tile * self.schedule.config.x_columns
+        self.ring.copy_rows(self.x_gmem, row, column, self._stage(i))
 
     def _fetch_weights(self, i: Index) -> None:
         """Past the end of K or N, it reloads the last tile.

@@ -19,7 +19,6 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.gemm.config import Schedule
 from pallas_kernels.gemm.place import stage_shapes
-from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, divide, tma_buffer
 
@@ -109,7 +108,7 @@ class StageRing:
     def copy_rows(self, x_gmem: Any, row: Index, column: Index, stage: Index) -> None:
         """Copies an iteration's activations. Rows past M and columns past K arrive as zeros."""
         s, c = self.schedule, self.schedule.config
-        whole, width = _x_in_one_copy(s), c.depth * TILE_K // _arrivals(s)[X_FULL]
+        whole, width = _x_in_one_copy(s), c.depth * c.x_columns // _arrivals(s)[X_FULL]
         target = plgpu.RefType(SWIZZLED if whole else SWIZZLED[1:])
 
         @plgpu.inline_mgpu(arg_types=(ptx.INPUT, target, ptx.REF, *[ptx.SCALAR] * 3))
@@ -119,7 +118,7 @@ class StageRing:
             slot, no_phases = ptx.raw(self._slot(X_FULL, stage)), cast(Any, None)
             barrier_ref = mgpu.BarrierRef(ptx.pointer(words), slot, no_phases, 1)
             text = f"@$1 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {2 * c.rows * width};"
-            for i, start in enumerate(range(0, c.depth * TILE_K, width)):
+            for i, start in enumerate(range(0, c.depth * c.x_columns, width)):
                 ptx.effect(text, barrier, lane)
                 part = mgpu.memref_slice(to, _index(stage) if whole else (_index(stage), i))
                 source = mgpu.ds(_index(row), c.rows), mgpu.ds(_index(column + start), width)
@@ -215,14 +214,17 @@ def tiles_per_copy(schedule: Schedule) -> int:
 def _arrivals(schedule: Schedule) -> tuple[int, int, int]:
     """What completes a phase of each barrier: copies of x, copies of tiles, and warpgroups."""
     c = schedule.config
-    x_copies = 1 if _x_in_one_copy(schedule) else c.depth * TILE_K // SLAB
+    x_copies = 1 if _x_in_one_copy(schedule) else c.depth * c.x_columns // SLAB
     return x_copies, c.width * c.depth // tiles_per_copy(schedule), c.workers
 
 
 def _x_buffer(schedule: Schedule) -> Any:
-    c, dtype = schedule.config, schedule.problem.dtype
+    c = schedule.config
+    dtype = jnp.uint16 if c.math == "fp8" else schedule.problem.dtype
     if _x_in_one_copy(schedule):
-        return [plgpu.SMEM((schedule.stages, c.rows, c.depth * TILE_K), dtype, transforms=SWIZZLED)]
+        return [
+            plgpu.SMEM((schedule.stages, c.rows, c.depth * c.x_columns), dtype, transforms=SWIZZLED)
+        ]
     return tma_buffer(stage_shapes(schedule, schedule.stages)[0], dtype)
 
 

@@ -1,0 +1,94 @@
+"""Rounds the activations to FP8, as `activations.round_rows` does, in one pass. Below Pallas.
+
+A block takes one row, and holds it in registers while it finds the largest value. Within each 32
+inputs, the result has the order in which `Decoder.fp8` gives the weights: a sum is the same in any
+order, and so no weight has to move. The interpreter uses jnp.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels import target
+from pallas_kernels.gemm import activations
+from pallas_kernels.gemm.activations import EXPONENT_FIELD, HEADROOM, ONE_EXPONENT
+from pallas_kernels.layout.tiles import LANES, TILE_K
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.floats import BOTH, widen
+from pallas_kernels.sizes import cdiv, pad_to_multiple
+
+PIECE = 32  # The inputs of one FP8 wgmma. A thread takes whole pieces.
+_PIECES_A_THREAD = 2
+
+
+def in_operand_order(x: Any, bits: int) -> Any:
+    """Reorders the inputs of x ``[M, K]`` to suit weights of this width. See `layout/tiles.py`."""
+    inputs = x.reshape(len(x), -1, 2, 8 // bits, LANES, 2)  # [row, word, byte, field, lane, odd]
+    return inputs.transpose(0, 1, 3, 4, 5, 2).reshape(x.shape)
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def round_rows(x: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
+    """Pairs of E4M3 numbers, as uint16 ``[M, K / 2]``, padded to tiles; and scales ``[M]``."""
+    x = pad_to_multiple(x, TILE_K)
+    (m, k), pieces = x.shape, x.shape[1] // PIECE
+    if target.interpreting():
+        values, scales = activations.round_rows(x)
+        return in_operand_order(values, bits).astype(jnp.float8_e4m3fn).view(jnp.uint16), scales
+    threads = ptx.WARPGROUP * cdiv(pieces, ptx.WARPGROUP * _PIECES_A_THREAD)
+
+    def body(row: Any, smem: ir.Value, y: ir.Value, scales: ir.Value, x_gmem: ir.Value) -> None:
+        own = [ptx.thread() + first for first in range(0, pieces, threads)]
+        x_row, y_row = ptx.advance(x_gmem, row, 2 * k), ptx.advance(y, row, k)
+        starts = (ptx.advance(x_row, piece.min(pieces - 1), 2 * PIECE) for piece in own)
+        held = [ptx.load_global(start, 2 * PIECE) for start in starts]
+        largest = _largest([word for words in held for word in words], smem, threads // 32)
+        largest = ptx.integer(arith.bitcast(ptx.i32(), widen(largest, x.dtype.name)))
+        largest &= EXPONENT_FIELD
+        pattern = largest.max((HEADROOM + 1) * ONE_EXPONENT) - HEADROOM * ONE_EXPONENT
+        factor = widen(ptx.raw(ptx.integer(254 * ONE_EXPONENT) - pattern), "float32")
+        for piece, words in zip(own, held, strict=True):
+            with ptx.when(piece < pieces):
+                _store(ptx.advance(y_row, piece, PIECE), words, x.dtype.name, factor, bits)
+        with ptx.when(ptx.thread() == 0):
+            choices = ptx.raw(2**31 - 1), ptx.raw(pattern)  # The first is a NaN.
+            scale = arith.select(ptx.raw(largest == EXPONENT_FIELD), *choices)
+            ptx.effect("st.global.b32 [$0], $1;", ptx.advance(scales, row, 4), scale)
+
+    outputs = jax.ShapeDtypeStruct((m, k // 2), jnp.uint16), jax.ShapeDtypeStruct((m,), jnp.float32)
+    return ptx.launch(body, outputs, plgpu.SMEM((32,), jnp.uint32), m, threads, "round_to_fp8")(x)
+
+
+def _largest(words: list[ir.Value], smem: ir.Value, warps: int) -> ir.Value:
+    """The largest magnitude in the whole block's pairs of 16-bit floats, as a bit pattern."""
+    larger = functools.partial(ptx.pure, "max.u16x2 $0, $1, $2;")
+    pair = ptx.integer(functools.reduce(larger, (ptx.integer(w) & 0x7FFF * BOTH for w in words)))
+
+    def across_warp(value: Any) -> ir.Value:
+        return ptx.effect("redux.sync.max.u32 $0, $1, -1;", value, outs=["i32"])[0]
+
+    first, thread = ptx.shared_address(smem), ptx.thread()
+    of_warp = across_warp((pair >> 16).max(pair & 0xFFFF))
+    with ptx.when(thread % 32 == 0):
+        ptx.effect("st.shared.b32 [$0], $1;", first + thread // 32 * 4, of_warp)
+    ptx.effect("bar.sync 0;")
+    at = first + (thread % 32).min(warps - 1) * 4
+    return across_warp(ptx.effect("ld.shared.b32 $0, [$1];", at, outs=["i32"])[0])
+
+
+def _store(to: ir.Value, words: list[ir.Value], dtype: str, factor: ir.Value, bits: int) -> None:
+    """Scales a piece, rounds it and writes it."""
+    halves = [ptx.raw(ptx.integer(word) >> shift) for word in words for shift in (0, 16)]
+    order = in_operand_order(np.arange(PIECE)[None], bits)[0]
+    values = [arith.mulf(widen(halves[i], dtype), factor) for i in order]
+    text = """{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+        cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"""
+    packed = [ptx.pure(text, *values[i : i + 4]) for i in range(0, PIECE, 4)]
+    for i in 0, 4:
+        ptx.effect(f"st.global.v4.b32 [$4 + {4 * i}], {{$0, $1, $2, $3}};", *packed[i : i + 4], to)

@@ -1,0 +1,127 @@
+"""Products with ``activations="fp8"``."""
+
+import functools
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jquant
+from pallas_kernels.gemm import activations
+from pallas_kernels.gemm.config import Config
+from tests.pallas_kernels.conftest import interpreted_and_on_gpu
+from tests.support.floats import random_floats
+from tests.support.machine_code import compile_kernels, count_kernels
+from tests.support.repeats import repeats
+from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
+
+WEIGHTS = {
+    "fp8": functools.partial(random_floats, encoding="fp8"),
+    "int": functools.partial(random_weight, scale_dtype="bfloat16"),
+    "int, groups of 64": functools.partial(random_weight, group_size=64),
+}
+
+
+def rounded(x):
+    """Each row, scaled by a power of two to a largest value of 128 to 256, as E4M3."""
+    x = np.asarray(x).astype("f8")
+    scale = 2.0 ** (np.frexp(np.abs(x).max(-1, keepdims=True))[1] - 8)
+    return (x / scale).astype(ml_dtypes.float8_e4m3fn).astype("f8") * scale
+
+
+def uneven_rows(m, k, dtype):
+    """Rows of different sizes, each with an outlier."""
+    x = random_activations(m, k) * 2.0 ** (np.arange(m)[:, None] % 5 - 4)
+    x[np.arange(m), np.arange(m) * 37 % k] *= 20
+    return x.astype(dtype)
+
+
+def product(x, w, **options):
+    return jquant.matmul(x, w.T, activations="fp8", **options)
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(-60, 60), st.sampled_from(["float32", "bfloat16"]))
+def test_rounding_is_to_the_nearest_e4m3(seed, exponent, dtype):
+    x = random_activations(4, 64, seed=seed) * 2.0 ** (exponent - np.arange(64) % 22)
+    x = x.astype(dtype)
+    np.testing.assert_array_equal(np.float64(jax.jit(activations.rounded)(x)), rounded(x))
+
+
+@pytest.mark.parametrize("name", ["fp8", "int"])
+def test_the_jnp_path_rounds_many_rows_only(name):
+    weight, x = WEIGHTS[name](64, 128), uneven_rows(256, 128, "float32")
+    w, exact = weight.pack(), weight.exact().T
+    assert relative_error(product(x, w), rounded(x) @ exact) < TOLERANCE["float32"]
+    assert relative_error(product(x[:255], w), x[:255].astype("f8") @ exact) < TOLERANCE["float32"]
+
+
+def test_other_weights_batch_invariance_and_gradients_see_no_rounding():
+    x, weight = uneven_rows(256, 128, "float32"), random_weight(64, 128, bits=8)
+    assert relative_error(product(x, weight.pack()), x @ weight.exact().T) < TOLERANCE["float32"]
+    weight = WEIGHTS["int"](64, 128)
+    y = product(x, weight.pack(), batch_invariant=True)
+    assert relative_error(y, x @ weight.exact().T) < TOLERANCE["float32"]
+    gradient = jax.grad(lambda x: product(x, weight.pack()).sum())(x)
+    assert relative_error(gradient[7], weight.exact().sum(0)) < TOLERANCE["float32"]
+
+
+def test_an_unknown_type_is_refused():
+    with pytest.raises(ValueError, match=r'None or "fp8"; got .int8'):
+        jquant.matmul(np.ones(128, "f4"), WEIGHTS["int"](64, 128).pack().T, activations="int8")
+
+
+@interpreted_and_on_gpu
+@pytest.mark.parametrize("name", ["fp8", "int, groups of 64"])
+def test_pipeline(name, place):
+    from pallas_kernels.gemm.sm90 import kernel
+
+    weight, x = WEIGHTS[name](190, 330), uneven_rows(75, 330, "float16")
+    config, w = Config(40, "fp8", n_workers=2, producer=True, blocks=1), weight.pack().packed
+    y = np.asarray(kernel.gemm(x, w.tiles, w.packing.layout, config))[:, :190]
+    # Tensor cores keep about 14 bits of a scale block's sum, so this has bfloat16's tolerance.
+    assert relative_error(y, rounded(x) @ weight.exact().T) < TOLERANCE["bfloat16"]
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("name", "k"), [*zip(WEIGHTS, (1024, 1152, 1280), strict=True)])
+def test_both_kernels_compile_with_no_spills(name, k):
+    x = jax.ShapeDtypeStruct((2048, k), "bfloat16")
+    kernels = compile_kernels(product, x, jax.eval_shape(WEIGHTS[name](6144, k).pack))
+    assert [(kernel.spill_bytes, kernel.warnings) for kernel in kernels] == [(0, [])] * 2
+    assert any("m64n128k32.f32.e4m3.e4m3" in kernel.ptx for kernel in kernels)
+
+
+@pytest.mark.kernel
+def test_other_cards_do_not_round():
+    x, w = jax.ShapeDtypeStruct((256, 128), "bfloat16"), WEIGHTS["fp8"](64, 128).pack()
+    with jquant.gpu_target("sm_89"):
+        assert count_kernels(product, x, w) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize(("m", "k", "n"), [(256, 28672, 256), (300, 200, 70), (2000, 1024, 4500)])
+def test_the_kernels_match_float64_on_rounded_rows(name, m, k, n):
+    weight, x = WEIGHTS[name](n, k), uneven_rows(m, k, "bfloat16")
+    w, want = weight.pack(), rounded(x) @ weight.exact().T
+    first = product(x, w, implementation="mosaic_gpu")
+    errors = [relative_error(*rows) for rows in zip(np.asarray(first), want, strict=True)]
+    assert max(errors) < TOLERANCE["bfloat16"]
+    assert relative_error(product(x, w, implementation="xla"), want) < TOLERANCE["bfloat16"]
+    soak = [
+        (product(x, w, implementation="mosaic_gpu") == first).all() for _ in range(repeats(300, 1))
+    ]
+    assert all(soak)
+
+
+@pytest.mark.gpu
+def test_a_row_that_is_not_finite_gives_nan_and_spoils_no_other():
+    weight, x = WEIGHTS["int"](64, 128), uneven_rows(256, 128, "float16")
+    x[1, 5], x[2, 100], x[3] = np.inf, np.nan, 0
+    y = np.asarray(product(x, weight.pack(), implementation="mosaic_gpu"))
+    assert np.isnan(y[1:3]).all()
+    assert not y[3].any()
+    assert relative_error(y[4:], rounded(x[4:]) @ weight.exact().T) < TOLERANCE["bfloat16"]
