@@ -17,8 +17,11 @@ from pallas_kernels.gemm.gemv import plan as gemv_plan
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.sizes import cdiv
 
-_SM90_SHARED_BYTES = 226 * 1024  # A kilobyte is left for barriers and alignment.
-_SM80_SHARED_BYTES = 98 * 1024
+# A kilobyte less than a block can have: every Mosaic kernel declares one static byte, which is
+# padded to that. Lowering does not count it, so a kernel that needs it fails only when launched.
+_SM90_SHARED_BYTES, _SM80_SHARED_BYTES = 226 * 1024, 98 * 1024
+_ALIGNMENT = 1024  # Of each buffer in shared memory.
+_BARRIER_BYTES = 24  # For each stage.
 _HEIGHTS = (16, 32, 64, 96, 128, 192, 256)
 # `Config.n_workers`, `n_tiles` and `k_workers`, and the most rows whose sums then fit in registers.
 # If two have the same cost, the earlier is taken.
@@ -176,7 +179,10 @@ def _round_rows(m: int) -> int:
 def _fit_stages(p: Problem, c: Config, shared_bytes: int) -> Config:
     """As many of the configuration's stages as shared memory holds."""
     if c.sources > 1:  # The inbox for partial sums.
-        shared_bytes -= 4 * TILE_N * c.rows * c.width * c.k_workers + 512 * c.sources
+        store = 4 * TILE_N * c.rows * c.width * c.k_workers + 512 * c.sources
     else:  # A piece of y for each worker.
-        shared_bytes -= 2 * TILE_N * c.piece_rows * c.workers
-    return dataclasses.replace(c, stages=min(c.stages, shared_bytes // c.stage_bytes(p.layout)))
+        store = 2 * TILE_N * c.piece_rows * c.workers
+    shared_bytes -= cdiv(store, _ALIGNMENT) * _ALIGNMENT
+    # The limit and x's buffer are whole kilobytes, so there is room to pad the weights' buffer.
+    most = shared_bytes // (c.stage_bytes(p.layout) + _BARRIER_BYTES)
+    return dataclasses.replace(c, stages=min(c.stages, most))

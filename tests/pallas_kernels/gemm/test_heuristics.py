@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pallas_kernels.gemm.config import Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.gemv import plan as gemv_plan
-from pallas_kernels.gemm.heuristics import sm80_config, sm90_config
+from pallas_kernels.gemm.heuristics import scaled_configs, sm80_config, sm90_config
 from pallas_kernels.layout.encodings import BITS, SCALE_BLOCKS, SCALE_DTYPES
 from pallas_kernels.layout.tiles import Layout
 
@@ -38,6 +38,17 @@ def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
         assert c.split <= 8  # The largest cluster that CUDA promises.
         assert c.stages * c.stage_bytes(p.layout) < kib * 1024
         assert p.can_scale_weights or c.math != "wgmma_scaled"
+
+
+@settings(max_examples=150)
+@given(problems)
+def test_every_candidate_for_hopper_can_be_launched(p):
+    """Each buffer is padded to a kilobyte, and so is the static byte that every kernel has."""
+    for c in scaled_configs(p, 132):
+        units = -(-c.width * c.rows // 2 // c.split) * c.sources
+        y = 16 + 512 * units if c.sources > 1 else 128 * c.n_workers * c.piece_rows
+        x, w = 256 * c.rows * c.depth, 4 * p.layout.words * c.width * c.depth + 24
+        assert sum(-(-size // 1024) for size in (1, y, c.stages * x, c.stages * w)) <= 227
 
 
 @settings(max_examples=300)

@@ -33,6 +33,7 @@ def product(x, w):
         (17, 4864, 896, "float16", 4, 128, "float16"),
         (64, 4096, 28672, "bfloat16", 4, 128, "bfloat16"),
         (128, 14336, 4096, "float16", 4, 32, "bfloat16"),
+        (261, 2048, 2048, "bfloat16", 4, 128, "bfloat16"),  # A fifth stage just fails to fit.
         (512, 4096, 4096, "bfloat16", 8, 16, "float32"),
         (4096, 4096, 4096, "bfloat16", 4, 128, "float16"),
     ],
