@@ -10,6 +10,7 @@ from jquant.checkpoint.names import (
     CONFIG,
     GGUF,
     INDEX,
+    MODELOPT_SETTINGS,
     NEVER_THE_MODEL,
     OTHER_WEIGHTS,
     SETTINGS_FILES,
@@ -46,9 +47,10 @@ class WeightFiles:
 
 
 def read_configs(source: Source) -> dict[str, bytes]:
-    """``config.json`` and the first of the settings files, if they are there."""
+    """``config.json``, the first of the settings files, and ModelOpt's, if they are there."""
     present = source.names
     names = [CONFIG] * (CONFIG in present) + [n for n in SETTINGS_FILES if n in present][:1]
+    names += [MODELOPT_SETTINGS] * (MODELOPT_SETTINGS in present)
     return {name: source.read(name, limits.CONFIG_BYTES) for name in names}
 
 
@@ -96,7 +98,26 @@ def find_settings(
             return name, settings
     if "quantization" in config and embedded and "quant_method" not in embedded:
         raise read.unsupported("MLX's quantization")
+    if _defers_to_modelopt(embedded) and (apart := modelopt_settings(files)):
+        return MODELOPT_SETTINGS, apart
     return (CONFIG, embedded) if embedded else None
+
+
+def modelopt_settings(files: Mapping[str, bytes]) -> Settings:
+    """The settings in hf_quant_config.json; empty if it is absent or quantizes no weight."""
+    if MODELOPT_SETTINGS not in files:
+        return {}
+    stored = limits.parse_object(MODELOPT_SETTINGS, files[MODELOPT_SETTINGS])
+    inner = stored.get("quantization", stored)
+    if isinstance(inner, dict) and inner.get("quant_algo") is None:
+        return {}
+    return stored | {"quant_method": "modelopt"}
+
+
+def _defers_to_modelopt(embedded: Settings) -> bool:
+    """Whether a config's settings are empty, or leave the algorithm to hf_quant_config.json."""
+    is_modelopt = str(embedded.get("quant_method")).lower().startswith("modelopt")
+    return not embedded or (is_modelopt and not embedded.keys() & {"quant_algo", "quantization"})
 
 
 def expected_names(settings: Settings) -> list[str]:

@@ -10,6 +10,7 @@ NEVER_THE_MODEL = ("autogptq_model", "adapter_model", ".")
 
 CONFIG = "config.json"
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+MODELOPT_SETTINGS = "hf_quant_config.json"  # It counts only if no other file has settings.
 
 TEMPLATES = "additional_chat_templates"  # The only subfolder that is loaded and saved.
 _TOKENIZER_FILES = (

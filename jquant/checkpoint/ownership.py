@@ -14,13 +14,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jquant.checkpoint import discovery, limits, names
-from jquant.checkpoint.names import CONFIG, INDEX, SETTINGS_FILES, WEIGHTS
+from jquant.checkpoint.names import CONFIG, INDEX, MODELOPT_SETTINGS, SETTINGS_FILES, WEIGHTS
 from jquant.checkpoint.source import Folder
 from jquant.formats import registry
 from jquant.formats.messages import listed
 from jquant.formats.settings import Settings
 
-_SETTINGS = (*SETTINGS_FILES, "quantization_config.json")  # The last is AutoRound's spare copy.
+# The last is AutoRound's spare copy.
+_SETTINGS = (*SETTINGS_FILES, MODELOPT_SETTINGS, "quantization_config.json")
 _TOKENIZER = "tokenizer.json"
 
 
@@ -139,7 +140,7 @@ class _Existing:
         """Whether a small file, in a folder with no weights, belongs to the incoming model."""
         new = self._new
         if name in _SETTINGS:
-            return bool(self._json(name).keys() & {"quant_method", "bits", "w_bit"})
+            return bool(self._json(name).keys() & {"quant_method", "bits", "w_bit", "quantization"})
         if not new.config and (name == CONFIG or name not in new.files):
             return True  # Weights that bring no config take what the folder has.
         if name == CONFIG:

@@ -19,13 +19,14 @@ from jquant.checkpoint import discovery, limits, progress, tensor_file
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.discovery import WeightFiles
 from jquant.checkpoint.hub import Repository
-from jquant.checkpoint.names import CONFIG, is_companion
+from jquant.checkpoint.names import CONFIG, MODELOPT_SETTINGS, is_companion
 from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.read_ahead import loads_onto_gpu, read_ahead
 from jquant.checkpoint.source import Source, SourceLike, local_path, open_local
 from jquant.formats import registry, unsupported
 from jquant.formats.base import CheckpointWarning, Format
 from jquant.formats.messages import printable
+from jquant.formats.modelopt import ModelOpt
 from jquant.formats.module import Module, StoredTensor
 from jquant.formats.native import Native
 
@@ -131,7 +132,10 @@ class Reader:
                 self.format = registry.identify(settings)
                 self.format.vocab_size = _vocab_size(self.config)
                 discovery.expected_names(settings)  # Raises now, so that the file is named.
-            # The two copies of the settings may differ, and some tools read only this one.
+            # The copies of the settings may differ, and some tools read only one of these.
+            file = MODELOPT_SETTINGS
+            if isinstance(self.format, ModelOpt):
+                registry.identify(discovery.modelopt_settings(self._configs) or settings)
             file = CONFIG
             unsupported.check(discovery.embedded_settings(self.config))
             unsupported.check({"spinquant_config": self.config.get("spinquant_config")})

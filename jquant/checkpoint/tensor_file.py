@@ -38,6 +38,7 @@ DTYPES = {
         "BF16": "bfloat16",
         "F8_E4M3": "float8_e4m3fn",
         "F8_E5M2": "float8_e5m2",
+        "F8_E8M0": "float8_e8m0fnu",
         "C64": "complex64",
     }.items()
 }
@@ -91,6 +92,10 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_readable(self) -> bool:
+        return self.source.stream is not None and self.truncation() is None
 
     def truncation(self) -> str | None:
         """What to tell the user if the file ends before this tensor does."""

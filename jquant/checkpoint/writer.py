@@ -13,11 +13,19 @@ from jquant.checkpoint import atomic, discovery, limits, ownership, progress, te
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.destination import check_destination
 from jquant.checkpoint.discovery import SETTINGS_KEYS
-from jquant.checkpoint.names import CONFIG, INDEX, SETTINGS_FILES, TEMPLATES, WEIGHTS, is_plain
+from jquant.checkpoint.names import (
+    CONFIG,
+    INDEX,
+    MODELOPT_SETTINGS,
+    SETTINGS_FILES,
+    TEMPLATES,
+    WEIGHTS,
+    is_plain,
+)
 from jquant.checkpoint.source import Folder, SourceLike
 from jquant.formats import registry
 from jquant.formats import settings as read
-from jquant.formats.base import Format
+from jquant.formats.base import Format, WritableFormat
 from jquant.formats.module import join
 from jquant.formats.native import Native
 
@@ -45,7 +53,8 @@ def save(
         checkpoint: A `Checkpoint`, or any mapping from names to arrays and `QuantizedArray`.
         folder: Where to save; it is created if need be.
         format: "jquant" (ready for the kernels), "gptq", "gptq_v2", "awq", "marlin" or
-            "compressed-tensors".
+            "compressed-tensors". The first holds every encoding, the last all but NF4, and the
+            others only integers.
         max_shard_bytes: The size past which the weights are split among several files.
 
     Raises:
@@ -87,7 +96,9 @@ def _check_tensors(tensors: Mapping[str, Any]) -> None:
             raise ValueError(f"safetensors reserves the name {name!r}: rename that tensor.")
 
 
-def _choose_writer(tensors: Mapping[str, Any], origin: Format | None, format: str) -> Format | None:
+def _choose_writer(
+    tensors: Mapping[str, Any], origin: Format | None, format: str
+) -> WritableFormat | None:
     """The format with settings that fit the weights; None if all of them are dense."""
     kind = registry.FORMATS[format.lower()]
     dense = [name for name, value in tensors.items() if not isinstance(value, QuantizedArray)]
@@ -106,6 +117,8 @@ def _choose_writer(tensors: Mapping[str, Any], origin: Format | None, format: st
                 f"The dense tensor {name!r} would be read back as part of a quantized module: "
                 "rename it."
             )
+        if problem := registry.why_not_dense(name, tensors[name], writer):
+            raise ValueError(f"The dense tensor {name!r} could not be read back: it {problem}.")
     return writer
 
 
@@ -132,7 +145,8 @@ def _existing_config(folder: pathlib.Path) -> dict[str, Any]:
 def _small_files(
     checkpoint: Checkpoint, folder: pathlib.Path, writer: Format | None
 ) -> dict[str, bytes]:
-    files = {n: text for n, text in checkpoint.files.items() if n not in (CONFIG, *SETTINGS_FILES)}
+    outdated = CONFIG, *SETTINGS_FILES, MODELOPT_SETTINGS
+    files = {name: text for name, text in checkpoint.files.items() if name not in outdated}
     for name in files:
         if not is_plain(name) or name.endswith((WEIGHTS, INDEX)) or name == TEMPLATES:
             raise ValueError(
@@ -149,7 +163,9 @@ def _small_files(
     return files if is_foreign else files | {CONFIG: _json(config)}
 
 
-def _shards(tensors: Mapping[str, Any], writer: Format | None, limit: int) -> Iterator[_Shard]:
+def _shards(
+    tensors: Mapping[str, Any], writer: WritableFormat | None, limit: int
+) -> Iterator[_Shard]:
     """Encodes the tensors a shard at a time. A module is never split."""
     shard, size = _Shard({}, {"format": "pt"}), 0  # transformers requires this metadata.
     with progress.bar("Saving weights", sum(value.nbytes for value in tensors.values())) as bar:

@@ -1,4 +1,4 @@
-"""Show a checkpoint's format, and each layer's bits, groups and size, from its headers alone."""
+"""Show a checkpoint's format, and each layer's type, groups and size, from its headers alone."""
 
 import argparse
 import math
@@ -11,7 +11,7 @@ from jquant.checkpoint import cache
 from jquant.checkpoint.reader import Contents, Reader, stored_bytes
 from jquant.formats.base import CheckpointWarning
 from jquant.formats.messages import printable
-from jquant.formats.module import Module
+from jquant.formats.module import Geometry, Module
 
 
 class _Row(NamedTuple):
@@ -44,15 +44,22 @@ def _rows(contents: Contents) -> Iterator[_Row]:
             yield _Row(printable(name), entry.shape, entry.dtype.name, "", entry.nbytes)
             continue
         assert contents.format is not None
-        n, k, bits, size, act_order, transposed = contents.format.describe(entry)
-        groups = ("whole row" if size is None else str(size)) + ", act-order" * act_order
+        geometry = contents.format.describe(entry)
+        n, k = geometry.out_features, geometry.in_features
         yield _Row(
             printable(name),
-            (k, n) if transposed else (n, k),
-            f"{bits} bits",
-            groups,
+            (k, n) if geometry.transposed else (n, k),
+            f"{geometry.bits} bits" if geometry.encoding == "int" else printable(geometry.encoding),
+            _groups(geometry) + ", act-order" * geometry.act_order,
             stored_bytes(entry),
         )
+
+
+def _groups(geometry: Geometry) -> str:
+    rows, size = geometry.group_rows, geometry.group_size
+    if size is None:
+        return "whole tensor" if rows is None else "whole row"
+    return str(size) if rows == 1 else f"{rows} x {size}"
 
 
 def _summary(reader: Reader, contents: Contents, rows: list[_Row]) -> Iterator[tuple[str, str]]:

@@ -16,7 +16,7 @@ import numpy as np
 from jquant.array import QuantizedArray
 from jquant.formats import bitstream
 from jquant.formats import settings as read
-from jquant.formats.base import Format
+from jquant.formats.base import Format, WritableFormat
 from jquant.formats.dynamic import Rules
 from jquant.formats.module import SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
@@ -28,7 +28,7 @@ _OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 _NIBBLE_OF_OUTPUT = np.argsort(_OUTPUT_OF_NIBBLE)
 
 
-class Awq(Format):
+class Awq(WritableFormat):
     name = "awq"
     parts = ("qweight", "qzeros", "scales")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from jquant.array import QuantizedArray
-from jquant.formats.module import Geometry, Module, join
+from jquant.formats.module import WEIGHT, Geometry, Module, join
 from jquant.formats.settings import Settings
 from jquant.formats.survey import is_transposed_embedding
 
@@ -20,6 +20,8 @@ class Format(abc.ABC):
     Attributes:
         name: What users call it.
         parts: The last components of the names of a quantized module's tensors.
+        shares_weight_name: Whether a module's codes may be in ``weight``, where a dense module
+            has its values. The module's other tensors then show that it is quantized.
         settings: The ``quantization_config``.
         vocab_size: The model's, if its config gives one.
         warnings: What `decode` has found suspect, by kind, so that each is reported once.
@@ -27,15 +29,37 @@ class Format(abc.ABC):
 
     name: str
     parts: ClassVar[tuple[str, ...]]
+    shares_weight_name = False
     vocab_size: int | None = None
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.warnings: dict[str, str] = {}
 
+    def locate(self, name: str) -> tuple[str, str] | None:
+        """The path of the module that a tensor belongs to, and its part; None for any other."""
+        path, _, part = name.rpartition(".")
+        return (path, part) if part in self.parts else None
+
+    def drops(self, name: str) -> bool:
+        """Whether a tensor is left out, as it only serves to round activations or the KV cache."""
+        return False
+
     def weight_name(self, path: str) -> str:
         """The name under which the module at `path` is loaded."""
-        return join(path, "weight")
+        return join(path, WEIGHT)
+
+    @abc.abstractmethod
+    def describe(self, module: Module) -> Geometry:
+        """Checks a module's dtypes and shapes, and reads none of its codes or scales."""
+
+    @abc.abstractmethod
+    def decode(self, module: Module) -> QuantizedArray:
+        """Reads a module's weight."""
+
+
+class WritableFormat(Format):
+    """A format that jquant also saves."""
 
     def module_path(self, name: str) -> str:
         """The inverse of `weight_name`."""
@@ -46,17 +70,9 @@ class Format(abc.ABC):
         """`tensor`, or the same values in a form that this format can hold."""
         return tensor.dequantize("float32") if is_transposed_embedding(name, tensor) else tensor
 
-    @abc.abstractmethod
-    def describe(self, module: Module) -> Geometry:
-        """Checks a module's dtypes and shapes, and reads none of its data."""
-
-    @abc.abstractmethod
-    def decode(self, module: Module) -> QuantizedArray:
-        """Reads a module's weight."""
-
     @classmethod
     @abc.abstractmethod
-    def for_weights(cls, tensors: Mapping[str, Any], origin: "Format | None") -> Self:
+    def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
         """The format with settings that hold `tensors`, or an error that says why there are none.
 
         `origin` is the format that the weights came from. Its settings are used wherever several

@@ -1,4 +1,4 @@
-"""compressed-tensors' ``pack-quantized`` format.
+"""compressed-tensors, and its ``pack-quantized`` format. `compressed_tensors_bytes` has the others.
 
     weight_packed      int32  [N, ceil(K * bits / 32)]       each row is a bit stream of codes
     weight_scale       any    [N, groups]
@@ -10,6 +10,7 @@ The tool adds ``2**(bits - 1)`` to its signed codes and zero points, so the fiel
 ones. Old versions keep zero points unpacked and signed, and put ten 3-bit fields in each word.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -17,36 +18,47 @@ import numpy as np
 
 from jquant.array import QuantizedArray
 from jquant.formats import bitstream
+from jquant.formats import compressed_tensors_bytes as byte_formats
+from jquant.formats import compressed_tensors_floats as floats
 from jquant.formats import settings as read
-from jquant.formats.base import Format
+from jquant.formats.activation_scales import is_input_scale, is_kv_cache_scale
+from jquant.formats.base import Format, WritableFormat
 from jquant.formats.bitstream import count_words
-from jquant.formats.compressed_tensors_schemes import Scheme, Targets, settings_for
-from jquant.formats.module import INDICES, SCALES, WORDS, Geometry, Module
+from jquant.formats.compressed_tensors_bytes import CODES, G_IDX, GLOBAL_SCALE, SCALE, SHAPE, ZERO
+from jquant.formats.compressed_tensors_schemes import PACKED, Scheme, Targets, settings_for
+from jquant.formats.module import INDICES, SCALES, STACKED, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
-from jquant.formats.survey import Traits, host_codes, is_kv_cache_scale, survey
+from jquant.formats.survey import PORTABLE_FLOATS, Traits, host_codes, survey
 from jquant.packed.packing import count_groups
 
-_PACKED, _SCALE, _SHAPE = "weight_packed", "weight_scale", "weight_shape"
-_ZERO, _G_IDX = "weight_zero_point", "weight_g_idx"
 
-
-class CompressedTensors(Format):
+class CompressedTensors(WritableFormat):
     name = "compressed-tensors"
-    parts = (_PACKED, _SCALE, _SHAPE, _ZERO, _G_IDX)
+    parts = (CODES, SCALE, SHAPE, ZERO, G_IDX, GLOBAL_SCALE)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._targets = Targets(settings)
+        self.shares_weight_name = any(s.layout != PACKED for s in self._targets.distinct)
         self.kv_cache_scheme = read.table(settings, "kv_cache_scheme")
+
+    def drops(self, name: str) -> bool:
+        """The scales of a ``kv_cache_scheme`` stay, so that they can be saved with it."""
+        is_unused = is_input_scale(name) or (is_kv_cache_scale(name) and not self.kv_cache_scheme)
+        return self._targets.rounds_inputs and is_unused
 
     def describe(self, module: Module) -> Geometry:
         """K is in the data of weight_shape, so this assumes that each row fills its last word."""
+        if scheme := self._byte_scheme(module):
+            return byte_formats.describe(module, scheme)
         return self._geometry(module, None)
 
     def decode(self, module: Module) -> QuantizedArray:
-        module.require(_SHAPE, INDICES, 2)
-        n, k, bits, group_size, *_ = self._geometry(module, tuple(module.read(_SHAPE).tolist()))
-        words, scales = module.read(_PACKED), module.read(_SCALE)
+        if scheme := self._byte_scheme(module):
+            return byte_formats.decode(module, scheme)
+        module.require(SHAPE, INDICES, 2)
+        n, k, bits, group_size, *_ = self._geometry(module, tuple(module.read(SHAPE).tolist()))
+        words, scales = module.read(CODES), module.read(SCALE)
         if words.shape[1] != count_words(k, bits):
             words = bitstream.pack(_unpack(words, bits, k), bits)
         return QuantizedArray.from_words(
@@ -56,15 +68,29 @@ class CompressedTensors(Format):
             in_features=k,
             bits=bits,
             group_size=group_size,
-            g_idx=self._read_g_idx(module, scales.shape[1]),
+            g_idx=byte_formats.read_g_idx(module, scales.shape[1]),
         )
 
-    def _geometry(self, module: Module, shape: tuple[int, ...] | None) -> Geometry:
-        n, words = module.require(_PACKED, WORDS, None, None)
-        rows, groups = module.require(_SCALE, SCALES, None, None)
-        module.require(_SHAPE, INDICES, 2)
-        known = module.require(_G_IDX, INDICES, None)[0] if _G_IDX in module.parts else None
+    def _byte_scheme(self, module: Module) -> Scheme | None:
+        """The module's scheme; None if it is pack-quantized. If none fits, the likeliest."""
         schemes = self._targets.candidates(module.path)
+        if CODES in module.parts and len(module.parts[CODES].shape) > 2:
+            raise module.error(CODES, STACKED)
+        if SHAPE in module.parts and any(scheme.layout == PACKED for scheme in schemes):
+            return None
+        for scheme in (scheme for scheme in schemes if scheme.layout != PACKED):
+            with contextlib.suppress(ValueError):
+                byte_formats.describe(module, scheme)
+                return scheme
+        return None if schemes[0].layout == PACKED else schemes[0]
+
+    def _geometry(self, module: Module, shape: tuple[int, ...] | None) -> Geometry:
+        n, words = module.require(CODES, WORDS, None, None)
+        rows, groups = module.require(SCALE, SCALES, None, None)
+        module.require(SHAPE, INDICES, 2)
+        known = module.require(G_IDX, INDICES, None)[0] if G_IDX in module.parts else None
+        module.allow_only((CODES, SCALE, SHAPE, ZERO, G_IDX), PACKED)
+        schemes = [s for s in self._targets.candidates(module.path) if s.layout == PACKED]
         for scheme in schemes:
             bits, size = scheme.bits, scheme.group_size
             k = known or (shape[1] if shape else min(words * 32 // bits, groups * (size or 2**62)))
@@ -73,24 +99,15 @@ class CompressedTensors(Format):
                 _check_optional_parts(module, scheme, n, groups)
                 return Geometry(n, k, bits, size, scheme.act_order and groups > 1)
         raise module.mismatch(
-            _PACKED,
+            CODES,
             f"{schemes[0].bits} bits and group size {schemes[0].group_size}"
             + (f" for the weight_shape {list(shape)}" if shape else "")
             + ": weight_packed [N, K*bits/32] and weight_scale [N, groups]",
         )
 
-    def _read_g_idx(self, module: Module, groups: int) -> np.ndarray | None:
-        if _G_IDX not in module.parts:
-            return None
-        g_idx = module.read(_G_IDX)
-        if (g_idx == -1).all():  # The tool stores -1 if it never chose an order.
-            return None
-        module.check_groups(_G_IDX, g_idx, groups)
-        return g_idx
-
     @classmethod
     def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
-        found = survey(tensors, cls.name)
+        found = survey(tensors, cls.name, encodings=PORTABLE_FLOATS)
         schemes = {}
         for traits in found.quantized:
             _check_fit(traits)
@@ -104,6 +121,10 @@ class CompressedTensors(Format):
                         act_order=scheme.act_order or before.act_order,
                     )
             schemes[traits.path] = scheme
+        earlier = {}
+        if isinstance(origin, CompressedTensors):
+            earlier = {path: origin._targets.candidates(path)[0] for path in found.floats}
+        schemes |= floats.choose_schemes(found.floats, earlier)
         settings = settings_for(schemes, found.dense)
         if isinstance(origin, CompressedTensors) and (kv := origin.kv_cache_scheme):
             # Other tools need the scheme and its scales together; a dynamic scheme has no scales.
@@ -112,18 +133,23 @@ class CompressedTensors(Format):
         return cls(settings)
 
     def encode(self, path: str, w: QuantizedArray) -> dict[str, Any]:
-        codes, scales, zeros, g_idx = host_codes(w)
         scheme = self._targets.candidates(path)[0]
+        if w.encoding != "int":
+            return floats.encode(w, scheme)
+        codes, scales, zeros, g_idx = host_codes(w)
         parts = {
-            _PACKED: bitstream.pack(codes, w.bits),
-            _SCALE: scales,
-            _SHAPE: np.array(codes.shape, np.int64),
+            CODES: bitstream.pack(codes, w.bits),
+            SCALE: scales,
+            SHAPE: np.array(codes.shape, np.int64),
         }
         if not scheme.symmetric:
-            parts[_ZERO] = bitstream.pack(zeros.T, w.bits).T
+            parts[ZERO] = bitstream.pack(zeros.T, w.bits).T
         if scheme.act_order:
-            parts[_G_IDX] = g_idx
+            parts[G_IDX] = g_idx
         return parts
+
+    def notes(self, path: str, w: QuantizedArray) -> dict[str, str]:
+        return floats.notes(path, w) if w.encoding == "nvfp4" else {}
 
 
 def _word_counts(fields: int, bits: int) -> tuple[int, int]:
@@ -141,28 +167,22 @@ def _unpack(words: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 def _check_optional_parts(module: Module, scheme: Scheme, n: int, groups: int) -> None:
     if scheme.act_order:
-        module.require(_G_IDX, INDICES, None, why="the settings have actorder: group")
-    if _ZERO not in module.parts and scheme.symmetric:
+        module.require(G_IDX, INDICES, None, why="the settings have actorder: group")
+    if ZERO not in module.parts and scheme.symmetric:
         return
     why = "" if scheme.symmetric else "the settings have symmetric: false"
-    rows, _ = module.require(_ZERO, (*WORDS, "int8"), None, groups, why=why)
-    wanted = (n,) if module.parts[_ZERO].dtype == np.int8 else _word_counts(n, scheme.bits)
+    rows, _ = module.require(ZERO, (*WORDS, "int8"), None, groups, why=why)
+    wanted = (n,) if module.parts[ZERO].dtype == np.int8 else _word_counts(n, scheme.bits)
     if rows not in wanted:
-        raise module.error(_ZERO, f"must have shape {[wanted[0], groups]}; got {[rows, groups]}")
+        raise module.error(ZERO, f"must have shape {[wanted[0], groups]}; got {[rows, groups]}")
 
 
 def _read_zeros(module: Module, bits: int, n: int) -> np.ndarray | None:
-    if _ZERO not in module.parts:
+    if ZERO not in module.parts:
         return None
-    stored = module.read(_ZERO)
-    if stored.dtype != np.int8:
-        return _unpack(stored.T, bits, n).T
-    zeros = stored.astype(np.int16) + 2 ** (bits - 1)
-    if zeros.min() < 0 or zeros.max() >= 2**bits:
-        raise module.error(
-            _ZERO, f"must hold {bits}-bit values; got {stored.min()} to {stored.max()}"
-        )
-    return zeros
+    if module.parts[ZERO].dtype == np.int8:
+        return byte_formats.unsigned_zeros(module, bits)
+    return _unpack(module.read(ZERO).T, bits, n).T
 
 
 def _check_fit(traits: Traits) -> None:

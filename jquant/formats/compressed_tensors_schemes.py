@@ -5,10 +5,22 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from jquant.formats import settings as read
+from jquant.formats.byte_codes import Block
 from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, is_embedding
+from jquant.packed.checks import FLOAT_ENCODINGS, EncodingName
 
-_PACKED = "pack-quantized"
+PACKED, _MIXED = "pack-quantized", "mixed-precision"
+# The formats that hold each encoding, the one that jquant writes first. All but those whose names
+# end in "pack-quantized" have a byte for each code.
+LAYOUTS = {
+    "int": (PACKED, "int-quantized", "naive-quantized"),
+    "fp8": ("float-quantized", "naive-quantized"),
+    "nvfp4": ("nvfp4-pack-quantized",),
+    "mxfp4": ("mxfp4-pack-quantized",),
+}
+_FP4_STRATEGIES = {"nvfp4": "tensor_group", "mxfp4": "group"}
+_FP4_SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
 # Whether each value of ``actorder`` comes with a weight_g_idx.
 _STORES_ORDER = dict.fromkeys(("group", "dynamic", "true"), True)
 _STORES_ORDER |= dict.fromkeys(("weight", "static", "false", "none"), False)
@@ -17,60 +29,142 @@ _STORES_ORDER |= dict.fromkeys(("weight", "static", "false", "none"), False)
 class Scheme(NamedTuple):
     bits: int
     group_size: int | None
-    symmetric: bool
-    act_order: bool
+    symmetric: bool = True
+    act_order: bool = False
+    encoding: EncodingName = "int"
+    layout: str = PACKED
+    group_rows: int | None = 1  # Rows that share a scale; None for all of them.
+    strategy: str = ""  # Only for floats, where a block of one row is not the same as a group.
+
+    @property
+    def block(self) -> Block:
+        return Block(self.group_rows, self.group_size)
+
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether the codes are in ``weight``, a byte each."""
+        return not self.layout.endswith(PACKED)
+
+    @classmethod
+    def of_floats(cls, encoding: EncodingName, block: Block, strategy: str = "") -> Self:
+        """The scheme that jquant writes. FP4 has only one `strategy`."""
+        bits, layout = FLOAT_ENCODINGS[encoding].bits, LAYOUTS[encoding][0]
+        strategy = _FP4_STRATEGIES.get(encoding, strategy)
+        return cls(bits, block.columns, True, False, encoding, layout, block.rows, strategy)
 
     @classmethod
     def parse(cls, group: Settings, default_format: str) -> Self:
         """The scheme of one of the ``config_groups``."""
-        if (layout := read.word(group, "format", default=default_format)) != _PACKED:
-            raise read.unsupported(f"compressed-tensors' format {layout!r}")
         weights = read.table(group, "weights")
-        if (kind := read.word(weights, "type", default="int")) != "int":
-            raise read.unsupported(f"compressed-tensors with weights of type {kind!r}")
-        size = read.group_size(weights) or -1
-        strategy = read.word(weights, "strategy", default="group" if size > 0 else "channel")
-        if strategy not in ("group", "channel"):
-            raise read.unsupported(f"compressed-tensors' strategy {strategy!r}")
-        if strategy == "group" and size < 0:
-            raise read.malformed("group_size", "positive", weights.get("group_size"))
+        encoding, layout = _encoding_and_layout(group, default_format)
+        strategy, block = _strategy_and_block(weights, encoding, layout)
         if read.flag(weights, "dynamic"):
             raise read.unsupported("compressed-tensors with 'dynamic' scales for weights")
         if (order := str(weights.get("actorder")).lower()) not in _STORES_ORDER:
             raise read.malformed("actorder", "'weight', 'group' or null", weights["actorder"])
-        return cls(
-            read.bits(weights) or 8,
-            size if strategy == "group" else None,
-            read.flag(weights, "symmetric", default=True),
-            _STORES_ORDER[order],
-        )
+        symmetric, act_order = read.flag(weights, "symmetric", default=True), _STORES_ORDER[order]
+        if encoding == "int":
+            bits = read.bits(weights) or 8
+            return cls(bits, block.columns, symmetric, act_order, encoding, layout, block.rows)
+        if not symmetric or act_order:
+            setting = "actorder: group" if symmetric else "symmetric: false"
+            raise read.unsupported(f"compressed-tensors' {encoding} with {setting}")
+        return cls.of_floats(encoding, block, strategy)
 
     def as_group(self, targets: list[str]) -> dict[str, Any]:
-        weights = {
+        strategy = self.strategy or ("channel" if self.group_size is None else "group")
+        weights: dict[str, Any] = {
             "num_bits": self.bits,
-            "type": "int",
+            "type": "int" if self.encoding == "int" else "float",
             "symmetric": self.symmetric,
-            "strategy": "channel" if self.group_size is None else "group",
-            "group_size": self.group_size,
+            "strategy": strategy,
+            "group_size": None if strategy == "block" else self.group_size,
             "dynamic": False,
         }
+        if self.act_order:
+            weights["actorder"] = "group"
+        if strategy == "block":
+            weights["block_structure"] = list(self.block)
+        if self.encoding in _FP4_SCALE_DTYPES:
+            weights["scale_dtype"] = _FP4_SCALE_DTYPES[self.encoding]
         return {
             "targets": targets,
-            "weights": weights | ({"actorder": "group"} if self.act_order else {}),
+            "weights": weights,
             "input_activations": None,
             "output_activations": None,
         }
 
 
+def _encoding_and_layout(group: Settings, default_format: str) -> tuple[EncodingName, str]:
+    weights, layout = (
+        read.table(group, "weights"),
+        read.word(group, "format", default=default_format),
+    )
+    if layout != _MIXED and not any(layout in layouts for layouts in LAYOUTS.values()):
+        raise read.unsupported(f"compressed-tensors' format {layout!r}")
+    kind, bits = read.word(weights, "type", default="int"), read.bits(weights) or 8
+    encoding: EncodingName | None = "int" if kind == "int" else None
+    if (kind, bits) == ("float", 8):
+        encoding = "fp8"
+    elif (kind, bits) == ("float", 4):
+        is_mx = read.group_size(weights) == 32 if layout == _MIXED else layout in LAYOUTS["mxfp4"]
+        encoding = "mxfp4" if is_mx else "nvfp4"
+    if encoding is None or layout not in (_MIXED, *LAYOUTS[encoding]):
+        raise read.unsupported(
+            f"compressed-tensors' format {layout!r} with {bits}-bit weights of type {kind!r}"
+        )
+    if layout == _MIXED:  # Early files give the groups no format: the tool inferred it like this.
+        is_unpacked = encoding == "int" and bool(group.get("input_activations"))
+        layout = LAYOUTS[encoding][is_unpacked]
+    return encoding, layout
+
+
+def _strategy_and_block(weights: Settings, encoding: str, layout: str) -> tuple[str, Block]:
+    size, shape = read.group_size(weights), read.block_shape(weights, "block_structure")
+    is_grouped = (size or -1) > 0
+    whole = "tensor" if size is None and layout != PACKED else "channel"
+    strategy = read.word(weights, "strategy", default="group" if is_grouped else whole)
+    allowed: tuple[str, ...] = ("group", "channel")
+    if encoding in _FP4_STRATEGIES:
+        allowed = ("group", _FP4_STRATEGIES[encoding])
+        if size != (own := FLOAT_ENCODINGS[encoding].group_size):
+            raise read.unsupported(f"{encoding} with a group_size of {size}, not {own},")
+    elif layout != PACKED:
+        allowed += ("tensor", "block")
+    if strategy not in allowed:
+        raise read.unsupported(f"compressed-tensors' strategy {strategy!r} in {layout!r}")
+    if strategy == "block":
+        if shape is None:
+            raise read.malformed("block_structure", "given for the strategy 'block'", None)
+        return strategy, Block(*shape)
+    if shape is not None:
+        raise read.unsupported(f"A 'block_structure' with the strategy {strategy!r}")
+    if strategy.endswith("group"):
+        if not is_grouped:
+            raise read.malformed("group_size", "positive", weights.get("group_size"))
+        return strategy, Block(1, size)
+    return strategy, Block(None if strategy == "tensor" else 1, None)
+
+
 class Targets:
-    """The schemes in a checkpoint's settings, by the modules that they apply to."""
+    """The schemes in a checkpoint's settings, by the modules that they apply to.
+
+    Attributes:
+        distinct: Each of the schemes once.
+        rounds_inputs: Whether any group quantizes activations, and so may store scales for them.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        layout = read.word(settings, "format", default=_PACKED)
+        layout = read.word(settings, "format", default=PACKED)
         groups = read.table(settings, "config_groups")
         self._schemes: dict[str, Scheme] = {}
+        self.rounds_inputs = False
         for name in groups:
             group = read.table(groups, name)
+            if read.table(group, "input_activations"):
+                self.rounds_inputs = True
+                if group.get("weights") is None:  # Such as a group for attention's q, k and v.
+                    continue
             scheme = Scheme.parse(group, layout)
             self._schemes |= dict.fromkeys(read.strings(group, "targets"), scheme)
         if not self._schemes:
@@ -80,7 +174,7 @@ class Targets:
             for target, scheme in sorted(self._schemes.items())
             if target.startswith("re:")
         ]
-        self._distinct = list(dict.fromkeys(self._schemes.values()))
+        self.distinct = list(dict.fromkeys(self._schemes.values()))
 
     def candidates(self, path: str) -> list[Scheme]:
         """The schemes that may apply to a module, the likeliest first.
@@ -94,7 +188,7 @@ class Targets:
             if pattern.match(path):
                 return [scheme]
         likely = self._schemes.get("Embedding" if is_embedding(path) else "Linear")
-        return sorted(self._distinct, key=lambda scheme: scheme != likely)
+        return sorted(self.distinct, key=lambda scheme: scheme != likely)
 
 
 def settings_for(schemes: Mapping[str, Scheme], dense: list[str]) -> dict[str, Any]:
@@ -106,14 +200,16 @@ def settings_for(schemes: Mapping[str, Scheme], dense: list[str]) -> dict[str, A
         if scheme != usual or is_embedding(path):
             targets.setdefault(scheme, []).append(path)
     tied_head = [] if HEAD in schemes or HEAD in dense else [HEAD]
+    layouts = {scheme.layout for scheme in targets}
+    groups = [
+        scheme.as_group(paths) | ({} if layouts == {PACKED} else {"format": scheme.layout})
+        for scheme, paths in targets.items()
+    ]
     return {
         "quant_method": "compressed-tensors",
-        "format": _PACKED,
+        "format": _MIXED if len(layouts) > 1 else layouts.pop(),
         "quantization_status": "compressed",
-        "config_groups": {
-            f"group_{i}": scheme.as_group(paths)
-            for i, (scheme, paths) in enumerate(targets.items())
-        },
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
         "ignore": dense + tied_head,
         "kv_cache_scheme": None,
     }

@@ -17,7 +17,7 @@ import numpy as np
 from jquant.array import QuantizedArray
 from jquant.formats import bitstream, dynamic, gptq_zeros
 from jquant.formats import settings as read
-from jquant.formats.base import CheckpointWarning, Format
+from jquant.formats.base import CheckpointWarning, Format, WritableFormat
 from jquant.formats.bitstream import count_words
 from jquant.formats.dynamic import Rule, Rules
 from jquant.formats.module import INDICES, SCALES, WORDS, Geometry, Module, join
@@ -33,7 +33,7 @@ _PROVENANCE = ("damp_percent", "static_groups", "true_sequential", "meta")
 _ORIENTATIONS = ("the vocabulary is the outputs", "the vocabulary is the inputs")
 
 
-class Gptq(Format):
+class Gptq(WritableFormat):
     """Version 1, which stores zero points minus one, or version 2, as the settings say."""
 
     parts = ("qweight", "qzeros", "scales", "g_idx")
@@ -83,7 +83,7 @@ class Gptq(Format):
         )
 
     def decode(self, module: Module) -> QuantizedArray:
-        n, k, bits, group_size, _, transposed = self.describe(module)
+        n, k, bits, group_size, _, transposed, *_ = self.describe(module)
         scales, g_idx = module.read("scales"), None
         if "g_idx" in module.parts:
             g_idx = module.read("g_idx")

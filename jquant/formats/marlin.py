@@ -20,7 +20,7 @@ import numpy as np
 from jquant.array import QuantizedArray
 from jquant.formats import bitstream
 from jquant.formats import settings as read
-from jquant.formats.base import Format
+from jquant.formats.base import Format, WritableFormat
 from jquant.formats.gptq import warn_of_embeddings
 from jquant.formats.module import SCALES, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
@@ -31,7 +31,7 @@ from pallas_kernels import pack_fields, unpack_fields
 _TO_MATRIX = (1, 4, 6, 2, 0, 7, 3, 5)
 
 
-class Marlin(Format):
+class Marlin(WritableFormat):
     name = "marlin"
     parts = ("B", "s", "workspace")  # The last is the kernel's scratch space, if it was saved.
 

@@ -1,7 +1,8 @@
 """A quantized module as it is stored in a file, and the checks that every format makes on it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +13,8 @@ from pallas_kernels import SCALE_DTYPES
 WORDS = ("int32", "uint32")
 INDICES = ("int32", "int64", "int16", "uint32")
 SCALES = SCALE_DTYPES
+WEIGHT = "weight"
+STACKED = "holds a stack of experts' weights, which is not supported"
 
 
 class StoredTensor(Protocol):
@@ -29,6 +32,10 @@ class StoredTensor(Protocol):
     def note(self) -> str | None:
         """The file's metadata under the tensor's name."""
 
+    @property
+    def is_readable(self) -> bool:
+        """False if the data has not been downloaded, or the file ends before it does."""
+
     def read(self) -> np.ndarray: ...
 
 
@@ -41,6 +48,8 @@ class Geometry(NamedTuple):
     group_size: int | None
     act_order: bool = False
     transposed: bool = False  # It loads as ``w.T``, with the shape [in_features, out_features].
+    encoding: str = "int"
+    group_rows: int | None = 1  # Rows that share a stored scale; None for all of them.
 
 
 def join(path: str, part: str) -> str:
@@ -77,6 +86,19 @@ class Module:
                 part, f"must have shape [{sizes}]{why and f' ({why})'}; got {list(tensor.shape)}"
             )
         return tensor.shape
+
+    def allow_only(self, parts: Sequence[str], kind: str) -> None:
+        """Refuses any other part: ignoring it might give another weight than was meant."""
+        if extra := [part for part in self.parts if part not in parts]:
+            raise self.error(extra[0], f"has no meaning in a module of {kind}")
+
+    @contextlib.contextmanager
+    def blaming(self, part: str) -> Iterator[None]:
+        """Adds the names of the file and the tensor to a ValueError."""
+        try:
+            yield
+        except ValueError as error:
+            raise self.error(part, f"cannot be used: {str(error).rstrip('.')}") from None
 
     def mismatch(self, part: str, wanted: str) -> ValueError:
         """An error for shapes that contradict one another, where any of them may be at fault."""

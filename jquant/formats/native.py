@@ -12,24 +12,25 @@ from typing import Any, Self
 
 from jquant.array import QuantizedArray
 from jquant.formats import settings as read
-from jquant.formats.base import Format
+from jquant.formats.base import Format, WritableFormat
 from jquant.formats.module import Geometry, Module, join
 from jquant.formats.settings import Settings
-from pallas_kernels import LAYOUT_VERSION
+from pallas_kernels import LAYOUT_VERSION, NEWEST_LAYOUT_VERSION
 
 FORMAT_VERSION = 1
 
+_NEWEST = {"format_version": FORMAT_VERSION, "layout_version": NEWEST_LAYOUT_VERSION}
 _PREFIX = "jquant_"
 _TILES = f"{_PREFIX}tiles"
 
 
-class Native(Format):
+class Native(WritableFormat):
     name = "jquant"
     parts = (_TILES, f"{_PREFIX}order")
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        for key, newest in ("format_version", FORMAT_VERSION), ("layout_version", LAYOUT_VERSION):
+        for key, newest in _NEWEST.items():
             if (version := read.integer(settings, key)) not in range(1, newest + 1):
                 raise ValueError(
                     f"The checkpoint's {key} is {version}; this jquant reads versions up to "
@@ -54,7 +55,8 @@ class Native(Format):
             # A group size that needs padding also stores an order, but then the stride differs.
             act_order = bool(description["ordered"]) and description["stride"] == size
             bits, transposed = int(description["bits"]), bool(description["transposed"])
-            return Geometry(n, k, bits, size and int(size), act_order, transposed)
+            encoding = str(description.get("encoding", "int"))
+            return Geometry(n, k, bits, size and int(size), act_order, transposed, encoding)
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise module.error(_TILES, f"has a malformed description: {error!r}") from None
 
@@ -63,17 +65,17 @@ class Native(Format):
         if description.get("ordered"):
             module.require(self.parts[1], ("int32",), None)
         arrays = {part.removeprefix(_PREFIX): module.read(part) for part in module.parts}
-        try:
+        with module.blaming(_TILES):
             return QuantizedArray.from_stored(arrays, description)
-        except ValueError as error:
-            raise module.error(_TILES, f"cannot be used: {str(error).rstrip('.')}") from None
 
     @classmethod
     def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
+        # The oldest layout that holds the weights, so that older releases read what they can.
+        encodings = {w.encoding for w in tensors.values() if isinstance(w, QuantizedArray)}
         settings = {
             "quant_method": cls.name,
             "format_version": FORMAT_VERSION,
-            "layout_version": LAYOUT_VERSION,
+            "layout_version": NEWEST_LAYOUT_VERSION if encodings - {"int"} else LAYOUT_VERSION,
         }
         return cls(settings | ({} if origin is None else {"origin": origin.settings}))
 

@@ -6,21 +6,29 @@ from typing import Any
 from jquant.formats import auto_round, unsupported
 from jquant.formats import settings as read
 from jquant.formats.awq import Awq
-from jquant.formats.base import Format
+from jquant.formats.base import Format, WritableFormat
+from jquant.formats.bitsandbytes import BitsAndBytes
 from jquant.formats.compressed_tensors import CompressedTensors
+from jquant.formats.fp8 import Fp8
 from jquant.formats.gptq import Gptq, GptqV2
 from jquant.formats.marlin import Marlin
-from jquant.formats.module import Module, StoredTensor
+from jquant.formats.modelopt import ModelOpt
+from jquant.formats.module import STACKED, WEIGHT, Module, StoredTensor
 from jquant.formats.native import Native
 from jquant.formats.settings import Settings
 
-FORMATS: dict[str, type[Format]] = {
+FORMATS: dict[str, type[WritableFormat]] = {
     "jquant": Native,
     "gptq": Gptq,
     "gptq_v2": GptqV2,
     "awq": Awq,
     "marlin": Marlin,
     "compressed-tensors": CompressedTensors,
+}
+_READ_ONLY: dict[str, type[Format]] = {
+    "fp8": Fp8,
+    "modelopt": ModelOpt,
+    "bitsandbytes": BitsAndBytes,
 }
 
 # Tensors that only a quantized module has. Loaded as dense, they would be meaningless.
@@ -32,6 +40,8 @@ _QUANTIZED_PARTS = {
     "jquant_tiles": "the jquant format",
     "weight_scale": "fp8, int8 or compressed-tensors",
     "weight_scale_inv": "fp8",
+    "weight_scale_2": "ModelOpt",
+    "weight_global_scale": "compressed-tensors",
     "q_weight": "exl2",
     "trellis": "exl3",
     "absmax": "bitsandbytes",
@@ -46,21 +56,18 @@ def identify(settings: Settings) -> Format:
     if method == "auto-round":
         unsupported.check(settings)
         return identify(auto_round.translate(settings))
-    if not method:  # Early files of both tools name no method.
-        version = read.word(settings, "version") if isinstance(settings.get("version"), str) else ""
-        by_awq = "zero_point" in settings or version.startswith(("gem", "marlin"))
-        method = (
-            "compressed-tensors" if "config_groups" in settings else "awq" if by_awq else "gptq"
-        )
+    if method == "mxfp4":
+        raise read.unsupported("The quantization method 'mxfp4', for stacks of experts' weights,")
+    method = "modelopt" if method.startswith("modelopt") else method or _guess_method(settings)
     if method == "gptq":
         method = read.word(settings, "format", "checkpoint_format", default="gptq")
         if read.flag(settings, "is_marlin_format"):
             method = "marlin"
         if method not in ("gptq", "gptq_v2", "marlin"):
             raise read.unsupported(f"GPTQ's checkpoint format {method!r}")
-    if method not in FORMATS:
+    if (kind := FORMATS.get(method) or _READ_ONLY.get(method)) is None:
         raise read.unsupported(f"The quantization method {method!r}")
-    format = FORMATS[method](settings)
+    format = kind(settings)
     unsupported.check(settings)
     return format
 
@@ -72,22 +79,49 @@ def group(
     by_path: dict[str, dict[str, StoredTensor]] = {}
     entries: dict[str, Module | StoredTensor] = {}
     for name, tensor in tensors.items():
-        path, _, part = name.rpartition(".")
+        if format is not None and format.drops(name):
+            continue
         if not is_reserved(name, tensor, format):
             entries[name] = tensor
-        elif format is not None and part in format.parts:
-            by_path.setdefault(path, {})[part] = tensor
+        elif format is not None and (place := format.locate(name)):
+            by_path.setdefault(place[0], {})[place[1]] = tensor
         else:
             raise _foreign(name, tensor, format)
     if format is None:
         return entries
     for path, parts in by_path.items():
-        module, name = Module(path, parts), format.weight_name(path)
+        name = format.weight_name(path)
+        if format.shares_weight_name and name in entries:
+            del entries[name]
+            parts = {WEIGHT: tensors[name], **parts}
+        module = Module(path, parts)
+        if WEIGHT in parts and len(parts[WEIGHT].shape) > 2:
+            raise module.error(WEIGHT, STACKED)
         format.describe(module)
         if name in entries:
             raise module.error(format.parts[0], f"and the dense tensor {name!r} are both present")
         entries[name] = module
+    for name, entry in entries.items():
+        if not isinstance(entry, Module) and (problem := why_not_dense(name, entry, format)):
+            raise ValueError(f"{entry.file}: tensor {name!r} {problem}.")
     return entries
+
+
+def why_not_dense(name: str, tensor: Any, format: Format | None) -> str | None:
+    """Why a tensor that is part of no quantized module cannot be taken as it is; None if it can."""
+    if format is None or not format.shares_weight_name:
+        return None
+    part, dtype = name.rpartition(".")[2], tensor.dtype.name
+    if meaning := unsupported.TENSORS.get(part):
+        return f"asks for {meaning}, which is not supported"
+    if part == "weight_zero_point":
+        return f"holds zero points, which the {format.name} format does not have"
+    if dtype.startswith("float8") or dtype in ("int8", "uint8"):
+        if len(tensor.shape) > 2 and (part == WEIGHT or "experts" in name):
+            return STACKED
+        if part == WEIGHT or (dtype.startswith("float8") and len(tensor.shape) > 1):
+            return f"is {dtype}, but its scales are missing (such as {name + '_scale'!r})"
+    return None
 
 
 def is_reserved(name: str, tensor: Any, format: Format | None) -> bool:
@@ -95,18 +129,31 @@ def is_reserved(name: str, tensor: Any, format: Format | None) -> bool:
     part = name.rpartition(".")[2]
     if part == "scales" and len(tensor.shape) == 1:  # AWQ scales some activations with these.
         return False
-    if format is not None and part in format.parts:
+    if format is not None and format.locate(name):
         return True
     if part == "B" and tensor.dtype.name != "int32":
         return False
     return part in _QUANTIZED_PARTS and not isinstance(format, Native)
 
 
+def _guess_method(settings: Settings) -> str:
+    """The early files of most tools name no method."""
+    if "quant_algo" in settings or isinstance(settings.get("quantization"), Mapping):
+        return "modelopt"
+    if "config_groups" in settings:
+        return "compressed-tensors"
+    if "load_in_4bit" in settings or "load_in_8bit" in settings:
+        return "bitsandbytes"
+    version = read.word(settings, "version") if isinstance(settings.get("version"), str) else ""
+    return "awq" if "zero_point" in settings or version.startswith(("gem", "marlin")) else "gptq"
+
+
 def _foreign(name: str, tensor: StoredTensor, format: Format | None) -> ValueError:
     settings = (
         f"the settings say {format.name}"
         if format
-        else "there are no settings in quantize_config.json, quant_config.json or config.json"
+        else "there are no settings in quantize_config.json, quant_config.json, config.json or "
+        "hf_quant_config.json"
     )
     kind = _QUANTIZED_PARTS[name.rpartition(".")[2]]
     return ValueError(

@@ -11,8 +11,9 @@ from pallas_kernels import BITS
 Settings = Mapping[str, Any]
 
 SUPPORTED = (
-    "jquant reads weight-only integer checkpoints of 2, 3, 4 or 8 bits in these formats: gptq, "
-    "gptq_v2, marlin, awq (gemm), compressed-tensors (pack-quantized), auto-round and jquant."
+    "jquant reads integer weights of 2, 3, 4 or 8 bits, and FP8 (E4M3), NVFP4, MXFP4 and NF4 "
+    "weights, in these formats: gptq, gptq_v2, marlin, awq (gemm), compressed-tensors, auto-round, "
+    "fp8, modelopt, bitsandbytes (nf4) and jquant."
 )
 
 
@@ -90,6 +91,25 @@ def group_size(settings: Settings) -> int | None:
     value = integer(settings, "group_size", "q_group_size")
     if value is not None and value < 1 and value != -1:
         raise malformed("group_size", "positive, or -1 for one group per row", value)
+    return value
+
+
+def block_shape(settings: Settings, key: str) -> tuple[int, int] | None:
+    """The outputs and inputs that share a scale, given as a list or as in "128x128"."""
+    if (value := settings.get(key)) is None:
+        return None
+    items = value.split("x") if isinstance(value, str) else value
+    if isinstance(items, list | tuple) and len(items) == 2:
+        rows, columns = (integer({key: item}, key) or 0 for item in items)
+        if rows > 0 and columns > 0:
+            return rows, columns
+    raise malformed(key, "two positive numbers, for outputs and inputs", value)
+
+
+def choice(settings: Settings, key: str, *supported: str) -> str:
+    """One of the `supported` names; the first if the key is absent."""
+    if (value := word(settings, key, default=supported[0])) not in supported:
+        raise unsupported(f"The {key} {value!r}")
     return value
 
 

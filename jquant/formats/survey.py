@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from jquant.array import Codes, QuantizedArray
 from jquant.packed.packing import count_groups
 
 HEAD = "lm_head"
+# The encodings besides integers that compressed-tensors holds. GPTQ, AWQ and Marlin hold none.
+PORTABLE_FLOATS = ("fp8", "nvfp4", "mxfp4")
 
 
 class HostCodes(NamedTuple):
@@ -53,11 +55,6 @@ def is_transposed_embedding(name: str, tensor: Any) -> bool:
     return quantized and tensor.packed.transposed
 
 
-def is_kv_cache_scale(name: str) -> bool:
-    """Whether a tensor only serves to quantize the KV cache, which jquant leaves unquantized."""
-    return bool(re.search(r"\.([qkv]|[kv]_proj\.output)_((global_)?scale|zero_point)$", name))
-
-
 @dataclasses.dataclass(frozen=True)
 class Traits:
     """The facts about one weight that decide which formats can hold it."""
@@ -97,10 +94,11 @@ class Traits:
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """The quantized modules, and the paths of the dense ones that look like linear layers."""
+    """The integer modules, the paths of the dense linear layers, and the other weights by path."""
 
     quantized: list[Traits]
     dense: list[str]
+    floats: dict[str, QuantizedArray]
 
     def shared_group_size(self, format: str) -> int:
         """The one group size, or -1, that describes every module."""
@@ -122,9 +120,11 @@ def does_not_fit(what: str, format: str, need: str) -> ValueError:
     )
 
 
-def survey(tensors: Mapping[str, Any], format: str, float16: bool = False) -> Survey:
-    """`float16` says that the format stores its scales in that type."""
-    quantized, dense = [], []
+def survey(
+    tensors: Mapping[str, Any], format: str, float16: bool = False, encodings: Sequence[str] = ()
+) -> Survey:
+    """`float16` says that the format's scales have that type. It holds integers and `encodings`."""
+    quantized, dense, floats = [], [], {}
     for name, value in tensors.items():
         path, _, part = name.rpartition(".")
         if isinstance(value, QuantizedArray):
@@ -137,10 +137,21 @@ def survey(tensors: Mapping[str, Any], format: str, float16: bool = False) -> Su
                 raise does_not_fit(
                     repr(name), format, "weights as [out, in], not transposed: pass w.T"
                 )
-            quantized.append(_traits(path, value, float16, transposed))
+            if value.encoding == "int":
+                quantized.append(_traits(path, value, float16, transposed))
+            elif value.encoding in encodings:
+                floats[path] = value
+            else:
+                raise _wrong_encoding(repr(path), format, value.encoding, encodings)
         elif part == "weight" and value.ndim == 2 and not is_embedding(path):
             dense.append(path)
-    return Survey(quantized, dense)
+    return Survey(quantized, dense, floats)
+
+
+def _wrong_encoding(what: str, format: str, encoding: str, held: Sequence[str]) -> ValueError:
+    need = f"the encoding {' or '.join(['int', *held])}; got {encoding}"
+    other = " (compressed-tensors holds it)" * (encoding in PORTABLE_FLOATS)
+    return does_not_fit(what, format, need + other)
 
 
 def _traits(path: str, w: QuantizedArray, float16: bool, transposed: bool) -> Traits:

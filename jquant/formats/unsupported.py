@@ -11,6 +11,7 @@ from jquant.formats import settings as read
 from jquant.formats.settings import Settings
 
 _ROTATION, _ACTIVATIONS = "inputs that are rotated as the model runs", "quantized activations"
+_SCALED_INPUTS, _LOW_RANK = "inputs that are scaled as the model runs", "a low-rank correction"
 
 # What each key asks for, unless it is null, false or empty.
 _KEYS = {
@@ -33,18 +34,32 @@ _KEYS = {
     "moe_sparsity_config": "pruned experts",
     "block_structure": "scales for blocks of several rows",
     "sub_block_structure": "scales for blocks of several rows",
+    # ModelOpt
+    "pre_quant_scale": _SCALED_INPUTS,
+    "lora_rank": _LOW_RANK,
 }
-# Objects that hold more settings. `origin` is in the jquant format.
-_NESTED = ("weights", "origin")
+# A config group's format applies the blocks, and leaves the activations unrounded.
+_READ_IN_GROUPS = ("input_activations", "block_structure")
+# Tensors that change a module's function, by the last component of their names.
+TENSORS = {
+    "pre_quant_scale": _SCALED_INPUTS,
+    "_pre_quant_scale": _SCALED_INPUTS,
+    "svdquant_lora_a": _LOW_RANK,
+    "svdquant_lora_b": _LOW_RANK,
+}
+# Objects that hold more settings. `origin` is in the jquant format, `quantization` in ModelOpt's.
+_NESTED = ("weights", "origin", "quantization")
 # Objects that hold the settings of some modules, under any names.
-_BY_MODULE = ("dynamic", "extra_config", "config_groups")
+_BY_MODULE = ("dynamic", "extra_config", "config_groups", "quantized_layers")
 
 _INTEGER_TYPE = re.compile(r"(opt_)?(rtn_)?int[0-9]*(_a?sym(_gptq)?)?")
 
 
-def check(settings: Settings) -> None:
+def check(settings: Settings, in_config_group: bool = False) -> None:
     """Raises ValueError, naming the key, if the settings ask for any of those at any depth."""
     for key, value in (*settings.items(), *read.table(settings, "meta").items()):
+        if in_config_group and key in _READ_IN_GROUPS:
+            continue
         if value and (meaning := _KEYS.get(str(key).lower())):  # GPTQModel ignores case.
             raise read.unsupported(f"The setting {key!r}, which asks for {meaning},")
     if (read.integer(settings, "act_bits") or 16) < 16:
@@ -60,10 +75,10 @@ def check(settings: Settings) -> None:
     if sparsity and (layout := read.word(sparsity, "format")) != "dense":
         raise read.unsupported(f"A sparsity_config with the format {layout!r}")
 
-    inner = [settings.get(key) for key in _NESTED]
+    inner = [(key, settings.get(key)) for key in _NESTED]
     for key in _BY_MODULE:
         if isinstance(settings.get(key), Mapping):
-            inner += settings[key].values()
-    for value in inner:
+            inner += [(key, value) for value in settings[key].values()]
+    for key, value in inner:
         if isinstance(value, Mapping):
-            check(value)
+            check(value, in_config_group or key == "config_groups")

@@ -10,7 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
-from jquant.formats.survey import is_kv_cache_scale, is_transposed_embedding
+from jquant.formats.activation_scales import is_activation_scale
+from jquant.formats.survey import is_transposed_embedding
 from jquant.layers.linear import Linear, Matrix
 from jquant.models.decoder import Decoder
 from jquant.models.joining import Modules, to_block, to_modules
@@ -98,8 +99,8 @@ def _check_unused(
     name: str, tensor: Matrix, shapes: Mapping[str, tuple[int, ...]], spec: ModelSpec
 ) -> None:
     """Refuses a tensor that the model has no place for, unless it cannot affect the logits."""
-    # Old transformers saved the rope's table. The cache is not quantized, so it needs no scales.
-    if name.endswith("rotary_emb.inv_freq") or is_kv_cache_scale(name):
+    # Old transformers saved the rope's table. Stored scales for activations are not applied.
+    if name.endswith("rotary_emb.inv_freq") or is_activation_scale(name):
         return
     # AutoGPTQ stores a zero bias for every quantized module.
     is_bias = name.endswith(".bias") and name.removesuffix("bias") + "weight" in shapes

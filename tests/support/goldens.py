@@ -8,6 +8,9 @@ import safetensors
 
 FOLDER = pathlib.Path(__file__).parents[1] / "data" / "checkpoints"
 CASES = [pytest.param(folder, id=folder.name) for folder in sorted(FOLDER.iterdir())]
+FLOATS = FOLDER.parent / "floats"
+FLOAT_CASES = [pytest.param(folder, id=folder.name) for folder in sorted(FLOATS.iterdir())]
+FLOAT_MODELS = [case for case in FLOAT_CASES if not case.id.endswith("_moe")]  # No experts.
 
 
 def expected(folder):

@@ -74,7 +74,7 @@ def test_a_long_prefill_holds_the_gather(model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("folder", goldens.CASES)
+@pytest.mark.parametrize("folder", goldens.CASES + goldens.FLOAT_MODELS)
 def test_goldens(folder, dtype):
     ids, expected = goldens.expected(folder)
     model = jquant.LanguageModel.from_pretrained(folder, dtype=dtype, cache=False)
@@ -85,7 +85,7 @@ def test_goldens(folder, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("folder", goldens.CASES)
+@pytest.mark.parametrize("folder", goldens.CASES + goldens.FLOAT_MODELS)
 def test_goldens_step_by_step(folder, dtype):
     """One row and one token at a time: the kernels then do the most themselves."""
     ids, expected = goldens.expected(folder)
