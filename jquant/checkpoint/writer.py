@@ -69,6 +69,7 @@ def save(
     _check_tensors(checkpoint)
     kind = registry.FORMATS[format.lower()]
     tensors = {name: kind.writable(name, value) for name, value in checkpoint.items()}
+    tensors |= kind.copies(tensors, checkpoint.config)
     writer = _choose_writer(tensors, _origin(checkpoint), format)
     with atomic.locked(path, shared=True):
         files = _small_files(checkpoint, path, writer)

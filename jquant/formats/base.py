@@ -71,6 +71,11 @@ class WritableFormat(Format):
         return tensor.dequantize("float32") if is_transposed_embedding(name, tensor) else tensor
 
     @classmethod
+    def copies(cls, tensors: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `tensors` that other tools must also find under a second name, by that name."""
+        return {}
+
+    @classmethod
     @abc.abstractmethod
     def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
         """The format with settings that hold `tensors`, or an error that says why there are none.

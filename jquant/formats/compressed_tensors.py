@@ -20,12 +20,13 @@ from jquant.array import QuantizedArray
 from jquant.formats import bitstream
 from jquant.formats import compressed_tensors_bytes as byte_formats
 from jquant.formats import compressed_tensors_floats as floats
+from jquant.formats import compressed_tensors_tables as tables
 from jquant.formats import settings as read
 from jquant.formats.activation_scales import is_input_scale, is_kv_cache_scale
 from jquant.formats.base import Format, WritableFormat
 from jquant.formats.bitstream import count_words
 from jquant.formats.compressed_tensors_bytes import CODES, G_IDX, GLOBAL_SCALE, SCALE, SHAPE, ZERO
-from jquant.formats.compressed_tensors_schemes import PACKED, Scheme, Targets, settings_for
+from jquant.formats.compressed_tensors_schemes import NAIVE, PACKED, Scheme, Targets, settings_for
 from jquant.formats.module import INDICES, SCALES, STACKED, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
 from jquant.formats.survey import PORTABLE_FLOATS, Traits, host_codes, survey
@@ -106,6 +107,10 @@ class CompressedTensors(WritableFormat):
         )
 
     @classmethod
+    def copies(cls, tensors: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+        return tables.tied_head(tensors, config)
+
+    @classmethod
     def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
         found = survey(tensors, cls.name, encodings=PORTABLE_FLOATS)
         schemes = {}
@@ -121,6 +126,8 @@ class CompressedTensors(WritableFormat):
                         act_order=scheme.act_order or before.act_order,
                     )
             schemes[traits.path] = scheme
+        for path in tables.unpacked_paths(tensors):
+            schemes[path] = schemes[path]._replace(layout=NAIVE)
         earlier = {}
         if isinstance(origin, CompressedTensors):
             earlier = {path: origin._targets.candidates(path)[0] for path in found.floats}
@@ -136,6 +143,8 @@ class CompressedTensors(WritableFormat):
         scheme = self._targets.candidates(path)[0]
         if w.encoding != "int":
             return floats.encode(w, scheme)
+        if scheme.is_unpacked:
+            return tables.encode(w, scheme)
         codes, scales, zeros, g_idx = host_codes(w)
         parts = {
             CODES: bitstream.pack(codes, w.bits),

@@ -10,12 +10,12 @@ from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, is_embedding
 from jquant.packed.checks import FLOAT_ENCODINGS, EncodingName
 
-PACKED, _MIXED = "pack-quantized", "mixed-precision"
+PACKED, NAIVE, _MIXED = "pack-quantized", "naive-quantized", "mixed-precision"
 # The formats that hold each encoding, the one that jquant writes first. All but those whose names
 # end in "pack-quantized" have a byte for each code.
 LAYOUTS = {
-    "int": (PACKED, "int-quantized", "naive-quantized"),
-    "fp8": ("float-quantized", "naive-quantized"),
+    "int": (PACKED, "int-quantized", NAIVE),
+    "fp8": ("float-quantized", NAIVE),
     "nvfp4": ("nvfp4-pack-quantized",),
     "mxfp4": ("mxfp4-pack-quantized",),
 }

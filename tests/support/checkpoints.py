@@ -149,7 +149,17 @@ def snapshot(folder):
 def read_tensors(folder):
     """Every tensor of the checkpoint in `folder`, as stored."""
     paths = [path for path in folder.glob("*.safetensors") if path.stem != "expected"]
-    return {n: t for path in paths for n, t in safetensors.numpy.load_file(path).items()}
+    return {  # safetensors.numpy reads no FP8.
+        name: np.frombuffer(t["data"], _dtype(t["dtype"])).reshape(t["shape"])
+        for path in paths
+        for name, t in safetensors.deserialize(path.read_bytes())
+    }
+
+
+def _dtype(code):
+    if name := {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "BOOL": "bool"}.get(code):
+        return jnp.dtype(name)
+    return np.dtype(f"{code[0].lower()}{int(code[1:]) // 8}")
 
 
 def read_settings(folder):

@@ -18,6 +18,7 @@ from tests.support.checkpoints import (
     write_gptq,
     write_sharded,
 )
+from tests.support.float_checkpoints import DIALECTS
 
 REPO = "someone/model"
 
@@ -52,6 +53,20 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, tmp_path):
         assert_exact(jquant.load(REPO)[NAME], weight())
     assert sorted(hub.downloads) == needed
     assert entry.is_file()
+
+
+def test_modelopts_settings_file_is_fetched(hub, tmp_path):
+    stored = DIALECTS["modelopt w4a16"]
+    side = {"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}
+    hub.publish(REPO, put(stored._replace(settings=None).write(tmp_path / "repo"), side))
+    assert jquant.load(REPO)[NAME].encoding == "nvfp4"
+
+
+def test_inspect_shows_nf4_as_a_column_until_it_is_downloaded(hub, tmp_path, capsys):
+    hub.publish(REPO, DIALECTS["nf4"].write(tmp_path / "repo"))
+    cli.main(["inspect", REPO])
+    assert capsys.readouterr().out.split()[-6:-2] == ["[8192,", "1]", "nf4", "64"]
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_revisions_have_their_own_weights_and_entries(hub, tmp_path):

@@ -27,6 +27,7 @@ from tests.support.checkpoints import (
     write,
     write_gptq,
 )
+from tests.support.float_checkpoints import DIALECTS
 
 
 def run(command, *arguments):
@@ -88,6 +89,28 @@ def test_inspect_reads_no_data_in_any_format(tmp_path, capsys, monkeypatch):
         rows = table(capsys)
         assert rows["format"] == [folder.name]
         assert rows[NAME][:2] == ["[256, 256]", "float16" if folder.name == "dense" else "4 bits"]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "format", "cells"),
+    [
+        ("fp8 short blocks", "fp8", ["fp8", "24 x 48"]),
+        ("ct tensor", "compressed-tensors", ["fp8", "whole tensor"]),
+        ("ct int8 channel", "compressed-tensors", ["8 bits", "whole row"]),
+        ("modelopt w4a16", "modelopt", ["nvfp4", "16"]),
+        ("nf4", "bitsandbytes", ["nf4", "64"]),
+    ],
+)
+def test_inspect_names_the_encoding_before_and_after_convert(
+    tmp_path, capsys, dialect, format, cells
+):
+    run(inspect, DIALECTS[dialect].write(tmp_path))
+    rows = table(capsys)
+    assert (rows["format"], rows[NAME][:3]) == ([format], ["[64, 128]", *cells])
+    run(convert, tmp_path, tmp_path, "--format", "jquant")
+    run(inspect, tmp_path)
+    rows = table(capsys)
+    assert (rows["format"], rows[NAME][:2]) == (["jquant"], ["[64, 128]", cells[0]])
 
 
 def test_inspect_warns_of_a_truncated_file(tmp_path, capsys):

@@ -16,9 +16,9 @@ def test_gptqmodels_quantized_embedding():
     np.testing.assert_allclose(model(expected["input_ids"]), expected["logits"], atol=1e-3)
 
 
-def test_scales_for_the_kv_cache_are_left_out():
+def test_scales_for_activations_and_the_kv_cache_are_left_out():
     plain = jquant.load(goldens.FOLDER / "ct_llama3_4bit_g128_bf16_tied")
-    parts = "k_scale", "v_scale", "k_zero_point", "k_proj.output_scale"
+    parts = "k_scale", "v_scale", "k_zero_point", "k_proj.output_scale", "k_proj.input_scale"
     scales = {f"model.layers.0.self_attn.{part}": np.ones(1, np.float32) for part in parts}
     models = [
         jquant.LanguageModel.from_pretrained(jquant.Checkpoint({**plain, **more}, plain.config))

@@ -24,6 +24,7 @@ from tests.support.checkpoints import (
     weight,
     write,
 )
+from tests.support.float_checkpoints import BNB, FP8, ct_floats, modelopt
 
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32}
 NATIVE = {"quant_method": "jquant", "format_version": 1, "layout_version": 1}
@@ -65,8 +66,25 @@ def test_a_misshapen_tensor_is_named(tmp_path, format, name):
     ("settings", "found"),
     [
         ({"quant_method": "exl2", "bits": 4.25}, "exl2"),
-        ({"quant_method": "fp8"}, "fp8"),
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "fbgemm_fp8"}, "fbgemm-fp8"),
+        ({"quant_method": "mxfp4"}, "mxfp4.*experts"),
+        (FP8 | {"fmt": "e5m2"}, "e5m2"),
+        (FP8 | {"scale_fmt": "ue4m3"}, "ue4m3"),
+        (FP8 | {"expert_dtype": "fp4"}, "expert_dtype"),
+        (FP8 | {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        (BNB | {"bnb_4bit_quant_type": "fp4"}, "fp4"),
+        ({"load_in_8bit": True}, "load_in_8bit"),
+        (modelopt("W4A16_AWQ"), "W4A16_AWQ"),
+        (modelopt("NVFP4", group_size=32), "group_size of 32"),
+        (modelopt("NVFP4", has_zero_point=True), "has_zero_point"),
+        (modelopt("NVFP4", pre_quant_scale=True), "pre_quant_scale"),
+        (modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "MXFP8"}}), "MXFP8"),
+        (ct_floats("mxfp8-quantized", 8, "group", 32), "mxfp8"),
+        (ct_floats("float-quantized", 4, "group", 32), "4-bit weights of type 'float'"),
+        (ct_floats("float-quantized", 8, "channel", symmetric=False), "symmetric: false"),
+        (ct_floats("float-quantized", 8, "group", 32, actorder="group"), "actorder"),
+        (ct_floats("nvfp4-pack-quantized", 4, "tensor_group", 32), "group_size of 32"),
+        (ct_settings(ct_group(block_structure=[2, 2])), "block_structure"),
         (GPTQ | {"checkpoint_format": "bitblas"}, "bitblas"),
         (GPTQ | {"format": "gptq_p", "bits": 5}, "gptq_p"),
         (GPTQ | {"format": "marlin_24"}, "marlin_24"),
@@ -79,7 +97,8 @@ def test_a_misshapen_tensor_is_named(tmp_path, format, name):
         ({"w_bit": 4, "version": "gemv_fast"}, "gemv_fast"),
         (ct_settings(format="float-quantized"), "float-quantized"),
         (ct_settings(ct_group() | {"format": "nvfp4-pack-quantized"}), "nvfp4"),
-        (ct_settings(ct_group() | {"input_activations": {"num_bits": 8}}), "activations"),
+        (ct_settings(ct_group() | {"output_activations": {"num_bits": 8}}), "activations"),
+        (GPTQ | {"input_activations": {"num_bits": 8}}, "activations"),
         (ct_settings(ct_group(type="float")), "float"),
         (ct_settings(ct_group(strategy="block")), "block"),
         (ct_settings(ct_group(dynamic=True)), "dynamic"),
