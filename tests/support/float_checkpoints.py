@@ -146,6 +146,6 @@ DIALECTS = {
     "modelopt mixed, not listed": fp8(modelopt("MIXED_PRECISION"), 1, shape=(N,)),
     "nf4": nf4(),
     "nf4 as bfloat16, nested": nf4(storage=ml_dtypes.bfloat16, nested_block=48),
-    "nf4 blocks of three rows": nf4(block=3 * K),
+    "nf4 blocks longer than a row": nf4(block=192),
     "nf4 odd rows": nf4(3, 7),
 }

@@ -7,9 +7,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import jquant
-from tests.support import goldens
+from tests.support import goldens, reference_model
 from tests.support.checkpoints import assert_same_tensors, read_settings, read_tensors
 from tests.support.reference_model import relative_error
+
+# Compiling a model takes most of the time, so only these run in jquant's. The others run in
+# NumPy's, on the weights that jquant read. `test_kernels.py` runs all in jquant's.
+COMPILED = {"ct_fp8_tensor_static_kv_llama", "modelopt_nvfp4_llama", "bnb_nf4_double_llama"}
 
 
 @functools.cache
@@ -35,7 +39,15 @@ def test_rows_match_the_tools(folder):
 @pytest.mark.parametrize("folder", goldens.FLOAT_MODELS)
 def test_logits_match_transformers(folder):
     ids, expected = goldens.expected(folder)
-    assert relative_error(model(folder)(ids), expected) < 1e-5
+    if folder.name not in COMPILED:
+        dense = {
+            name: w.dequantize("float32") if isinstance(w, jquant.QuantizedArray) else w
+            for name, w in load(folder).items()
+        }
+        logits = np.stack([reference_model.logits(load(folder).config, dense, row) for row in ids])
+    else:
+        logits = model(folder)(ids)
+    assert relative_error(logits, expected) < 1e-5
 
 
 def test_joined_weights_are_saved_with_their_own_scales(tmp_path):
