@@ -19,7 +19,7 @@ from jquant.formats.settings import Settings
 _SCALE, _GLOBAL_SCALE = "weight_scale", "weight_scale_2"
 
 _MIXED = "mixed_precision"
-_NVFP4 = ("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8")  # They differ only in their activations.
+_NVFP4 = ("nvfp4", "w4a16_nvfp4")  # They differ only in their activations.
 _FP8 = {"fp8": PER_TENSOR, "fp8_per_channel_per_token": PER_ROW, "fp8_pb_wo": Block(128, 128)}
 
 
