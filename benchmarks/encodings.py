@@ -45,7 +45,6 @@ VARIANTS = {
     "MXFP4": Variant("mxfp4", 32),
     "NF4": Variant("nf4", 64),
     "4-bit, FP8 x": Variant("int", 128, "fp8"),
-    "4-bit in 64s, FP8 x": Variant("int", 64, "fp8"),
     "FP8, FP8 x": Variant("fp8", 128, "fp8"),
 }
 

@@ -59,7 +59,8 @@ def matmul(
         residual: Shaped as the result, and added last.
         batch_invariant: Give a row the same bits whatever else is in the batch.
         activations: ``"fp8"`` rounds x to FP8 where that is faster on Hopper: from 256 rows on, for
-            FP8 and 4-bit integer weights, unless `batch_invariant`. The jnp path rounds there too.
+            FP8 and 4-bit integer weights in groups of 128 or a multiple, unless `batch_invariant`.
+            The jnp path rounds there too.
         implementation: None for the fastest that suits the device, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:

@@ -162,7 +162,7 @@ def from_tiles(
 
     codes = map_blocks(codes_of, tiles, most=_BLOCK_WEIGHTS // (TILE_N * k)).reshape(-1, k)
     _, scales, extras = unpack(tiles, layout)
-    of_scales = starts[:1] if ENCODINGS[layout.encoding].micro_block else starts
+    of_scales = starts[:1] if layout.has_row_scales else starts
     scales = scales[:n, of_scales // layout.scale_block]
     extras = None if extras is None else extras[:n, starts // layout.sections[-1].block]
     return codes[:n], scales, extras, None if order is None else _positions(order, k) // stride

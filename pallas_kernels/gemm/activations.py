@@ -28,9 +28,12 @@ def check_activations(activations: Any) -> Activations:
 
 
 def rounds(rows: int, inputs: int, layout: Layout) -> bool:
-    """Whether Hopper's kernel is faster with FP8. The weights must be E4M3 numbers, exactly."""
+    """Whether Hopper's kernel is faster with FP8. The weights must be E4M3 numbers, exactly.
+
+    Each scale block's sums are scaled apart. With blocks of 64, that takes all that FP8 saves.
+    """
     suits = (layout.encoding, layout.bits) in (("fp8", 8), ("int", 4))
-    return suits and layout.scale_block >= 64 and rows >= FEWEST_ROWS and inputs <= _MOST_INPUTS
+    return suits and layout.scale_block == 128 and rows >= FEWEST_ROWS and inputs <= _MOST_INPUTS
 
 
 def round_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -38,7 +38,8 @@ class Problem:
     @property
     def can_scale_weights(self) -> bool:
         """Whether the activations' dtype has the range for whatever the scales may give."""
-        return self.dtype == jnp.bfloat16 or self.layout.scale_dtype == "float16"
+        has_range = self.dtype == jnp.bfloat16 or self.layout.scale_dtype == "float16"
+        return has_range or self.layout.has_row_scales  # Those are applied to the sums.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,8 +133,8 @@ class Schedule:
             raise ValueError(f"The columns do not cover {p}: {c}.")
         if p.gated and (c.n_tiles != 2 or c.sources > 1):
             raise ValueError(f"The gate needs pairs of tiles and a whole K: {c}.")
-        if c.math == "fp8" and c.depth > 1:
-            raise ValueError(f"FP8 takes one tile along K in an iteration: {c}.")
+        if c.math == "fp8" and c.depth * p.layout.scales_per_row > 1:
+            raise ValueError(f"FP8 takes one scale block along K in an iteration: {c}.")
         if c.stages < 2 and self.reuses_stages:
             raise ValueError(f"A pipeline that reuses its stages needs two: {c}.")
 

@@ -81,7 +81,7 @@ def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 
 @functools.cache
 def fp8_config(p: Problem, sms: int) -> Config:
-    """Two workers take turns at the tensor cores, and each has room for a scale block's sums."""
+    """Two workers take turns at the tensor cores, and each has room for a tile's sums."""
     candidates = scaled_configs(p, sms, "fp8", (128,), _FP8_WORKER_SHAPES)
     return min(candidates, key=lambda config: estimate(p, config, sms))
 

@@ -95,14 +95,22 @@ class Products:
         """Leaves a wgmma in flight. Calls `release_previous` once the last call's has finished."""
         if not sum_refs:
             release_previous()
+        scaled = not self.problem.layout.has_row_scales
         for k_tile, n_tile in np.ndindex(self.config.k_tiles, len(sum_refs)):
             tile = self._tile(stage, n_tile, k_tile)
             for start in range(0, TILE_K, SLAB):
-                weights = tile.operand(start, SLAB, True, plgpu.Layout.WGMMA)
+                weights = tile.operand(start, SLAB, scaled, plgpu.Layout.WGMMA)
                 _wgmma(sum_refs[n_tile], weights, self._x(stage, k_tile, start))
                 plgpu.wgmma_wait(1)  # The next slab is dequantized while this one runs.
                 if k_tile == n_tile == start == 0:
                     release_previous()
+
+    def finish_scaled(self, stage: Index, sums: Sums) -> Sums:
+        """Applies the scales that `add_scaled` leaves out: those that hold for a whole row."""
+        if not self.problem.layout.has_row_scales:
+            return sums
+        scales = (self._tile(stage, i, 0).scales(0, self.config.rows) for i in range(len(sums)))
+        return [total * scale for total, scale in zip(sums, scales, strict=True)]
 
     def tile_ref(self, stage: Index, n_tile: int, k_tile: int) -> Any:
         """One of this warpgroup's tiles, in shared memory."""

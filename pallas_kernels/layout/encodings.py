@@ -43,7 +43,8 @@ class Encoding:
         scale_blocks: How many consecutive inputs may share a scale.
         scale_dtypes: The names of the dtypes that the scales may have.
         micro_block: How many consecutive inputs share a micro scale, which is an E4M3 code with no
-            sign. A value times its micro scale must be exact in 16 bits. None if there are none.
+            sign. A value times its micro scale must be exact in 16 bits, and a row then has one
+            scale throughout, which each of its tiles repeats. None if there are no micro scales.
     """
 
     values: Callable[[jax.Array], jax.Array] | None

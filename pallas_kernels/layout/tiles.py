@@ -109,9 +109,7 @@ class Layout:
         check("bits", ENCODINGS[self.encoding].bits)
         check("scale_block", ENCODINGS[self.encoding].scale_blocks)
         check("scale_dtype", ENCODINGS[self.encoding].scale_dtypes)
-        check(
-            "scale_rows", (1, SHARED_SCALE_ROWS) if ENCODINGS[self.encoding].micro_block else (1,)
-        )
+        check("scale_rows", (1, SHARED_SCALE_ROWS) if self.has_row_scales else (1,))
 
     @property
     def version(self) -> int:
@@ -126,6 +124,11 @@ class Layout:
     def scales_per_row(self) -> int:
         """The scale blocks in one row of a tile."""
         return TILE_K // self.scale_block
+
+    @property
+    def has_row_scales(self) -> bool:
+        """Whether all of a row's tiles are known to have the same scale."""
+        return ENCODINGS[self.encoding].micro_block is not None
 
     @property
     def scale_bits(self) -> int:

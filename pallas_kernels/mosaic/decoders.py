@@ -62,9 +62,9 @@ class Decoder(abc.ABC):
         """
         raise NotImplementedError
 
-    def fp8_scale(self, block: int) -> ir.Value:
-        """As `scale`, for `fp8`."""
-        return self._scale_times(block, self.FP8_UNIT)
+    def fp8_scale(self) -> ir.Value:
+        """As `scale`, for `fp8`, which takes tiles of one scale block."""
+        return self._scale_times(0, self.FP8_UNIT)
 
     def _scale_times(self, block: int, unit: int) -> ir.Value:
         scale = widen(self.scales[block], self.layout.dtype.name)
@@ -116,7 +116,7 @@ class IntegerDecoder(Decoder):
 
     def fp8(self, i: int) -> ir.Value:
         each = 0x01010101
-        zeros = ptx.integer(self.extras[16 * i // self.layout.scale_block]) * each
+        zeros = ptx.integer(self.extras[0]) * each
         codes = ptx.integer(self.codes[i // 2]) >> 4 * (i % 2) & 15 * each
         magnitudes = ptx.pure("vabsdiff4.u32.u32.u32 $0, $1, $2, $3;", codes, zeros, 0)
         signs = zeros + 127 * each - codes  # A byte's top bit is set if its code is the smaller.

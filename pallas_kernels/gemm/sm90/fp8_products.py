@@ -1,8 +1,8 @@
 """One warpgroup's products with FP8 activations, from `fp8_rows.py`. Below Pallas.
 
-With FP8 operands, tensor cores keep only about 14 bits of a sum. So they sum one scale block at a
-time, starting from nothing, and its sum is then scaled and added to a true float32. While one
-warpgroup does that, the other has the tensor cores. The interpreter uses jnp.
+With FP8 operands, tensor cores keep only about 14 bits of a sum. So they sum one tile at a time,
+starting from nothing, and its sum is then scaled and added to a true float32. While one warpgroup
+does that, the other has the tensor cores. The interpreter uses jnp.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from jaxlib.mlir.dialects import math, vector
 from pallas_kernels import target
 from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.sm90.fp8_rows import PIECE, in_operand_order
-from pallas_kernels.layout.tiles import LANES, TILE_N, dequantize
+from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, dequantize
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.decoders import Decoder
 from pallas_kernels.mosaic.helpers import SWIZZLED, Index
@@ -43,13 +43,12 @@ def add(products: Products, stage: Index, totals: Sums) -> Sums:
 
     @plgpu.inline_mgpu(arg_types=kinds, return_type=[result] * len(tiles))
     def add_all(_: Any, x: ir.Value, *others: Any) -> list[Any]:
-        block, results = _BlockSums(x, products.config.rows), []
+        of_tile, results = _TileSums(x, products.config.rows), []
         for tile, total in zip(others[: len(tiles)], others[len(tiles) :], strict=True):
             rows = decoders(load_words(tile, layout), layout, np.dtype(jnp.bfloat16))
             sums = [vector.extract(pair, [], [i]) for pair in total.registers.flat for i in (0, 1)]
-            for index in range(layout.scales_per_row):
-                scales, part = [row.fp8_scale(index) for row in rows], block.multiply(rows, index)
-                sums = [math.fma(part[i], scales[i // 2 % 2], sums[i]) for i in range(len(sums))]
+            scales, part = [row.fp8_scale() for row in rows], of_tile.multiply(rows)
+            sums = [math.fma(part[i], scales[i // 2 % 2], sums[i]) for i in range(len(sums))]
             pairs = [_pair(sums[i : i + 2]) for i in range(0, len(sums), 2)]
             results.append(fragments(result, lambda j, hi: pairs[2 * j + hi]))  # noqa: B023
         return results
@@ -57,19 +56,18 @@ def add(products: Products, stage: Index, totals: Sums) -> Sums:
     return add_all(x_slab, *tiles, *totals)
 
 
-class _BlockSums:
-    """The tensor cores' sums. Scale blocks take turns in the same registers: no more would fit."""
+class _TileSums:
+    """The tensor cores' sums. Tiles take turns in the same registers: no more would fit."""
 
     def __init__(self, x: ir.Value, rows: int) -> None:
         self.x_at, self.count = ptx.shared_address(x) % 2**18 // 16, rows // 2
         self.sums: list[ir.Value] = []
 
-    def multiply(self, rows: Sequence[Decoder], index: int) -> list[ir.Value]:
-        """The unscaled sums over one of a tile's scale blocks."""
-        size = rows[0].layout.scale_block
-        for start in range(index * size, index * size + size, PIECE):
+    def multiply(self, rows: Sequence[Decoder]) -> list[ir.Value]:
+        """A tile's unscaled sums."""
+        for start in range(0, TILE_K, PIECE):
             weights = [row.fp8(start // 16 + far) for far in range(2) for row in rows]
-            self._start_wgmma([*weights, self.x_at + start // 16], adds=start % size > 0)
+            self._start_wgmma([*weights, self.x_at + start // 16], adds=start > 0)
         text = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
         self.sums = ptx.update(text, self.sums)
         return self.sums

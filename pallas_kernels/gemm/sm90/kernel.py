@@ -163,7 +163,7 @@ def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index, count: 
 
     def total(*sum_refs: Any) -> Sums:
         loop(first, stop, functools.partial(iterate, sum_refs))
-        sums = [ref[...] for ref in sum_refs]
+        sums = products.finish_scaled(pipeline.stage(stop - 1), [ref[...] for ref in sum_refs])
         if pipeline.schedule.persistent:
             pipeline.release(stop - 1)
         return sums

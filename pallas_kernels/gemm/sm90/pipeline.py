@@ -61,15 +61,15 @@ class TmaPipeline:
         """Waits for an iteration's data, and returns its stage."""
         self.ring.wait(X_FULL, i)
         self.ring.wait(W_FULL, i)
-        return self._stage(i)
+        return self.stage(i)
 
     def release(self, i: Index, when: Any = True) -> None:
         """Hands an iteration's stage back, if a later one is to use it."""
         if self.schedule.reuses_stages:
             is_needed = i + self.schedule.stages < self.all_iterations
-            self.ring.release(self._stage(i), when & is_needed)
+            self.ring.release(self.stage(i), when & is_needed)
 
-    def _stage(self, i: Index) -> Index:
+    def stage(self, i: Index) -> Index:
         return divide(i, self.schedule.stages)[1]
 
     def _in_copy_warps(self, run: Callable[[Callable[[Index], None]], None]) -> None:
@@ -91,14 +91,14 @@ class TmaPipeline:
     def _fetch_activations(self, i: Index) -> None:
         row, _, k_tile = self.place.locate(i)
         column = k_tile * self.schedule.config.x_columns
-        self.ring.copy_rows(self.x_gmem, row, column, self._stage(i))
+        self.ring.copy_rows(self.x_gmem, row, column, self.stage(i))
 
     def _fetch_weights(self, i: Index) -> None:
         """Past the end of K or N, it reloads the last tile.
 
         Past K, x is zero, so the tile adds nothing. Past N, its sums are not stored.
         """
-        s, stage = self.schedule, self._stage(i)
+        s, stage = self.schedule, self.stage(i)
         c, p = s.config, s.problem
         job, first_k = self.place.job_of(i)[0], self.place.locate(i)[2]
         for n, k in np.ndindex(c.width, c.depth // tiles_per_copy(s)):

@@ -8,6 +8,7 @@ import pytest
 import jquant
 from jquant.generation import steps
 from jquant.layers import rope
+from jquant.layers.linear import Compute
 from jquant.models import block
 from tests.jquant.models import test_smollm
 from tests.support import goldens, reference_model, tiny
@@ -54,7 +55,7 @@ def test_a_fused_block_is_four_products_and_attention():
     at = rope.locate(np.zeros((1, 1), np.int32), None, model.config.frequencies)
 
     def run(weights, *arrays):
-        return block.run_block(weights, *arrays, model.config.blocks[0], "mosaic_gpu")
+        return block.run_block(weights, *arrays, model.config.blocks[0], Compute("mosaic_gpu"))
 
     arguments = model.decoder.blocks[0], x, layer, at
     names = kernel_names(run, *arguments).replace("stable", "").split()

@@ -21,7 +21,6 @@ from tests.support.weights import TOLERANCE, random_activations, random_weight, 
 WEIGHTS = {
     "fp8": functools.partial(random_floats, encoding="fp8"),
     "int": functools.partial(random_weight, scale_dtype="bfloat16"),
-    "int, groups of 64": functools.partial(random_weight, group_size=64),
 }
 
 
@@ -50,7 +49,7 @@ def test_rounding_is_to_the_nearest_e4m3(seed, exponent, dtype):
     np.testing.assert_array_equal(np.float64(jax.jit(activations.rounded)(x)), rounded(x))
 
 
-@pytest.mark.parametrize("name", ["fp8", "int"])
+@pytest.mark.parametrize("name", WEIGHTS)
 def test_the_jnp_path_rounds_many_rows_only(name):
     weight, x = WEIGHTS[name](64, 128), uneven_rows(256, 128, "float32")
     w, exact = weight.pack(), weight.exact().T
@@ -74,19 +73,19 @@ def test_an_unknown_type_is_refused():
 
 
 @interpreted_and_on_gpu
-@pytest.mark.parametrize("name", ["fp8", "int, groups of 64"])
+@pytest.mark.parametrize("name", WEIGHTS)
 def test_pipeline(name, place):
     from pallas_kernels.gemm.sm90 import kernel
 
     weight, x = WEIGHTS[name](190, 330), uneven_rows(75, 330, "float16")
     config, w = Config(40, "fp8", n_workers=2, producer=True, blocks=1), weight.pack().packed
     y = np.asarray(kernel.gemm(x, w.tiles, w.packing.layout, config))[:, :190]
-    # Tensor cores keep about 14 bits of a scale block's sum, so this has bfloat16's tolerance.
+    # Tensor cores keep about 14 bits of a tile's sum, so this has bfloat16's tolerance.
     assert relative_error(y, rounded(x) @ weight.exact().T) < TOLERANCE["bfloat16"]
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("name", "k"), [*zip(WEIGHTS, (1024, 1152, 1280), strict=True)])
+@pytest.mark.parametrize(("name", "k"), [("fp8", 1024), ("int", 1152)])
 def test_both_kernels_compile_with_no_spills(name, k):
     x = jax.ShapeDtypeStruct((2048, k), "bfloat16")
     kernels = compile_kernels(product, x, jax.eval_shape(WEIGHTS[name](6144, k).pack))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jquant
+from pallas_kernels.gemm.config import Config
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support import fusion
 from tests.support.floats import FLOAT_ENCODINGS, random_floats
@@ -31,11 +32,29 @@ def test_the_gather_gives_the_bits_of_the_jnp_path(place, encoding):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("encoding", "m"), [("nvfp4", 3), ("mxfp4", 9)])
-def test_the_interpreted_gemm(encoding, m, interpreted):
-    weight, x = random_floats(64, 200, encoding), random_activations(m, 200, dtype="bfloat16")
+def test_the_interpreted_gemm(interpreted):
+    weight, x = random_floats(64, 200, "mxfp4"), random_activations(9, 200, dtype="bfloat16")
     y = product(x, weight.pack())
     assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["bfloat16"]
+
+
+@interpreted_and_on_gpu
+@pytest.mark.parametrize(
+    "config",
+    [
+        Config(24, "wgmma_scaled", n_workers=2, stages=2, producer=True, blocks=1),
+        Config(24, "wgmma_scaled", k_workers=2, split=2, producer=True),
+    ],
+)
+def test_pipeline_with_a_scale_for_each_row(config, place):
+    from pallas_kernels.gemm.sm90 import kernel
+
+    n = 64 if config.split > 1 else 192  # The interpreter sees races between two blocks' registers.
+    weight, x = random_floats(n, 620, "nvfp4"), random_activations(20, 620, dtype="float16")
+    weight.global_scale = np.linspace(1e-4, 1e-3, n, dtype=np.float32)
+    w = weight.pack().packed
+    y = kernel.gemm(x, w.tiles, w.packing.layout, config)
+    assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["float16"]
 
 
 @pytest.mark.kernel
