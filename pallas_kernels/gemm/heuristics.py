@@ -17,8 +17,8 @@ from pallas_kernels.gemm.gemv import plan as gemv_plan
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.sizes import cdiv
 
-# A kilobyte less than a block can have: every Mosaic kernel declares one static byte, which is
-# padded to that. Lowering does not count it, so a kernel that needs it fails only when launched.
+# A kilobyte less than a block can have: every Mosaic kernel declares one static byte, and its
+# buffers are whole kilobytes. Lowering does not count that byte: it is the launch that would fail.
 _SM90_SHARED_BYTES, _SM80_SHARED_BYTES = 226 * 1024, 98 * 1024
 _ALIGNMENT = 1024  # Of each buffer in shared memory.
 _BARRIER_BYTES = 24  # For each stage.

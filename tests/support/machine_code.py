@@ -31,10 +31,10 @@ class Kernel:
 
     @property
     def shared_bytes(self):
-        """What a launch asks for: the static memory, padded to a kilobyte, and the dynamic."""
+        """What a launch asks for: the static memory and the dynamic."""
         static = sum(map(int, re.findall(r"(\d+) bytes smem", self.ptxas_log)))
         dynamic = int(re.search(r"(?i)(?:smem|shared)\D*(\d+)", self.resources)[1])
-        return static + -static % 1024 + dynamic
+        return static + dynamic
 
     @property
     def registers(self):

@@ -43,7 +43,7 @@ def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
 @settings(max_examples=150)
 @given(problems)
 def test_every_candidate_for_hopper_can_be_launched(p):
-    """Each buffer is padded to a kilobyte, and so is the static byte that every kernel has."""
+    """Each buffer is padded to a kilobyte, and every kernel has a static byte besides."""
     for c in scaled_configs(p, 132):
         units = -(-c.width * c.rows // 2 // c.split) * c.sources
         y = 16 + 512 * units if c.sources > 1 else 128 * c.n_workers * c.piece_rows
