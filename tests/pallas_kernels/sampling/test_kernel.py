@@ -113,7 +113,9 @@ def test_machine_code_for_other_cards(capability):
 def test_every_plan_fits_its_card(target):
     from pallas_kernels.sampling.all_reduce import AllReduce
 
-    limit = machine_code.SHARED_KIB[int(target[3:])] * 1024 - 1024  # The static byte takes the last.
+    limit = (
+        machine_code.SHARED_KIB[int(target[3:])] * 1024 - 1024
+    )  # The static byte takes the last.
     vocabs = [1, 2048, 2049, 50257, *range(32768, 2**20, 24576), 2**22, 2**24]
     with pallas_kernels.gpu_target(target):
         for rows in (1, 16, 128, 70_000):
