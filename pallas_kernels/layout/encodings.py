@@ -88,16 +88,14 @@ class Encoding:
 def _small_float(codes: jax.Array, exponent_bits: int, mantissa_bits: int) -> jax.Array:
     """The values of floats that have a sign and subnormals, but no infinity and no NaN.
 
-    No float32 subnormal arises on the way, since a CPU would read it as zero.
+    A code's fields go where a float16's exponent and mantissa meet, and its sign to the top. That
+    reads as the code's value, subnormals included, but for the difference in the exponents' biases.
     """
-    width, bias = exponent_bits + mantissa_bits, 2 ** (exponent_bits - 1) - 1
-    pattern = ((codes & (2**width - 1)) << (23 - mantissa_bits)) + ((127 - bias) << 23)
-    as_normal = lax.bitcast_convert_type(pattern, jnp.float32)
-    # A subnormal has no leading 1, and twice the exponent's factor. Only for it is that smaller.
-    magnitude = jnp.minimum(as_normal, as_normal + as_normal - np.float32(2.0 ** (1 - bias)))
-    sign = (codes & 2**width) << (31 - width)
-    pattern = lax.bitcast_convert_type(magnitude, jnp.int32) | sign
-    return lax.bitcast_convert_type(pattern, jnp.float32)
+    width, lowest = exponent_bits + mantissa_bits, 10 - mantissa_bits
+    extended = codes << (31 - width) >> (31 - width - lowest)  # The shift copies the sign.
+    pattern = (extended & (0x8000 | (2**width - 1) << lowest)).astype(jnp.uint16)
+    small = lax.bitcast_convert_type(pattern, jnp.float16).astype(jnp.float32)
+    return small * np.float32(2.0 ** (16 - 2 ** (exponent_bits - 1)))
 
 
 e4m3 = functools.partial(_small_float, exponent_bits=4, mantissa_bits=3)
