@@ -9,7 +9,6 @@ from jax.sharding import NamedSharding
 import jquant
 from jquant.checkpoint import placement
 from tests.support import reference_model, tiny
-from tests.support.compiling import quick_compiles  # noqa: F401
 from tests.support.isolation import fresh_cache  # noqa: F401
 from tests.support.machine_code import lower_for_cuda
 from tests.support.meshes import (

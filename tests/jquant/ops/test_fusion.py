@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jquant
-from tests.support.compiling import quick_compiles  # noqa: F401
 from tests.support.fusion import TOLERANCE, exact, random_steps
 from tests.support.weights import random_activations, random_weight, relative_error
 

@@ -10,7 +10,6 @@ from jax import P, export, lax
 from jax.sharding import AxisType, NamedSharding
 
 import jquant
-from tests.support.compiling import quick_compiles  # noqa: F401
 from tests.support.machine_code import count_kernels
 from tests.support.paths import both_paths
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error

@@ -12,7 +12,6 @@ from jax.sharding import NamedSharding
 
 import jquant
 from pallas_kernels import target
-from tests.support.compiling import quick_compiles  # noqa: F401
 from tests.support.machine_code import count_kernels, lower_for_cuda
 from tests.support.meshes import (
     AUTO,

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import jquant
 from tests.support.attention import check, random_inputs
-from tests.support.compiling import quick_compiles  # noqa: F401
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-from tests.support.compiling import quick_compiles  # noqa: F401
