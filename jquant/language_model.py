@@ -21,7 +21,9 @@ from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder, hidden_states, logits
 from jquant.models.loading import StoredModel
 from jquant.models.spec import ModelSpec
-from jquant.quantization.recipe import GroupSize, Recipe
+from jquant.packed.checks import EncodingName
+from jquant.quantization.recipe import Recipe
+from jquant.quantization.rounding import GroupSize
 from jquant.text.assets import Assets
 from jquant.text.tokenizer import Tokenizer
 from pallas_kernels import Implementation, check_implementation
@@ -45,6 +47,7 @@ class LanguageModel:
         source: str | os.PathLike[str] | Checkpoint,
         *,
         bits: int | None = None,
+        encoding: EncodingName | None = None,
         group_size: GroupSize = "auto",
         embedding_bits: int | None = None,
         dtype: DTypeLike | None = None,
@@ -59,9 +62,11 @@ class LanguageModel:
         Args:
             source: A Hub id, a folder, a .safetensors file or a `jquant.Checkpoint`.
             bits: Rounds the linear layers of a dense checkpoint to 2, 3, 4 or 8 bits.
+            encoding: Rounds them to ``"fp8"``, ``"nvfp4"``, ``"mxfp4"`` or ``"nf4"``, which need
+                no `bits`; or to ``"int"``, with 4 bits by default.
             group_size: Inputs that share a scale; None for a whole row. ``"auto"`` is the largest
-                of 128, 64 and 32 that divides every layer.
-            embedding_bits: Rounds the embedding and the head too, as one copy if they are tied.
+                of 128, 64 and 32 that divides every layer, or the encoding's own.
+            embedding_bits: Rounds the embedding and the head to integers, as one copy if tied.
             dtype: Of the activations, the cache and the dense weights. By default float32 on a
                 CPU, and elsewhere float16 if the config says so, else bfloat16.
             implementation: Passed to every `jquant.matmul`, `jquant.take` and `jquant.sample`.
@@ -71,8 +76,10 @@ class LanguageModel:
                 The other axes split the batch.
             shardings: Overrides where single tensors go, as for `jquant.load`.
         """
-        recipe = Recipe(bits, embedding_bits, group_size)
-        if group_size != "auto" and bits is None and embedding_bits is None:
+        bits = 4 if bits is None and encoding == "int" else bits
+        encoding = "int" if encoding is None else encoding
+        recipe = Recipe(bits, embedding_bits, group_size, encoding=encoding)
+        if group_size != "auto" and recipe.bits is None and embedding_bits is None:
             raise ValueError(
                 f"group_size={group_size} has no effect without bits or embedding_bits: "
                 "give one of them too, or leave it out."

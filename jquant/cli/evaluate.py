@@ -4,10 +4,12 @@ import argparse
 import itertools
 import json
 
+from jquant.cli.generate import add_rounding_flags
 from jquant.language_model import LanguageModel
 from jquant.models.inputs import DTYPES
 from jquant.tasks.evaluation import evaluate, read_enough
 from jquant.text.corpus import join_documents, read_documents, read_gradually
+from pallas_kernels import BITS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, 16 bits on a GPU")
     add("--json", action="store_true", help="print the results as JSON")
 
+    add = parser.add_argument_group("rounding", "These apply to MODEL alone.").add_argument
+    add("--bits", type=int, choices=BITS, help="quantize a dense model's linear layers")
+    add_rounding_flags(add)
+
 
 def run(args: argparse.Namespace) -> None:
     for flag, value in ("--window", args.window), ("--max-tokens", args.max_tokens):
@@ -28,7 +34,15 @@ def run(args: argparse.Namespace) -> None:
     # The file is opened first, so that a mistake shows before the model is downloaded.
     beginnings = read_gradually(args.text, args.field)
     documents = next(beginnings) if args.max_tokens else read_documents(args.text, args.field)
-    model = LanguageModel.from_pretrained(args.model, dtype=args.dtype, revision=args.revision)
+    model = LanguageModel.from_pretrained(
+        args.model,
+        bits=args.bits,
+        encoding=args.encoding,
+        group_size=args.group_size,
+        embedding_bits=args.embedding_bits,
+        dtype=args.dtype,
+        revision=args.revision,
+    )
     against = None
     if args.against is not None:
         against = LanguageModel.from_pretrained(args.against, dtype=args.dtype)

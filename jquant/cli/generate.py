@@ -14,7 +14,8 @@ from jquant.generation.scheduler import Token
 from jquant.generation.steps import steps_per_call
 from jquant.language_model import LanguageModel
 from jquant.models.inputs import DTYPES
-from jquant.quantization.recipe import GroupSize
+from jquant.packed.checks import EncodingName
+from jquant.quantization.rounding import GroupSize
 from jquant.text.generation_config import SETTINGS
 from pallas_kernels import BITS, Implementation
 
@@ -59,6 +60,7 @@ def run(args: argparse.Namespace) -> None:
     model = LanguageModel.from_pretrained(
         args.model,
         bits=args.bits,
+        encoding=args.encoding,
         group_size=args.group_size,
         embedding_bits=args.embedding_bits,
         dtype=args.dtype,
@@ -105,6 +107,12 @@ def _describe_speed(seconds: list[float]) -> str:
 
 
 def add_rounding_flags(add: Callable[..., object]) -> None:
+    add(
+        "--encoding",
+        type=str.lower,
+        choices=get_args(EncodingName),
+        help="what to round the linear layers to; all but int bring their own width and groups",
+    )
     add("--embedding-bits", type=int, choices=BITS, help="quantize the embedding and the head")
     add(
         "--group-size",
@@ -112,7 +120,7 @@ def add_rounding_flags(add: Callable[..., object]) -> None:
         default="auto",
         metavar="G",
         help="inputs that share a scale, -1 for a whole row "
-        "(default: the largest of 128, 64 and 32 that divides every layer)",
+        "(default: the encoding's, or the largest of 128, 64 and 32 that divides every layer)",
     )
 
 

@@ -20,6 +20,7 @@ from jquant.models.inputs import DTYPES
 from jquant.models.loading import StoredModel
 from jquant.models.spec import HEAD, ModelSpec
 from jquant.quantization.recipe import Recipe
+from jquant.quantization.rounding import settle_scheme
 from jquant.quantization.solver import check_damping
 from jquant.tasks.quantizer import quantize_model
 from jquant.tasks.windows import calibration_windows, check_window
@@ -28,6 +29,7 @@ from pallas_kernels import BITS
 
 _GPTQ_FLAGS = ("calibration", "field", "samples", "window", "seed", "damping", "dtype")
 _ANY_SCALES = ("jquant", "compressed-tensors")  # The other formats hold float16 scales only.
+_DEFAULT_FORMATS = {"int": "gptq", "nf4": "jquant"}  # The others' is compressed-tensors.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,10 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("rtn", "gptq"),
         help="round to nearest, or calibrate (default: gptq with --calibration, else rtn)",
     )
-    add("--bits", type=int, choices=BITS, default=4, help="default: %(default)s")
+    add("--bits", type=int, choices=BITS, help="default: 4, or the encoding's own")
     add_rounding_flags(add)
     add("--symmetric", action="store_true", help="fix the zero points, as some engines require")
-    add("--format", type=str.lower, choices=FORMATS, default="gptq", help="default: %(default)s")
+    add(
+        "--format",
+        type=str.lower,
+        choices=FORMATS,
+        help="default: gptq; compressed-tensors for fp8, nvfp4 and mxfp4; jquant for nf4",
+    )
 
     add = parser.add_argument_group("gptq").add_argument
     add("--calibration", metavar="FILE", help="text or JSON Lines (default: the model writes it)")
@@ -57,6 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     method = args.method or ("rtn" if args.calibration is None else "gptq")
+    args.encoding = args.encoding or "int"
+    args.format = args.format or _DEFAULT_FORMATS.get(args.encoding, "compressed-tensors")
+    args.bits, _ = settle_scheme(args.encoding, args.bits, args.group_size)
     _check_flags(args, method)
     documents = None if args.calibration is None else read_documents(args.calibration, args.field)
     stored = StoredModel(args.model, args.revision)
@@ -66,9 +76,12 @@ def run(args: argparse.Namespace) -> None:
             "the dense model, or change the format alone with `jquant convert`."
         )
     settings = args.bits, args.embedding_bits, args.group_size, args.symmetric
-    recipe = stored.spec.settle(Recipe(*settings, float16_scales=args.format not in _ANY_SCALES))
+    recipe = Recipe(*settings, args.format not in _ANY_SCALES, args.encoding)
+    recipe = stored.spec.settle(recipe)
 
     if method == "rtn":
+        if args.encoding != "int":
+            _check_format(stored.spec, recipe, args.format)
         model = _load(stored, recipe, "float32")
     else:
         text = None if documents is None else join_documents(documents, stored.assets)
@@ -77,7 +90,8 @@ def run(args: argparse.Namespace) -> None:
         dense = _load(stored, Recipe(None, None, None), _dtype(stored.spec, args))
         model = _calibrate(dense, text, args)
     model.save_pretrained(args.out, format=args.format)
-    _say(f"Saved {args.bits}-bit weights as {args.format} in {time.perf_counter() - start:.0f} s.")
+    kind = f"{args.bits}-bit" if args.encoding == "int" else args.encoding.upper()
+    _say(f"Saved {kind} weights as {args.format} in {time.perf_counter() - start:.0f} s.")
     print_advice(args.out)
     print(args.out)
 
@@ -106,7 +120,7 @@ def _load(stored: StoredModel, recipe: Recipe, dtype: str) -> LanguageModel:
 
 
 def _check_format(spec: ModelSpec, recipe: Recipe, format: str) -> None:
-    """Refuses before the calibration what the format would refuse after it."""
+    """Refuses before the work what the format would refuse after it."""
     one_block = dataclasses.replace(spec, blocks=spec.blocks[:1])
     stand_ins = {
         name: recipe.round(name, row.role, jnp.zeros(row.shape, jnp.float16))
@@ -141,6 +155,7 @@ def _calibrate(model: LanguageModel, text: str | None, args: argparse.Namespace)
         model,
         [ids[mask] for ids, mask in zip(*windows, strict=True)],
         bits=args.bits,
+        encoding=args.encoding,
         group_size=args.group_size,
         symmetric=args.symmetric,
         embedding_bits=args.embedding_bits,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import jax
 from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
@@ -14,7 +15,9 @@ from jquant.layers.linear import Matrix
 from jquant.models.decoder import Decoder
 from jquant.models.families import read_spec
 from jquant.models.weights import build_decoder
+from jquant.packed import meshes
 from jquant.packed.weight import OUTPUTS
+from jquant.quantization.global_scale import fit_global_scale
 from jquant.quantization.recipe import Recipe
 from jquant.text.assets import Assets
 
@@ -40,16 +43,44 @@ class StoredModel:
         """See `LanguageModel.from_pretrained`."""
         placement.check_names(self._table)
         recipe = self.spec.settle(recipe)
+        tensors = self._tensors(recipe, cache, placement)
+        global_scales: dict[str, jax.Array] = {}
+        if recipe.encoding == "nvfp4":
+            tensors = self._share_global_scales(tensors, global_scales)
 
         def convert(name: str, tensor: Matrix) -> Matrix:
             role = self._table[name].role
             if not isinstance(tensor, QuantizedArray):
-                tensor = recipe.round(name, role, tensor)
+                tensor = recipe.round(name, role, tensor, global_scales.get(name))
             elif recipe.bits is not None or recipe.bits_for(role) is not None:
                 _refuse(recipe, f"{name} has {tensor.bits} bits")
             return self._place(placement, name, tensor)
 
-        return build_decoder(self.spec, self._tensors(recipe, cache, placement), dtype, convert)
+        return build_decoder(self.spec, tensors, dtype, convert)
+
+    def _share_global_scales(
+        self, tensors: Iterator[tuple[str, Matrix]], found: dict[str, jax.Array]
+    ) -> Iterator[tuple[str, Matrix]]:
+        """Holds back weights that read one input until all have come, and notes a scale for them.
+
+        vLLM joins such weights, and runs them all with one of their global scales.
+        """
+        sets = {name: names for names in self.spec.reader_sets() for name in names}
+        waiting: dict[tuple[str, ...], list[tuple[str, Any]]] = {}
+        for stored_name, tensor in tensors:
+            name = self.spec.full_name(stored_name)
+            is_dense = name in sets and not isinstance(tensor, QuantizedArray)
+            if not is_dense or tensor.shape != self._table[name].shape:
+                yield stored_name, tensor
+                continue
+            names = sets[name]
+            waiting.setdefault(names, []).append((stored_name, tensor))
+            if len(waiting[names]) == len(names):
+                scale = fit_global_scale([meshes.replicated(w) for _, w in waiting[names]])
+                found.update(dict.fromkeys(names, scale))
+                yield from waiting.pop(names)
+        for incomplete in waiting.values():  # `build_decoder` then names what is missing.
+            yield from incomplete
 
     def _tensors(
         self, recipe: Recipe, cache: bool, placement: Placement
@@ -80,7 +111,8 @@ class StoredModel:
 
 def _refuse(recipe: Recipe, evidence: str) -> NoReturn:
     option = "embedding_bits" if recipe.bits is None else "bits"
+    option = option if recipe.encoding == "int" else "encoding"
     raise ValueError(
-        f"{option}={getattr(recipe, option)} was given, but the checkpoint is already quantized "
+        f"{option}={getattr(recipe, option)!r} was given, but the checkpoint is already quantized "
         f"({evidence}). Leave {option} out to run it as it is stored."
     )

@@ -78,6 +78,14 @@ class ModelSpec:
                     table[f"{path}.bias"] = Module(module.path, module.shape[:1])
         return table
 
+    def reader_sets(self) -> list[tuple[str, ...]]:
+        """The names of the weights that read one input, such as each block's q, k and v."""
+        return [
+            tuple(f"{self.path(layer, block.modules()[name])}.weight" for name in part.readers)
+            for layer, block in enumerate(self.blocks)
+            for part in block.sublayers
+        ]
+
     def settle(self, recipe: Recipe) -> Recipe:
         """`recipe` with a group size for this model in place of "auto"."""
         return recipe.for_inputs({t.shape[1] for t in self.tensors().values() if t.role != "dense"})

@@ -3,13 +3,14 @@
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 
 from jquant.nn.weights import Rounder
-from jquant.packed import checks
+from jquant.packed.checks import EncodingName
 from jquant.quantization.recipe import Recipe
+from jquant.quantization.rounding import GroupSize, settle_scheme
 
 Model = TypeVar("Model")
 
@@ -17,9 +18,10 @@ Model = TypeVar("Model")
 def quantize_model(
     model: Model,
     *,
-    bits: int | None = 4,
-    group_size: int | None = 128,
+    bits: int | Literal["auto"] | None = "auto",
+    group_size: GroupSize = "auto",
     symmetric: bool = False,
+    encoding: EncodingName = "int",
     embedding_bits: int | None = None,
     where: Callable[[str, Any], bool] | None = None,
 ) -> Model:
@@ -29,14 +31,17 @@ def quantize_model(
 
     Args:
         model: A module, or a pytree of Equinox modules. It is not changed.
-        bits: For linear layers; None leaves them dense.
+        bits: For linear layers: by default 4, or the encoding's own. None leaves them dense,
+            unless they are given another encoding.
         group_size: As for `jquant.quantize`.
         symmetric: As for `jquant.quantize`.
+        encoding: For linear layers, as for `jquant.quantize`. Embeddings are always integers.
         embedding_bits: For embeddings; None leaves them dense.
         where: Takes a layer's path, such as ``"blocks.0.up"``, and the layer. False leaves it.
     """
-    recipe = Recipe(bits, embedding_bits, checks.check_group_size(group_size), symmetric)
-    rounder = Rounder(recipe, where)
+    bits = settle_scheme(encoding, None, group_size)[0] if bits == "auto" else bits
+    recipe = Recipe(bits, embedding_bits, group_size, symmetric, encoding=encoding)
+    rounder = Rounder(recipe.for_inputs(()), where)
     converted = importlib.import_module(f"jquant.nn.{_framework(model)}").convert(model, rounder)
     if not rounder.made:
         raise ValueError(

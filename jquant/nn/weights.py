@@ -20,7 +20,7 @@ class Rounder:
     recipe: Recipe
     where: Callable[[str, Any], bool] | None
     # By the id of the dense weight, which is held too, so that its id stays its own.
-    made: dict[tuple[int, int], tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    made: dict[tuple[int, object], tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
     def __call__(
         self,
@@ -31,10 +31,10 @@ class Rounder:
         arrange: Callable[[jax.Array], jax.Array] = jnp.asarray,
     ) -> QuantizedArray | None:
         """``arrange(dense)``, which is ``[..., out, in]``, quantized; None to leave the layer."""
-        bits = self.recipe.bits_for(role)
-        if bits is None or (self.where is not None and not self.where(path, layer)):
+        scheme = self.recipe.scheme_for(role)
+        if scheme is None or (self.where is not None and not self.where(path, layer)):
             return None
-        if (key := (id(dense), bits)) not in self.made:  # Tied layers share one copy.
+        if (key := (id(dense), scheme)) not in self.made:  # Tied layers share one copy.
             self.made[key] = dense, self.recipe.round(path or "The layer", role, arrange(dense))
         return self.made[key][1]
 

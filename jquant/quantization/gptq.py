@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jquant.array import QuantizedArray
+from jquant.packed.checks import EncodingName
 from jquant.quantization.hessian import Moments, moments
-from jquant.quantization.rounding import check_dense, scale_dtype_for
+from jquant.quantization.rounding import GroupSize, check_dense, scale_dtype_for, settle_scheme
 from jquant.quantization.solver import Scheme, check_damping, solve
 from pallas_kernels import check_floats, check_shape, is_traced
 
@@ -17,9 +18,10 @@ def quantize_gptq(
     dense: ArrayLike,
     inputs: ArrayLike,
     *,
-    bits: int = 4,
-    group_size: int | None = 128,
+    bits: int | None = None,
+    group_size: GroupSize = "auto",
     symmetric: bool = False,
+    encoding: EncodingName = "int",
     dense_inputs: ArrayLike | None = None,
     act_order: bool = True,
     static_groups: bool = True,
@@ -30,19 +32,21 @@ def quantize_gptq(
     Args:
         dense: A floating-point matrix ``[out, in]``.
         inputs: Samples ``[..., in]`` of what the matrix will be multiplied with.
-        bits, group_size, symmetric: As for `jquant.quantize`.
+        bits, group_size, symmetric, encoding: As for `jquant.quantize`.
         dense_inputs: If `inputs` come from layers that are quantized already, what the dense
             model has in their place. The result then aims at ``dense_inputs @ dense.T``.
         act_order: Round the largest inputs' weights first.
         static_groups: Keep each group's inputs consecutive, so that the result needs no `g_idx`.
-            With False, groups follow the order of rounding, which cannot be done under `jit`.
+            With False, groups follow the order of rounding, which cannot be done under `jit`,
+            and only with integers.
         damping: Each entry of the Hessian's diagonal grows by this share of the average of itself
             and their mean. By default ``0.01 + 3.5 * in / samples``, which also replaces one that
             is too small for so few samples or for a singular Hessian.
     """
     dense = check_dense(dense)
     flags = bool(symmetric), bool(act_order), bool(static_groups)
-    scheme = Scheme(bits, group_size, *flags, scale_dtype_for(dense.dtype))
+    bits, size = settle_scheme(encoding, bits, group_size)
+    scheme = Scheme(bits, size, *flags, scale_dtype_for(dense.dtype, encoding), encoding)
     check_damping(damping)
     inputs = _check_inputs("inputs", inputs, dense)
     if dense_inputs is not None:

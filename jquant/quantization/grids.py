@@ -37,7 +37,7 @@ def find_grid(
         jnp.maximum(-low / half, high / (half - 1)) if symmetric else (high - low) / (2**bits - 1)
     )
     smallest = jnp.where(groups == 0, jnp.inf, jnp.abs(groups)).min(-1)
-    scale = _cast(smallest / jnp.floor(smallest / finest * (1 + _TOLERANCE)), scale_dtype)
+    scale = cast_scale(smallest / jnp.floor(smallest / finest * (1 + _TOLERANCE)), scale_dtype)
     wide = scale.astype(jnp.float32)
     zero = jnp.full_like(low, half) if symmetric else jnp.round(-low / wide).clip(0, 2**bits - 1)
     step, offset = wide[..., None], zero[..., None]
@@ -58,12 +58,12 @@ def _round_up(scale: jax.Array, dtype: DTypeLike) -> jax.Array:
     scale = jnp.maximum(
         scale, float(info.tiny if dtype == jnp.bfloat16 else info.smallest_subnormal)
     )
-    nearest = _cast(scale, dtype)
+    nearest = cast_scale(scale, dtype)
     short = (nearest.astype(jnp.float32) < scale).astype(jnp.uint16)
     return lax.bitcast_convert_type(lax.bitcast_convert_type(nearest, jnp.uint16) + short, dtype)
 
 
-def _cast(scale: jax.Array, dtype: DTypeLike) -> jax.Array:
+def cast_scale(scale: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Through the bit pattern, since XLA may skip a rounding that is widened again at once."""
     pattern = lax.optimization_barrier(lax.bitcast_convert_type(scale.astype(dtype), jnp.uint16))
     return lax.bitcast_convert_type(pattern, dtype)

@@ -8,14 +8,33 @@ term i holds only inputs up to i, and is least for
 These are GPTQ's codes, found with no inverse of H (Chee et al., arXiv:2307.13304).
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jquant.quantization.float_codes import nearest_float_codes
 from jquant.quantization.grids import nearest_codes
-from pallas_kernels import INTEGER, pad_to_multiple
+from pallas_kernels import ENCODINGS, pad_to_multiple
 
 _BLOCK = 32  # Inputs rounded one by one, between two matrix products.
+
+
+class Levels(NamedTuple):
+    """What weights are rounded to. Only integers heed their zero point."""
+
+    encoding: str
+    bits: int
+
+    def codes(self, x: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
+        if self.encoding == "int":
+            return nearest_codes(x, scale, zero, self.bits)
+        return nearest_float_codes(x, scale, self.encoding)
+
+    def decode(self, codes: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
+        encoding = ENCODINGS[self.encoding]
+        return encoding.decode(codes, scale, zero if encoding.has_zero_point else None)
 
 
 def sweep(
@@ -24,7 +43,7 @@ def sweep(
     scales: jax.Array,
     zeros: jax.Array,
     group: jax.Array,
-    bits: int,
+    levels: Levels,
 ) -> jax.Array:
     """The uint8 codes of `weights` ``[in, out]``, rounded from the first row to the last.
 
@@ -42,9 +61,9 @@ def sweep(
         moved = w + jnp.matmul(rows, errors, precision="highest")  # Later errors are still 0.
         within = lax.dynamic_slice_in_dim(rows, start, _BLOCK, axis=1)
         scale, zero = scales[g], zeros[g]
-        q = _round_rows(w, moved, within, scale, zero, bits)
+        q = _round_rows(w, moved, within, scale, zero, levels)
         errors = lax.dynamic_update_slice_in_dim(errors, w - q, start, axis=0)
-        return errors, nearest_codes(q, scale, zero, bits).astype(jnp.uint8)
+        return errors, levels.codes(q, scale, zero).astype(jnp.uint8)
 
     by_block = [x.reshape(blocks, _BLOCK, *x.shape[1:]) for x in (weights, feedback, group)]
     starts = jnp.arange(blocks) * _BLOCK
@@ -58,12 +77,12 @@ def _round_rows(
     feedback: jax.Array,
     scale: jax.Array,
     zero: jax.Array,
-    bits: int,
+    levels: Levels,
 ) -> jax.Array:
     """One block's rounded weights. An iteration is elementwise, so it launches few kernels."""
 
     def nearest(x: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
-        return INTEGER.decode(nearest_codes(x, scale, zero, bits), scale, zero)
+        return levels.decode(levels.codes(x, scale, zero), scale, zero)
 
     def round_row(i: jax.Array, moved: jax.Array) -> jax.Array:
         # The feedback is strictly lower triangular: rows up to i stay as they are.

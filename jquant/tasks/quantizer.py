@@ -15,7 +15,9 @@ from jquant.models.calibration import BlockReport, calibrate
 from jquant.models.decoder import Decoder
 from jquant.models.spec import EMBEDDING, HEAD
 from jquant.packed import checks
-from jquant.quantization.recipe import GroupSize, Recipe
+from jquant.packed.checks import EncodingName
+from jquant.quantization.recipe import Recipe
+from jquant.quantization.rounding import GroupSize, settle_scheme
 from jquant.quantization.solver import Scheme, check_damping
 from jquant.tasks.windows import calibration_windows
 
@@ -26,9 +28,10 @@ def quantize_model(
     model: LanguageModel,
     calibration: Any = None,
     *,
-    bits: int = 4,
+    bits: int | None = None,
     group_size: GroupSize = "auto",
     symmetric: bool = False,
+    encoding: EncodingName = "int",
     embedding_bits: int | None = None,
     samples: int | None = None,
     window: int | None = None,
@@ -45,24 +48,27 @@ def quantize_model(
         model: It is left as it is. Activations are computed in its dtype.
         calibration: A text, a list of texts, the `pathlib.Path` of a text or JSON Lines file, or
             token ids: one sequence, or a row for each window. With None, the model writes its own.
-        bits, group_size: As for `LanguageModel.from_pretrained`.
-        symmetric: As for `jquant.quantize`.
+        group_size: As for `LanguageModel.from_pretrained`.
+        bits, symmetric, encoding: As for `jquant.quantize`.
         embedding_bits: Rounds the embedding and the head, which otherwise stay dense.
         samples: The most windows to use, evenly spaced. By default 128 of a text and all of token
             ids; a model writes 128, or 16 on a CPU.
         window: Tokens in a window; by default 512, or a row of token ids.
         seed: For the text that the model writes.
         act_order, static_groups, damping: As for `jquant.quantize_gptq`.
-        scale_dtype: float16, which every format holds, or bfloat16.
+        scale_dtype: float16, which every format holds, or bfloat16. For integers and NF4.
         on_block: Called with each block's errors as soon as it is done.
     """
     _check_dense(model)
-    recipe = model.config.settle(Recipe(bits, embedding_bits, group_size, symmetric))
+    bits, _ = settle_scheme(encoding, bits, group_size)
+    recipe = Recipe(bits, embedding_bits, group_size, symmetric, encoding=encoding)
+    recipe = model.config.settle(recipe)
     check_damping(damping)
     if (scale_dtype := jnp.dtype(scale_dtype)) not in (jnp.float16, jnp.bfloat16):
         raise ValueError(f"scale_dtype must be float16 or bfloat16; got {scale_dtype}.")
     size = checks.check_group_size(recipe.group_size)
-    scheme = Scheme(bits, size, bool(symmetric), bool(act_order), bool(static_groups), scale_dtype)
+    flags = bool(symmetric), bool(act_order), bool(static_groups)
+    scheme = Scheme(bits, size, *flags, scale_dtype, encoding)
     windows = calibration_windows(model, calibration, samples, window, seed)
     widest = max(row.shape[-1] for row in model.config.tensors().values() if row.role == "linear")
     if windows.tokens < widest:
