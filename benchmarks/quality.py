@@ -1,8 +1,9 @@
-"""Perplexity against size on SmolLM2-135M-Instruct: group 64, symmetric, float32.
+"""Perplexity against size on SmolLM2-135M-Instruct, in float32.
 
-python -m benchmarks.quality --write-peer DIR    # needs llmcompressor 0.15
-python -m benchmarks.quality [--peer DIR] [--methods M ...] [--bits B ...] [--plot FILE]
+python -m benchmarks.quality --write-peer DIR [--methods M ...]    # needs llmcompressor 0.15
+python -m benchmarks.quality [--peer DIR] [--methods M ...] [--bits B ...] [--texts T ...]
 
+Integers are symmetric, in groups of 64. A method such as "gptq-nvfp4" names another encoding.
 Both texts come with Python, so the figures need CPython 3.11.7. A model is calibrated on a text's
 first 6 × 512 tokens and scored on the last 8 × 512. New rows replace their likes in `--out`.
 """
@@ -22,11 +23,18 @@ import numpy as np
 
 import jquant
 from benchmarks.generate import device_name
+from jquant.packed.checks import FLOAT_ENCODINGS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE, WINDOW, SHORT_WINDOW = 64, 512, 64
 TEXTS = ("pydoc", "argparse")
-METHODS = ("dense", "rtn", "gptq", "gptq-short")
+METHODS = (
+    *("dense", "rtn", "gptq", "gptq-short", "llmcompressor"),
+    *(f"rtn-{encoding}" for encoding in FLOAT_ENCODINGS),
+    *("gptq-nvfp4", "gptq-mxfp4", "llmcompressor-nvfp4"),
+)
+# In a file: the codes, and the scales. NF4's are in the model's bfloat16.
+BITS_PER_WEIGHT = {"fp8": 8 + 32 / 128**2, "nvfp4": 4.5, "mxfp4": 4.25, "nf4": 4.25}
 RESULTS = pathlib.Path(__file__).parent / "results" / "quality.json"
 
 Row = dict[str, Any]
@@ -47,7 +55,12 @@ def read_texts(model: jquant.LanguageModel) -> tuple[Windows, Windows]:
     )
 
 
-def write_peer(windows: np.ndarray, folder: pathlib.Path) -> None:
+def encoding_of(method: str) -> str:
+    suffix = method.rpartition("-")[2]
+    return suffix if suffix in FLOAT_ENCODINGS else "int"
+
+
+def write_peer(method: str, windows: np.ndarray, folder: pathlib.Path) -> None:
     """Saves llmcompressor's 4-bit GPTQ model, made with its default settings."""
     import datasets
     import llmcompressor
@@ -56,12 +69,14 @@ def write_peer(windows: np.ndarray, folder: pathlib.Path) -> None:
 
     weights = {"num_bits": 4, "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    is_nvfp4 = encoding_of(method) == "nvfp4"
+    scheme = {"targets": "Linear", "scheme": "NVFP4A16"} if is_nvfp4 else {"config_groups": groups}
     rows = {"input_ids": windows.tolist(), "attention_mask": np.ones_like(windows).tolist()}
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     llmcompressor.oneshot(
         model=model,
         dataset=datasets.Dataset.from_dict(rows),
-        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"]),
+        recipe=GPTQModifier(**scheme, ignore=["lm_head"]),
         num_calibration_samples=len(windows),
         max_seq_length=WINDOW,
     )
@@ -71,6 +86,10 @@ def write_peer(windows: np.ndarray, folder: pathlib.Path) -> None:
 def quantize(
     dense: jquant.LanguageModel, method: str, bits: int, windows: np.ndarray
 ) -> jquant.LanguageModel:
+    if (encoding := encoding_of(method)) != "int":
+        if method.startswith("gptq"):
+            return jquant.quantize_model(dense, windows, encoding=encoding)
+        return jquant.LanguageModel.from_pretrained(MODEL, encoding=encoding, dtype="float32")
     settings: dict[str, Any] = {"bits": bits, "group_size": GROUP_SIZE, "symmetric": True}
     if method == "gptq":
         return jquant.quantize_model(dense, windows, **settings)
@@ -85,54 +104,57 @@ def quantize(
     return jquant.LanguageModel.from_pretrained(checkpoint, dtype="float32")
 
 
-def megabytes(dense: jquant.LanguageModel, bits: int) -> float:
-    """In the GPTQ format: codes, each group's scale and zero point, and the rest in 16 bits."""
+def megabytes(dense: jquant.LanguageModel, bits: int, encoding: str) -> float:
+    """Codes, each group's scale and any zero point, as GPTQ has it, and the rest in 16 bits."""
     per_weight = bits if bits == 16 else bits + (16 + bits) / GROUP_SIZE
+    per_weight = BITS_PER_WEIGHT.get(encoding, per_weight)
     tensors = dense.to_checkpoint().items()
     return sum(w.size * (per_weight if "_proj." in name else 16) for name, w in tensors) / 8e6
 
 
 def plan(args: argparse.Namespace) -> Iterator[tuple[str, int, str | None]]:
     """Each model's method, bits and calibration text."""
-    if "dense" in args.methods:
-        yield "dense", 16, None
-    for bits in args.bits:
-        if "rtn" in args.methods:
-            yield "rtn", bits, None
-        if "gptq" in args.methods:
-            yield from (("gptq", bits, text) for text in TEXTS[: 2 if bits == 4 else 1])
-        if "gptq-short" in args.methods and bits == 2:
-            yield "gptq-short", bits, "pydoc"
-    if args.peer:
-        yield from (("llmcompressor", 4, text) for text in TEXTS)
+    for method in args.methods:
+        widths = {"dense": [16], "llmcompressor": [4]}.get(method, args.bits)
+        if (encoding := encoding_of(method)) != "int":
+            widths = [FLOAT_ENCODINGS[encoding].bits]
+        for bits in widths:
+            if method.startswith(("dense", "rtn")):
+                yield method, bits, None
+            elif method != "gptq-short" or bits == 2:
+                yield from ((method, bits, t) for t in args.texts if bits == 4 or t == "pydoc")
 
 
 def measure(args: argparse.Namespace, dense: jquant.LanguageModel) -> Iterator[Row]:
     calibration, held_out = read_texts(dense)
     for method, bits, text in plan(args):
+        encoding = encoding_of(method)
         row: Row = {"method": method, "bits": bits, "calibration": text}
-        row["megabytes"] = round(megabytes(dense, bits), 1)
+        row["megabytes"] = round(megabytes(dense, bits, encoding), 1)
         wall, cpu = time.perf_counter(), time.process_time()
-        if method == "llmcompressor":
-            model = jquant.LanguageModel.from_pretrained(args.peer / text, dtype="float32")
+        if method.startswith("llmcompressor"):
+            if not args.peer:
+                continue
+            model = jquant.LanguageModel.from_pretrained(args.peer / method / text, dtype="float32")
         elif method == "dense":
             model = dense
         else:
             model = quantize(dense, method, bits, calibration[text or "pydoc"])
-        if method == "gptq":
+        if method in ("gptq", f"gptq-{encoding}"):
             row["wall_seconds"] = round(time.perf_counter() - wall)
             row["cpu_seconds"] = round(time.process_time() - cpu)
         row["perplexity"] = {
             name: round(jquant.evaluate(model, held_out[name]).perplexity, 3)
-            for name in TEXTS[: 2 if bits in (4, 16) else 1]
+            for name in TEXTS[: 2 if bits in (4, 16) or encoding != "int" else 1]
         }
         yield row | {"device": device_name(), "jax": jax.__version__}
 
 
 def plot(rows: list[Row]) -> Any:
-    """Perplexity on pydoc against size, as a Matplotlib figure."""
+    """Integer weights' perplexity on pydoc against their size, as a Matplotlib figure."""
     from matplotlib import pyplot, ticker
 
+    rows = [row for row in rows if encoding_of(row["method"]) == "int"]
     figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
     styles = {
         "rtn": ("rounding", "s--", "tab:gray"),
@@ -161,7 +183,8 @@ def plot(rows: list[Row]) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
-    parser.add_argument("--bits", nargs="+", type=int, default=[4, 3, 2, 8])
+    parser.add_argument("--bits", nargs="+", type=int, default=[4, 3, 2, 8], help="of integers")
+    parser.add_argument("--texts", nargs="+", choices=TEXTS, default=TEXTS, help="to calibrate on")
     parser.add_argument("--write-peer", type=pathlib.Path, help="save llmcompressor's models, only")
     parser.add_argument("--peer", type=pathlib.Path, help="score the models saved there too")
     parser.add_argument("--out", type=pathlib.Path, default=RESULTS)
@@ -172,8 +195,10 @@ def main() -> None:
 
     dense = jquant.LanguageModel.from_pretrained(MODEL, dtype="float32")
     if args.write_peer:
-        for name, windows in read_texts(dense)[0].items():
-            write_peer(windows, args.write_peer / name)
+        calibration = read_texts(dense)[0]
+        for method, _, text in plan(args):
+            if method.startswith("llmcompressor"):
+                write_peer(method, calibration[text], args.write_peer / method / text)
         return
     rows = json.loads(args.out.read_text()) if args.out.exists() else []
     identify = operator.itemgetter("method", "bits", "calibration")
