@@ -84,3 +84,14 @@ def test_leaves_are_serialised(model, tmp_path):
     other = jquant.nn.quantize_model(Model(jax.random.key(1)), group_size=32, embedding_bits=4)
     restored = eqx.tree_deserialise_leaves(tmp_path / "model.eqx", other)
     np.testing.assert_array_equal(run(restored), run(model))
+
+
+def test_an_encoding_reaches_the_linear_layers_but_not_a_table_tied_to_one(dense):
+    def quantize():
+        return jquant.nn.quantize_model(dense, encoding="fp8", embedding_bits=8, where=tied_pair)
+
+    def tied_pair(path, _):
+        return path in ("embed", "head")
+
+    model = eqx.filter_eval_shape(quantize)
+    assert (model.embed.weight.encoding, model.head.weight.encoding) == ("int", "fp8")

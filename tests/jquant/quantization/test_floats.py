@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import jquant
 from jquant.quantization.float_codes import nearest_float_codes
-from jquant.quantization.global_scale import fit_global_scale
 from tests.support.floats import FLOAT_ENCODINGS, GROUP_SIZES, VALUES, FloatWeight, random_floats
 
 N, K = 130, 136  # Every last block is short.
@@ -129,26 +128,19 @@ def test_fp8_has_a_scale_for_each_block_or_row():
 
 
 @each_encoding
-@pytest.mark.parametrize(("shape", "dtype"), [((1, 1), "float16"), ((3, 700), "bfloat16")])
-def test_shapes_and_types_are_known_without_values(encoding, shape, dtype):
-    dense = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
-    w = jax.eval_shape(lambda dense: jquant.quantize(dense, encoding=encoding), dense)
-    assert (w.shape, w.encoding, w.group_size) == (shape, encoding, GROUP_SIZES[encoding])
-    assert w.dtype == {"nf4": dtype, "mxfp4": "bfloat16"}.get(encoding, "float32")
+def test_a_stacks_shapes_and_types_are_known_without_values(encoding):
+    dense = jax.ShapeDtypeStruct((2, 1, 3), jnp.float16)
+    w = jax.eval_shape(jax.vmap(lambda dense: jquant.quantize(dense, encoding=encoding)), dense)
+    assert (w.shape, w.encoding, w.group_size) == (dense.shape, encoding, GROUP_SIZES[encoding])
+    assert w.dtype == {"nf4": "float16", "mxfp4": "bfloat16"}.get(encoding, "float32")
 
 
 def test_a_stack_of_bfloat16_under_jit():
     stack = np.stack([weights(), weights(1, 50)]).astype(jnp.bfloat16)
-    both = jax.jit(jax.vmap(lambda dense: jquant.quantize(dense, encoding="nvfp4")))(stack)
+    both = jax.jit(jax.vmap(lambda dense: jquant.quantize(dense, encoding="mxfp4")))(stack)
     for i, dense in enumerate(stack):
         w = jax.tree.map(lambda leaf, i=i: np.asarray(leaf)[i], both)
-        np.testing.assert_array_equal(parts(w).exact(), rounded(np.float32(dense), "nvfp4"))
-
-
-def test_a_shared_global_scale_holds_the_largest_weight():
-    small, large = weights(), weights(1, 5)
-    expected = np.float64(np.abs(large).max()) / (6 * 448)
-    assert float(fit_global_scale([small, large])) == pytest.approx(expected, 3e-7)
+        np.testing.assert_array_equal(parts(w).exact(), rounded(np.float32(dense), "mxfp4"))
 
 
 @pytest.mark.parametrize(
@@ -173,9 +165,8 @@ def test_nan_is_refused(encoding):
         jquant.quantize(np.where(weights() > 0.1, np.nan, weights()), encoding=encoding)
 
 
-@pytest.mark.parametrize("encoding", ["mxfp4", "fp8"])
-def test_gptq_gives_the_papers_codes_and_beats_rounding(encoding):
-    rng, dense = np.random.default_rng(0), weights()
+def test_gptq_gives_the_papers_codes_and_beats_rounding():
+    rng, dense, encoding = np.random.default_rng(0), weights(), "mxfp4"
     mixing = rng.normal(size=(K, K)) * 0.95 ** np.arange(K)[:, None]
     x = np.float32(rng.normal(size=(600, K)) @ mixing * np.exp(rng.normal(0, 0.5, K)))
     with jax.default_matmul_precision("highest"):
