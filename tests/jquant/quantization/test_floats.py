@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import jquant
 from jquant.quantization.float_codes import nearest_float_codes
+from jquant.quantization.hessian import Moments
+from jquant.quantization.solver import Scheme, solve
 from tests.support.floats import FLOAT_ENCODINGS, GROUP_SIZES, VALUES, FloatWeight, random_floats
 
 N, K = 130, 136  # Every last block is short.
@@ -165,14 +167,15 @@ def test_nan_is_refused(encoding):
         jquant.quantize(np.where(weights() > 0.1, np.nan, weights()), encoding=encoding)
 
 
-def test_gptq_gives_the_papers_codes_and_beats_rounding():
-    rng, dense, encoding = np.random.default_rng(0), weights(), "mxfp4"
+def correlated_inputs():
+    rng = np.random.default_rng(0)
     mixing = rng.normal(size=(K, K)) * 0.95 ** np.arange(K)[:, None]
-    x = np.float32(rng.normal(size=(600, K)) @ mixing * np.exp(rng.normal(0, 0.5, K)))
-    with jax.default_matmul_precision("highest"):
-        w = jquant.quantize_gptq(dense, x, encoding=encoding, damping=0.05)
-    w, x = parts(w), np.float64(x)
+    return np.float32(rng.normal(size=(600, K)) @ mixing * np.exp(rng.normal(0, 0.5, K)))
 
+
+def check_gptq(w, dense, x):
+    """Against Algorithm 1 of the GPTQ paper in float64, on the scales of `w`, and rounding."""
+    encoding, x = w.encoding, np.float64(x)
     hessian, scale = x.T @ x, scale_of_each(w)
     order = np.argsort(-np.diag(hessian))
     hessian += 0.05 * np.diag(np.diag(hessian) + np.diag(hessian).mean()) / 2
@@ -187,6 +190,19 @@ def test_gptq_gives_the_papers_codes_and_beats_rounding():
     assert errors[0] < 0.7 * errors[1]
 
 
-def test_gptq_refuses_groups_that_would_need_a_g_idx():
-    with pytest.raises(ValueError, match="static_groups=False needs a g_idx"):
-        jquant.quantize_gptq(weights(), weights(), encoding="nvfp4", static_groups=False)
+def test_gptq_in_mxfp4():
+    dense, x = weights(), correlated_inputs()
+    with jax.default_matmul_precision("highest"):
+        w = jquant.quantize_gptq(dense, x, encoding="mxfp4", damping=0.05)
+    check_gptq(parts(w), dense, x)
+
+
+def test_gptq_gives_matrices_that_read_one_input_one_global_scale():
+    pair, x = (weights(), weights(1, 0.1)), correlated_inputs()
+    scheme = Scheme(4, 16, False, True, True, jnp.float16, "nvfp4")
+    with jax.default_matmul_precision("highest"):
+        solutions = solve(pair, Moments(x.T @ x, np.zeros((K, 2 * N), "f4")), len(x), 0.05, scheme)
+    for solution, dense in zip(solutions, pair, strict=True):
+        w = parts(solution.pack(scheme))
+        assert w.global_scale == pytest.approx(np.abs(pair).max() / (6 * 448), 3e-7)
+        check_gptq(w, dense, x)

@@ -74,15 +74,9 @@ def test_a_mesh_gets_the_same_weights(rounded):
     np.testing.assert_array_equal(exact(w), exact(rounded[MLP[1]]))
 
 
-def test_calibration_shares_global_scales_and_beats_rounding(rounded):
-    ids = tiny.token_ids(8, 64) % 16  # So few distinct tokens leave GPTQ much freedom.
-    calibrated = jquant.quantize_model(tiny.model(CONFIG), ids, encoding="nvfp4").to_checkpoint()
-    assert len(global_scales(calibrated, ATTENTION)) == len(global_scales(calibrated, MLP)) == 1
-    x = np.float64(WEIGHTS["model.embed_tokens.weight"])[ids.ravel()]
-    x *= WEIGHTS["model.layers.0.input_layernorm.weight"] / np.linalg.norm(x, axis=1)[:, None]
-    for name in ATTENTION:
-        after, before = (x @ (exact(c[name]) - WEIGHTS[name]).T for c in (calibrated, rounded))
-        assert np.linalg.norm(after) < 0.8 * np.linalg.norm(before)
+def test_calibration_refuses_groups_that_would_need_a_g_idx():
+    with pytest.raises(ValueError, match='static_groups=False needs a g_idx, which encoding="nf4"'):
+        jquant.quantize_model(tiny.model(CONFIG), [[1, 2]], encoding="nf4", static_groups=False)
 
 
 def test_embeddings_stay_integers_with_their_own_groups():
