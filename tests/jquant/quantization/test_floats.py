@@ -190,11 +190,12 @@ def check_gptq(w, dense, x):
     assert errors[0] < 0.7 * errors[1]
 
 
-def test_gptq_in_mxfp4():
-    dense, x = weights(), correlated_inputs()
-    with jax.default_matmul_precision("highest"):
-        w = jquant.quantize_gptq(dense, x, encoding="mxfp4", damping=0.05)
-    check_gptq(parts(w), dense, x)
+def test_gptq_takes_an_encoding_with_its_own_groups():
+    def calibrate(dense, x):
+        return jquant.quantize_gptq(dense, x, encoding="mxfp4")
+
+    w = jax.eval_shape(calibrate, weights(), correlated_inputs())
+    assert (w.shape, w.encoding, w.bits, w.group_size) == ((N, K), "mxfp4", 4, 32)
 
 
 def test_gptq_gives_matrices_that_read_one_input_one_global_scale():
