@@ -26,7 +26,7 @@ from jquant.quantization.recipe import Recipe
 from jquant.quantization.rounding import GroupSize
 from jquant.text.assets import Assets
 from jquant.text.tokenizer import Tokenizer
-from pallas_kernels import Implementation, check_implementation
+from pallas_kernels import Activations, Implementation, check_activations, check_implementation
 
 
 @jax.tree_util.register_dataclass
@@ -50,6 +50,7 @@ class LanguageModel:
         encoding: EncodingName | None = None,
         group_size: GroupSize = "auto",
         embedding_bits: int | None = None,
+        activations: Activations = None,
         dtype: DTypeLike | None = None,
         implementation: Implementation | None = None,
         revision: str | None = None,
@@ -67,6 +68,7 @@ class LanguageModel:
             group_size: Inputs that share a scale; None for a whole row. ``"auto"`` is the largest
                 of 128, 64 and 32 that divides every layer, or the encoding's own.
             embedding_bits: Rounds the embedding and the head to integers, as one copy if tied.
+            activations: ``"fp8"`` reads prompts faster and less exactly; see `jquant.matmul`.
             dtype: Of the activations, the cache and the dense weights. By default float32 on a
                 CPU, and elsewhere float16 if the config says so, else bfloat16.
             implementation: Passed to every `jquant.matmul`, `jquant.take` and `jquant.sample`.
@@ -86,11 +88,13 @@ class LanguageModel:
             )
         dtype = None if dtype is None else inputs.check_dtype(dtype)
         check_implementation(implementation)
+        check_activations(activations)
         placement, stored = Placement(mesh, shardings), StoredModel(source, revision)
         dtype = inputs.default_dtype(stored.spec) if dtype is None else dtype
         meanwhile = warm_up.compiling_the_sampler(stored.spec.vocab_size, dtype, implementation)
         with contextlib.nullcontext() if isinstance(source, Checkpoint) else meanwhile:
             decoder = stored.load(recipe, dtype, cache, placement)
+        decoder = decoder.with_activations(activations)
         return cls(decoder, stored.assets).with_implementation(implementation)
 
     @property

@@ -22,7 +22,7 @@ from pallas_kernels.dispatch import Implementation, KernelUnavailableError, chec
 from pallas_kernels.gather.api import dequant_gather, packed_gather
 from pallas_kernels.gather.ids import as_ids, resolve_ids
 from pallas_kernels.gather.reference import tiled_rows as reference_gather
-from pallas_kernels.gemm.activations import Activations, check_activations
+from pallas_kernels.gemm.activations import Activations, check_activations, suits_fp8
 from pallas_kernels.gemm.api import packed_gemm, reorder_inputs
 from pallas_kernels.gemm.config import FEW_ROWS
 from pallas_kernels.gemm.fusion import Fusion, rms_norm

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("rounding", "These apply to MODEL alone.").add_argument
     add("--bits", type=int, choices=BITS, help="quantize a dense model's linear layers")
     add_rounding_flags(add)
+    add("--activations", choices=["fp8"], help="round them too, in products with many rows")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -38,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
         args.model,
         bits=args.bits,
         encoding=args.encoding,
+        activations=args.activations,
         group_size=args.group_size,
         embedding_bits=args.embedding_bits,
         dtype=args.dtype,

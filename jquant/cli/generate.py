@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("loading").add_argument
     add("--bits", type=int, choices=BITS, help="quantize a dense model's linear layers")
     add_rounding_flags(add)
+    add("--activations", choices=["fp8"], help="round them too, in products with many rows")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, 16 bits on a GPU")
     add("--implementation", choices=get_args(Implementation), help="default: the fastest")
 
@@ -61,6 +62,7 @@ def run(args: argparse.Namespace) -> None:
         args.model,
         bits=args.bits,
         encoding=args.encoding,
+        activations=args.activations,
         group_size=args.group_size,
         embedding_bits=args.embedding_bits,
         dtype=args.dtype,

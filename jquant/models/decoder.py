@@ -7,10 +7,12 @@ XLA would copy each layer's weights out of the stack before a kernel could read 
 
 import dataclasses
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
 
+from jquant.array import QuantizedArray
 from jquant.layers.cache import LayerCache
 from jquant.layers.linear import Compute, Linear, Matrix, embed, linear
 from jquant.layers.rope import Frequencies, Positions, locate
@@ -20,7 +22,7 @@ from jquant.models.block import run_block, run_block_in_place
 from jquant.models.cache import KVCache, empty_cache
 from jquant.models.programs import program
 from jquant.models.spec import ModelSpec
-from pallas_kernels import Activations, Implementation, rms_norm
+from pallas_kernels import Activations, Implementation, rms_norm, suits_fp8
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +58,18 @@ class Decoder:
     def embed(self, ids: jax.Array) -> jax.Array:
         x = embed(self.embedding, ids, self.dtype, self.implementation)
         return x if self.spec.embedding_scale == 1 else x * self.spec.embedding_scale
+
+    def with_activations(self, activations: Activations) -> "Decoder":
+        """Warns if that changes nothing."""
+        weights = jax.tree.leaves(self.blocks, is_leaf=lambda w: isinstance(w, QuantizedArray))
+        layouts = (w.packed.packing.layout for w in weights if isinstance(w, QuantizedArray))
+        if activations is not None and not any(map(suits_fp8, layouts)):
+            warnings.warn(
+                'activations="fp8" has no effect on this model: it needs FP8 or 4-bit integer '
+                "weights, in groups of 128.",
+                stacklevel=3,
+            )
+        return dataclasses.replace(self, activations=activations)
 
     def without_blocks(self) -> "Decoder":
         """What the first and last stages need: fewer arguments make a cheaper call."""

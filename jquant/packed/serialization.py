@@ -54,7 +54,8 @@ def read(arrays: Mapping[str, Any], description: Mapping[str, Any]) -> PackedWei
         plan = _checked_packing(tiles, order, description)
         transposed = bool(description["transposed"])
     except (KeyError, TypeError) as error:
-        raise ValueError(f"The packed weight is incomplete or malformed: {error!r}.") from error
+        problem = f"is incomplete or malformed for layout version {version}: {error!r}"
+        raise ValueError(f"The packed weight {problem}.") from error
     return jax.device_put(PackedWeight(tiles, order, plan, transposed))
 
 

@@ -27,13 +27,18 @@ def check_activations(activations: Any) -> Activations:
     return activations  # type: ignore[return-value]
 
 
-def rounds(rows: int, inputs: int, layout: Layout) -> bool:
-    """Whether Hopper's kernel is faster with FP8. The weights must be E4M3 numbers, exactly.
+def suits_fp8(layout: Layout) -> bool:
+    """Whether these weights, unscaled, are E4M3 numbers, in scale blocks that are long enough.
 
-    Each scale block's sums are scaled apart. With blocks of 64, that takes all that FP8 saves.
+    Each block's sums are scaled apart. With blocks of 64, that takes all the time that FP8 saves.
     """
-    suits = (layout.encoding, layout.bits) in (("fp8", 8), ("int", 4))
-    return suits and layout.scale_block == 128 and rows >= FEWEST_ROWS and inputs <= _MOST_INPUTS
+    is_exact = (layout.encoding, layout.bits) in (("fp8", 8), ("int", 4))
+    return is_exact and layout.scale_block == 128
+
+
+def rounds(rows: int, inputs: int, layout: Layout) -> bool:
+    """Whether Hopper's kernel is faster with FP8."""
+    return suits_fp8(layout) and rows >= FEWEST_ROWS and inputs <= _MOST_INPUTS
 
 
 def round_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -80,7 +80,8 @@ def test_stored_form_round_trips(order):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"layout_version": 2}, "layout version 2"),
+        ({"layout_version": 2}, "layout version 2: .*encoding"),
+        ({"layout_version": 3}, "layout version 3"),
         ({"shape": [200, 200]}, "tiles must be"),
         ({"bits": 5}, "bits"),
         ({"stride": None}, "malformed"),

@@ -9,7 +9,7 @@ import pytest
 import jquant
 from jquant import cli
 from jquant.quantization.recipe import Recipe
-from tests.support import tiny
+from tests.support import reference_model, tiny
 from tests.support.floats import FloatWeight
 from tests.support.meshes import eight_devices
 
@@ -104,3 +104,15 @@ def test_the_commands_name_a_contradiction(run, folder, command, message):
     status, out, err = run(*(word.format(folder) for word in command.split()))
     assert (status, out) == (1, "") and message in err
     assert not (folder / "out").exists()
+
+
+def test_fp8_activations_move_a_long_prompts_logits_a_little():
+    config = tiny.config(num_hidden_layers=1, max_position_embeddings=256)
+    ids, model = tiny.token_ids(256)[None], tiny.model(config, encoding="fp8", activations="fp8")
+    exact = reference_model.logits(config, tiny.dense_weights(model), ids[0].tolist())
+    assert 1e-3 < reference_model.relative_error(model(ids)[0], exact) < 0.1
+
+
+def test_activations_that_would_change_nothing_give_a_warning():
+    with pytest.warns(UserWarning, match="has no effect on this model"):
+        tiny.model(tiny.config(num_hidden_layers=1), activations="fp8")
