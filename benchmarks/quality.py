@@ -32,6 +32,7 @@ METHODS = (
     *("dense", "rtn", "gptq", "gptq-short", "llmcompressor"),
     *(f"rtn-{encoding}" for encoding in FLOAT_ENCODINGS),
     *("gptq-nvfp4", "gptq-mxfp4", "llmcompressor-nvfp4"),
+    "rtn-a8-fp8",  # With FP8 activations too.
 )
 # In a file: the codes, and the scales. NF4's are in the model's bfloat16.
 BITS_PER_WEIGHT = {"fp8": 8 + 32 / 128**2, "nvfp4": 4.5, "mxfp4": 4.25, "nf4": 4.25}
@@ -89,7 +90,8 @@ def quantize(
     if (encoding := encoding_of(method)) != "int":
         if method.startswith("gptq"):
             return jquant.quantize_model(dense, windows, encoding=encoding)
-        return jquant.LanguageModel.from_pretrained(MODEL, encoding=encoding, dtype="float32")
+        options = {"encoding": encoding, "activations": "fp8" if "-a8-" in method else None}
+        return jquant.LanguageModel.from_pretrained(MODEL, **options, dtype="float32")
     settings: dict[str, Any] = {"bits": bits, "group_size": GROUP_SIZE, "symmetric": True}
     if method == "gptq":
         return jquant.quantize_model(dense, windows, **settings)

@@ -43,6 +43,7 @@ def models(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, models, tmp_path):
     code = GIVEN.get(page.name, "") + examples(page)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 import jquant
+from pallas_kernels.gemm.activations import FEWEST_ROWS
 from pallas_kernels.gemm.config import FEW_ROWS, Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.heuristics import select
@@ -42,6 +43,7 @@ class Case(NamedTuple):
     dtype: str = "bfloat16"  # Of x. The scales are bfloat16.
     batch_invariant: bool = False
     target: str = "sm_90"
+    activations: str = ""
 
     def __str__(self):
         return "-".join(str(value).replace(" ", "+") for value in self if value)
@@ -64,6 +66,7 @@ def all_cases():
     for k, n, ops in sorted(set(layers())):
         yield from (Case(m, k, n, ops) for m in FEW)
         yield from (Case(m, k, n) for m in MANY)  # Nothing is fused into these.
+        yield from (Case(m, k, n, activations="fp8") for m in MANY[::4] if m >= FEWEST_ROWS)
         for m in 5, 13:
             yield from (Case(m, k, n, ops, bits) for bits in (3, 8))
             yield Case(m, k, n, ops, group_size=32)
@@ -80,7 +83,10 @@ def kind_of(case):
     arrays = [name in case.ops or None for name in ("norm", "bias", "residual")]
     with jquant.gpu_target(case.target):
         kernel, c, inside, _ = select(
-            problem, Fusion(*arrays, gated="gated" in case.ops), case.batch_invariant
+            problem,
+            Fusion(*arrays, gated="gated" in case.ops),
+            case.batch_invariant,
+            bool(case.activations),
         )
     problem = inside.applied_to(problem)
     if kernel == "gemv":

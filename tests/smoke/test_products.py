@@ -12,6 +12,7 @@ import jquant
 from pallas_kernels.layout.tiles import TILE_N
 from tests.smoke.kinds import Case
 from tests.support import fusion
+from tests.support.floats import rounded_to_fp8
 from tests.support.weights import TOLERANCE, random_activations, random_weight
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(90)]
@@ -41,8 +42,11 @@ def test_product(case):
     ops = fusion.random_steps(case.ops, (case.m,), case.k, case.n, case.dtype)
     with jquant.gpu_target(case.target):
         options = {"batch_invariant": case.batch_invariant, "implementation": "mosaic_gpu"}
-        y = np.asarray(jquant.matmul(x, w.T, **ops, **options))
+        y = np.asarray(
+            jquant.matmul(x, w.T, **ops, **options, activations=case.activations or None)
+        )
 
+    x = rounded_to_fp8(x) if case.activations else x
     want = fusion.exact(x, exact, (picks[:, None] * TILE_N + np.arange(TILE_N)).ravel(), **ops)
     errors = np.linalg.norm(y.astype("f8") - want, axis=1) / np.linalg.norm(want, axis=1)
     tolerance = (fusion.TOLERANCE if case.ops else TOLERANCE)[case.dtype]

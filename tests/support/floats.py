@@ -61,3 +61,10 @@ def random_floats(n, k, encoding, group_size="usual", scale_dtype="float32", see
         return FloatWeight(encoding, codes, scales, 32)
     scales = rng.uniform(0.5, 1.5, shape) * (1e-3 if encoding == "fp8" else 0.2)
     return FloatWeight(encoding, codes, scales.astype(np.dtype(scale_dtype)), group_size)
+
+
+def rounded_to_fp8(x):
+    """Each row, scaled by a power of two to a largest value of 128 to 256, as E4M3."""
+    x = np.asarray(x).astype("f8")
+    scale = 2.0 ** (np.frexp(np.abs(x).max(-1, keepdims=True))[1] - 8)
+    return (x / scale).astype(ml_dtypes.float8_e4m3fn).astype("f8") * scale

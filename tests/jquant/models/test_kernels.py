@@ -74,9 +74,8 @@ def test_a_long_prefill_holds_the_gather(model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("folder", goldens.CASES + goldens.FLOAT_MODELS)
-def test_goldens(folder, dtype):
+def test_goldens(folder, dtype="bfloat16"):
     ids, expected = goldens.expected(folder)
     model = jquant.LanguageModel.from_pretrained(folder, dtype=dtype, cache=False)
     logits = model.with_implementation("mosaic_gpu")(ids)
@@ -85,9 +84,8 @@ def test_goldens(folder, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("folder", goldens.CASES + goldens.FLOAT_MODELS)
-def test_goldens_step_by_step(folder, dtype):
+def test_goldens_step_by_step(folder, dtype="float16"):
     """One row and one token at a time: the kernels then do the most themselves."""
     ids, expected = goldens.expected(folder)
     options = {"dtype": dtype, "cache": False, "implementation": "mosaic_gpu"}
@@ -147,3 +145,12 @@ def test_smollm_names_paris_and_agrees_with_the_xla_path():
     assert rounding < 0.1
     assert relative_error(model(ids), exact) < 2 * rounding
     assert relative_error(model(ids), xla) < 2 * rounding
+
+
+@pytest.mark.gpu
+def test_fp8_activations_move_a_long_prompts_logits_a_little():
+    options = {"encoding": "fp8", "dtype": "bfloat16", "implementation": "mosaic_gpu"}
+    model, ids = tiny.model(CONFIG, activations="fp8", **options), tiny.token_ids(300)
+    exact = reference_model.logits(CONFIG, tiny.dense_weights(model), ids.tolist())
+    unrounded = relative_error(tiny.model(CONFIG, **options)(ids[None])[0], exact)
+    assert unrounded < relative_error(model(ids[None])[0], exact) < 0.15

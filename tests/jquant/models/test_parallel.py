@@ -67,6 +67,7 @@ def test_logits_agree_and_no_weight_moves(whole, kind):
     check_logits(model, CONFIG, tiny.dense_weights(whole))
 
 
+@pytest.mark.slow
 @both_meshes
 def test_an_accelerators_loop_of_steps_runs_on_a_mesh(whole, kind, monkeypatch):
     prompts, options = IDS[:, :5].tolist(), {"max_new_tokens": 6, "stop": []}

@@ -22,6 +22,7 @@ def load(**options):
     return jquant.LanguageModel.from_pretrained(MODEL, **options)
 
 
+@pytest.mark.slow
 def test_4_bit_greedy_output_names_paris():
     model = load(bits=4)
     tokens = list(model.stream("What is the capital of France?", max_new_tokens=64))

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,7 +12,7 @@ import jquant
 from pallas_kernels.gemm import activations
 from pallas_kernels.gemm.config import Config
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
-from tests.support.floats import random_floats
+from tests.support.floats import random_floats, rounded_to_fp8
 from tests.support.machine_code import compile_kernels, count_kernels
 from tests.support.repeats import repeats
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
@@ -22,13 +21,6 @@ WEIGHTS = {
     "fp8": functools.partial(random_floats, encoding="fp8"),
     "int": functools.partial(random_weight, scale_dtype="bfloat16"),
 }
-
-
-def rounded(x):
-    """Each row, scaled by a power of two to a largest value of 128 to 256, as E4M3."""
-    x = np.asarray(x).astype("f8")
-    scale = 2.0 ** (np.frexp(np.abs(x).max(-1, keepdims=True))[1] - 8)
-    return (x / scale).astype(ml_dtypes.float8_e4m3fn).astype("f8") * scale
 
 
 def uneven_rows(m, k, dtype):
@@ -46,14 +38,14 @@ def product(x, w, **options):
 def test_rounding_is_to_the_nearest_e4m3(seed, exponent, dtype):
     x = random_activations(4, 64, seed=seed) * 2.0 ** (exponent - np.arange(64) % 22)
     x = x.astype(dtype)
-    np.testing.assert_array_equal(np.float64(jax.jit(activations.rounded)(x)), rounded(x))
+    np.testing.assert_array_equal(np.float64(jax.jit(activations.rounded)(x)), rounded_to_fp8(x))
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_the_jnp_path_rounds_many_rows_only(name):
     weight, x = WEIGHTS[name](64, 128), uneven_rows(256, 128, "float32")
     w, exact = weight.pack(), weight.exact().T
-    assert relative_error(product(x, w), rounded(x) @ exact) < TOLERANCE["float32"]
+    assert relative_error(product(x, w), rounded_to_fp8(x) @ exact) < TOLERANCE["float32"]
     assert relative_error(product(x[:255], w), x[:255].astype("f8") @ exact) < TOLERANCE["float32"]
 
 
@@ -81,7 +73,7 @@ def test_pipeline(name, place):
     config, w = Config(40, "fp8", n_workers=2, producer=True, blocks=1), weight.pack().packed
     y = np.asarray(kernel.gemm(x, w.tiles, w.packing.layout, config))[:, :190]
     # Tensor cores keep about 14 bits of a tile's sum, so this has bfloat16's tolerance.
-    assert relative_error(y, rounded(x) @ weight.exact().T) < TOLERANCE["bfloat16"]
+    assert relative_error(y, rounded_to_fp8(x) @ weight.exact().T) < TOLERANCE["bfloat16"]
 
 
 @pytest.mark.kernel
@@ -105,7 +97,7 @@ def test_other_cards_do_not_round():
 @pytest.mark.parametrize(("m", "k", "n"), [(256, 28672, 256), (300, 200, 70), (2000, 1024, 4500)])
 def test_the_kernels_match_float64_on_rounded_rows(name, m, k, n):
     weight, x = WEIGHTS[name](n, k), uneven_rows(m, k, "bfloat16")
-    w, want = weight.pack(), rounded(x) @ weight.exact().T
+    w, want = weight.pack(), rounded_to_fp8(x) @ weight.exact().T
     first = product(x, w, implementation="mosaic_gpu")
     errors = [relative_error(*rows) for rows in zip(np.asarray(first), want, strict=True)]
     assert max(errors) < TOLERANCE["bfloat16"]
@@ -123,4 +115,4 @@ def test_a_row_that_is_not_finite_gives_nan_and_spoils_no_other():
     y = np.asarray(product(x, weight.pack(), implementation="mosaic_gpu"))
     assert np.isnan(y[1:3]).all()
     assert not y[3].any()
-    assert relative_error(y[4:], rounded(x[4:]) @ weight.exact().T) < TOLERANCE["bfloat16"]
+    assert relative_error(y[4:], rounded_to_fp8(x[4:]) @ weight.exact().T) < TOLERANCE["bfloat16"]
