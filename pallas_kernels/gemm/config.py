@@ -62,6 +62,7 @@ class Config:
         blocks: The size of a persistent grid, whose blocks take one job after another.
         columns: How many jobs share N, if more than the minimum. The later ones are then one
             tile narrower, which evens out the blocks' work.
+        short_pieces: Whether to halve `piece_rows`, which may leave room for another stage.
     """
 
     rows: int = 8
@@ -75,6 +76,7 @@ class Config:
     producer: bool = False
     blocks: int | None = None
     columns: int | None = None
+    short_pieces: bool = False
 
     @property
     def workers(self) -> int:
@@ -98,7 +100,7 @@ class Config:
     @property
     def piece_rows(self) -> int:
         """Rows of y that a worker stores at a time through shared memory."""
-        return 64 if self.rows <= 128 else 32
+        return (64 if self.rows <= 128 else 32) // (1 + self.short_pieces)
 
     @property
     def x_columns(self) -> int:

@@ -138,8 +138,10 @@ def scaled_configs(
             if fills and s.m_blocks <= 8:
                 options.append(dataclasses.replace(config, blocks=sms, columns=columns))
             options.append(dataclasses.replace(config, blocks=sms))
-        fitted = (_fit_stages(p, option, _SM90_SHARED_BYTES) for option in options)
-        yield from (option for option in fitted if option.stages >= 3)
+        for option in options:
+            tries = (dataclasses.replace(option, short_pieces=short) for short in (False, True))
+            fitted = (_fit_stages(p, one, _SM90_SHARED_BYTES) for one in tries)
+            yield from itertools.islice((one for one in fitted if one.stages >= 3), 1)
 
 
 def estimate(p: Problem, c: Config, sms: int) -> float:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jquant
-from pallas_kernels.gemm.config import Config
+from pallas_kernels.gemm.config import Config, Problem
+from pallas_kernels.gemm.heuristics import sm90_config
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support import fusion
 from tests.support.floats import FLOAT_ENCODINGS, random_floats
@@ -42,7 +43,7 @@ def test_the_interpreted_gemm(interpreted):
 @pytest.mark.parametrize(
     "config",
     [
-        Config(24, "wgmma_scaled", n_workers=2, stages=2, producer=True, blocks=1),
+        Config(40, "wgmma_scaled", 2, stages=2, producer=True, blocks=1, short_pieces=True),
         Config(24, "wgmma_scaled", k_workers=2, split=2, producer=True),
     ],
 )
@@ -78,6 +79,15 @@ def test_each_code_is_decoded_exactly(encoding, dtype):
         weight.scales[:] = 0.25
     y = product(np.eye(128, dtype=dtype), weight.pack())
     np.testing.assert_array_equal(y, weight.exact().T.astype(dtype))
+
+
+@pytest.mark.gpu
+def test_tall_blocks_that_store_in_short_pieces():
+    weight, x = random_floats(4224, 1024, "nvfp4"), random_activations(2040, 1024, dtype="bfloat16")
+    w = weight.pack()
+    problem = Problem(2040, 1024, 4224, x.dtype, w.packed.packing.layout)
+    assert sm90_config(problem, 132, False).short_pieces
+    assert relative_error(product(x, w), x.astype("f8") @ weight.exact().T) < TOLERANCE["bfloat16"]
 
 
 @pytest.mark.gpu
