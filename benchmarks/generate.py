@@ -18,6 +18,7 @@ VARIANTS: dict[str, dict[str, int]] = {
     "dense": {},
     "bits=4": {"bits": 4},
     "bits=4, embedding_bits=4": {"bits": 4, "embedding_bits": 4},
+    **{f'encoding="{name}"': {"encoding": name} for name in ("fp8", "nvfp4", "mxfp4", "nf4")},
 }
 
 

@@ -6,6 +6,7 @@
 import dataclasses
 import importlib
 import multiprocessing
+import operator
 import pathlib
 import pickle
 import sys
@@ -15,6 +16,7 @@ import jax
 import numpy as np
 
 from pallas_kernels import target
+from tests.support import sign_magnitude
 
 # Taken before `lower_only` replaces them.
 KERNELS = {
@@ -79,6 +81,7 @@ class Call:
 
 
 def lower_file(path):
+    sign_magnitude.register(operator.setitem)
     call = pickle.loads(path.read_bytes())
     try:
         call.lower()

@@ -1,7 +1,6 @@
 """A new weight type is one way to decode in jnp and one in registers, and nothing else."""
 
 import functools
-import importlib
 
 import jax
 import jax.numpy as jnp
@@ -9,46 +8,19 @@ import numpy as np
 import pytest
 
 import pallas_kernels
-from pallas_kernels import INTEGER, Encoding, Layout, pack, packed_gather, packed_gemm, unpack
+from pallas_kernels import INTEGER, Layout, pack, packed_gather, packed_gemm, unpack
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.layout.encodings import ENCODINGS
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support.machine_code import check, compile_kernels
+from tests.support.sign_magnitude import NAME, VALUES, register
 from tests.support.weights import TOLERANCE, random_activations, relative_error
-
-NAME = "sign-magnitude"  # Bit 3 of a code is its sign, and bits 0 to 2 are its magnitude.
-VALUES = np.array([*range(8), *range(0, -8, -1)], np.float64)
-
-
-def sign_magnitude(codes):
-    magnitude = (codes & 7).astype(jnp.float32)
-    return jnp.where(codes >= 8, -magnitude, magnitude)
-
-
-def sign_magnitude_decoder():
-    """The class is made in a function, since its imports need a jax that has the kernels."""
-    from pallas_kernels.mosaic import ptx
-    from pallas_kernels.mosaic.decoders import Decoder
-    from pallas_kernels.mosaic.floats import BOTH
-
-    class SignMagnitudeDecoder(Decoder):
-        def unscaled(self, j):
-            word, place = self.find_codes(j)
-            codes = ptx.integer(word) >> place
-            # A power of two whose last place is worth 1 reads as itself plus the magnitude.
-            bias = self.math.constant(2.0 ** jnp.finfo(self.dtype).nmant)
-            magnitudes = self.math.sub((codes & (7 * BOTH)) | bias, bias)
-            return ptx.raw(ptx.integer(magnitudes) | ((codes & (8 * BOTH)) << 12))
-
-    return SignMagnitudeDecoder
 
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch, request):
-    monkeypatch.setitem(ENCODINGS, NAME, Encoding(sign_magnitude, bits=(4,)))
-    if request.node.get_closest_marker("kernel") or request.node.get_closest_marker("gpu"):
-        decoders = importlib.import_module("pallas_kernels.mosaic.decoders").DECODERS
-        monkeypatch.setitem(decoders, NAME, sign_magnitude_decoder())
+    runs_kernels = any(map(request.node.get_closest_marker, ("kernel", "gpu")))
+    register(monkeypatch.setitem, with_decoder=runs_kernels)
 
 
 def random_tiles(n, k, scale_block=32, scale_dtype="float16"):
