@@ -11,7 +11,6 @@ from jax import P
 from jax.sharding import NamedSharding
 
 import jquant
-from pallas_kernels import target
 from tests.support.machine_code import count_kernels, lower_for_cuda
 from tests.support.meshes import (
     AUTO,
@@ -127,6 +126,7 @@ def test_a_bfloat16_gradient_is_summed_in_float32():
     assert relative_error(compiled(x, w), dy.astype("f8") @ exact) < TOLERANCE["bfloat16"]
 
 
+@pytest.mark.kernel
 @both_meshes
 def test_vmap_over_a_batch_on_every_device(kind):
     mesh, weight = jax.make_mesh((8,), ("data",), (kind,)), WEIGHTS["act-order"]
@@ -144,7 +144,7 @@ def test_vmap_over_a_batch_on_every_device(kind):
     assert traffic(compiled) == []
     assert relative_error(y, x @ weight.exact().T) < TOLERANCE["float16"]
     assert relative_error(dx, np.asarray(y) @ weight.exact()) < TOLERANCE["float16"]
-    assert count_kernels(f, *args) == 2 * target.jax_has_kernels()
+    assert count_kernels(f, *args) == 3  # The reordering, the product, and the gradient's gather.
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
