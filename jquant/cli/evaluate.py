@@ -4,7 +4,7 @@ import argparse
 import itertools
 import json
 
-from jquant.cli.generate import add_rounding_flags
+from jquant.cli.generate import add_rounding_flags, load_model
 from jquant.language_model import LanguageModel
 from jquant.models.inputs import DTYPES
 from jquant.tasks.evaluation import evaluate, read_enough
@@ -35,16 +35,7 @@ def run(args: argparse.Namespace) -> None:
     # The file is opened first, so that a mistake shows before the model is downloaded.
     beginnings = read_gradually(args.text, args.field)
     documents = next(beginnings) if args.max_tokens else read_documents(args.text, args.field)
-    model = LanguageModel.from_pretrained(
-        args.model,
-        bits=args.bits,
-        encoding=args.encoding,
-        activations=args.activations,
-        group_size=args.group_size,
-        embedding_bits=args.embedding_bits,
-        dtype=args.dtype,
-        revision=args.revision,
-    )
+    model = load_model(args)
     against = None
     if args.against is not None:
         against = LanguageModel.from_pretrained(args.against, dtype=args.dtype)

@@ -58,17 +58,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("The prompt is empty: give --prompt at least one character.")
 
     start = time.perf_counter()
-    model = LanguageModel.from_pretrained(
-        args.model,
-        bits=args.bits,
-        encoding=args.encoding,
-        activations=args.activations,
-        group_size=args.group_size,
-        embedding_bits=args.embedding_bits,
-        dtype=args.dtype,
-        implementation=args.implementation,
-        revision=args.revision,
-    )
+    model = load_model(args, args.implementation)
     tokens = model.stream(
         args.prompt,
         max_new_tokens=args.max_new_tokens,
@@ -106,6 +96,23 @@ def _describe_speed(seconds: list[float]) -> str:
     ready = seconds[early - 1]
     rate = (count - early) / (seconds[-1] - ready)
     return f"{tokens}, {rate:.1f} tokens/s; {ready:.1f} s to compile and read the prompt."
+
+
+def load_model(
+    args: argparse.Namespace, implementation: Implementation | None = None
+) -> LanguageModel:
+    """MODEL, as the flags that `generate` and `evaluate` share describe it."""
+    return LanguageModel.from_pretrained(
+        args.model,
+        bits=args.bits,
+        encoding=args.encoding,
+        activations=args.activations,
+        group_size=args.group_size,
+        embedding_bits=args.embedding_bits,
+        dtype=args.dtype,
+        implementation=implementation,
+        revision=args.revision,
+    )
 
 
 def add_rounding_flags(add: Callable[..., object]) -> None:
