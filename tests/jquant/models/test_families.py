@@ -14,9 +14,9 @@ from tests.support.reference_model import relative_error
 FOLDER = goldens.FOLDER.parent / "architectures"
 
 
-@pytest.fixture(scope="module", params=sorted(FOLDER.iterdir()), ids=lambda folder: folder.name)
+@pytest.fixture(scope="module", params=["granite_dense", "ministral_dense", "smollm3_dense"])
 def folder(request):
-    return request.param
+    return FOLDER / request.param
 
 
 @pytest.fixture(scope="module")
