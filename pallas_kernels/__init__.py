@@ -27,6 +27,8 @@ from pallas_kernels.gemm.api import packed_gemm, reorder_inputs
 from pallas_kernels.gemm.config import FEW_ROWS
 from pallas_kernels.gemm.fusion import Fusion, rms_norm
 from pallas_kernels.gptq.api import gptq_gemm
+from pallas_kernels.grouped_gemm.api import ragged_gemm
+from pallas_kernels.grouped_gemm.row_tiles import RowTiles, group_ends, group_of
 from pallas_kernels.layout.bits import pack_fields, unpack_fields
 from pallas_kernels.layout.encodings import (
     BITS,
@@ -45,6 +47,7 @@ from pallas_kernels.layout.tiles import (
     TILE_K,
     TILE_N,
     Layout,
+    dequantize,
     pack,
     unpack,
 )

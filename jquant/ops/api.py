@@ -67,7 +67,7 @@ def matmul(
         ``[..., out]`` in the dtype of ``x``, summed in float32. Gradients reach all but ``w``.
     """
     weight = _check_weight("matmul", w)
-    if _is_quantized(x):
+    if is_quantized(x):
         raise TypeError("x must be dense: only w may be quantized. Pass x.dequantize().")
     x = meshes.without_stale_mesh(jnp.asarray(x))
     if not weight.transposed:
@@ -88,9 +88,9 @@ def matmul(
     if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) < math.inf:
         raise ValueError(f"epsilon must be a Python number, 0 or more; got {epsilon!r}.")
     result = *x.shape[:-1], n // 2 if gated else n
-    norm = _check_operand("norm", norm, (k,), "a weight for each input")
-    bias = _check_operand("bias", bias, (n,), "one for each output of w")
-    residual = _check_operand("residual", residual, result, "the shape of the result")
+    norm = check_operand("norm", norm, (k,), "a weight for each input")
+    bias = check_operand("bias", bias, (n,), "one for each output of w")
+    residual = check_operand("residual", residual, result, "the shape of the result")
     fusion = Fusion(norm, bias, residual, float(epsilon), bool(gated))
     options = Options(bool(batch_invariant), check_activations(activations), implementation)
     if fusion.is_empty:
@@ -123,7 +123,7 @@ def take(
     return transforms.take(meshes.without_stale_mesh(as_ids(ids)), weight, dtype, implementation)
 
 
-def _check_operand(
+def check_operand(
     name: str, value: ArrayLike | None, shape: tuple[int, ...], meaning: str
 ) -> jax.Array | None:
     if value is None:
@@ -134,12 +134,12 @@ def _check_operand(
     return array if array.dtype.itemsize == 2 else array.astype(jnp.float32)
 
 
-def _is_quantized(value: Any) -> bool:
+def is_quantized(value: Any) -> bool:
     return isinstance(getattr(value, "packed", None), PackedWeight)
 
 
 def _check_weight(operation: str, w: Quantized) -> PackedWeight:
-    if not _is_quantized(w):
+    if not is_quantized(w):
         raise TypeError(
             f"{operation} needs a QuantizedArray as w; got {type(w).__name__}. "
             "Make one with jquant.quantize."

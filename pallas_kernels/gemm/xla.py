@@ -34,7 +34,7 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, batch_invariant: bool) 
         return lax.platform_dependent(
             pad_to_multiple(x, TILE_K),
             tiles,
-            cpu=functools.partial(_on_cpu, layout=layout),
+            cpu=functools.partial(on_cpu, layout=layout),
             default=functools.partial(_on_accelerator, layout=layout),
         ).astype(x.dtype)
 
@@ -48,7 +48,8 @@ def _on_accelerator(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array
     return times_weight(x, dequantize(tiles, layout), layout.dtype)
 
 
-def _on_cpu(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
+def on_cpu(x: jax.Array, tiles: jax.Array, layout: Layout) -> jax.Array:
+    """As `gemm`, in float32, for x with the padding of K."""
     m, k = x.shape
     bits = _field_bits(layout)
     # [M, K tiles, word, field, lane, odd] -> [M, K tiles, field of a word, word of a row]

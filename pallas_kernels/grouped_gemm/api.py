@@ -1,0 +1,42 @@
+"""The grouped GEMM on a stack of weights, packed or dense."""
+
+import functools
+
+import jax
+
+from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.grouped_gemm import xla
+from pallas_kernels.layout.tiles import Layout
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "rows_per_group", "implementation"))
+def ragged_gemm(
+    x: jax.Array,
+    stack: jax.Array,
+    ends: jax.Array,
+    layout: Layout | None,
+    *,
+    rows_per_group: int,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Computes ``x[rows of group e] @ stack[e].T`` for each group of consecutive rows.
+
+    Args:
+        x: Activations ``[M, K]``, with M at least 1.
+        stack: The tiles of each expert, from `pack`; or dense weights ``[experts, N, K]``.
+        ends: The row at which each group ends, from `group_ends`.
+        layout: What the tiles hold; None for dense weights.
+        rows_per_group: The size to plan for. Any sizes give the right result. With the same plan
+            and M, a row has the same bits whatever the other rows and the sizes are.
+        implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
+
+    Returns:
+        ``[M, N]`` with the padding of N, in the dtype of ``x``, summed in float32. Rows past the
+        last group are 0.
+    """
+    height = xla.tile_height(rows_per_group)
+    on_xla = functools.partial(xla.grouped_gemm, layout=layout, height=height)
+    if layout is None:
+        return on_xla(x, stack, ends)
+    unsupported = "there is no kernel for stacks"
+    return dispatch("ragged_dot", implementation, on_xla, on_xla, unsupported)(x, stack, ends)
