@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant.ops import transforms
 from jquant.ops.api import matmul
-from jquant.packed import checks, joining, serialization, sharding
+from jquant.packed import checks, joining, serialization, sharding, stacks
 from jquant.packed.checks import EncodingName
 from jquant.packed.codes import E4M3, Codes, FloatCodes, pack_floats, pack_integers, unpack
 from jquant.packed.packing import Packing
@@ -23,7 +23,7 @@ from pallas_kernels import as_array, cdiv, check_dtype, check_integers, check_sh
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedArray:
-    """A quantized matrix with PyTorch's shape ``[out, in]``, packed for the kernels.
+    """A quantized matrix with PyTorch's shape ``[out, in]``, or a stack of them, packed in tiles.
 
     Build one with `jquant.quantize`, `jquant.load` or `from_codes`, and use it as ``x @ w.T`` or
     through `jquant.take`. It is a pytree whose leaves are all integers, so optimizers and dtype
@@ -173,6 +173,11 @@ class QuantizedArray:
         return dataclasses.replace(self, _transposed=not self._transposed)
 
     @property
+    def mT(self) -> Self:
+        """The transpose of each matrix of a stack. It is the same as `T`."""
+        return self.T
+
+    @property
     def sharding(self) -> Sharding:
         """Where the weight lives, with a spec over the axes of `shape`."""
         return sharding.of(self.packed)
@@ -182,6 +187,7 @@ class QuantizedArray:
 
         The spec is over the axes of `shape`: ``P("model", None)`` splits the outputs of
         ``[out, in]``, and ``P(None, "model")`` its inputs, which must fall into whole groups.
+        ``P("model")`` gives each device some matrices of a stack ``[experts, out, in]``.
         """
         return self.from_packed(sharding.shard(self.packed, named_sharding))
 
@@ -204,6 +210,20 @@ class QuantizedArray:
         """Rebuilds what `to_stored` gave, with no repacking. Raises ValueError if it is damaged."""
         return cls.from_packed(serialization.read(arrays, description))
 
+    def __getitem__(self, key: Any) -> Self:
+        """Picks from the leading axes of a stack, by integers and slices. No matrix is repacked.
+
+        An integer may be traced. One that is then out of range picks the nearest matrix, as it
+        would of a `jax.Array`.
+        """
+        return self.from_packed(stacks.index(sharding.as_placed(self.packed), key))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # Also where jax.tree.map has left no arrays for __len__ to measure.
+
     def __rmatmul__(self, x: ArrayLike) -> jax.Array:
         return matmul(x, self)
 
@@ -225,12 +245,24 @@ def concatenate(weights: Iterable[QuantizedArray]) -> QuantizedArray:
     """The rows of several weights ``[out, in]`` as one weight, so that one product serves them all.
 
     Their inputs, encoding, bits, group size, scales' dtype and act-order must agree. No value
-    changes: each part keeps its own scales.
+    changes: each part keeps its own scales. Stacks are joined matrix by matrix.
     """
+    return QuantizedArray.from_packed(joining.concatenate(_listed("concatenate", weights)))
+
+
+def stack(weights: Iterable[QuantizedArray]) -> QuantizedArray:
+    """Several weights of one shape as a stack ``[len(weights), ...]``, such as a layer's experts.
+
+    Their encoding, bits, group size and scales' dtype must agree. No value changes: each keeps its
+    own act-order and global scale.
+    """
+    return QuantizedArray.from_packed(joining.stack(_listed("stack", weights)))
+
+
+def _listed(operation: str, weights: Iterable[QuantizedArray]) -> list[PackedWeight]:
     if not isinstance(weights, Iterable) or not (weights := list(weights)):
-        raise ValueError(f"concatenate takes a list of weights, not empty; got {weights!r}.")
+        raise ValueError(f"{operation} takes a list of weights, not empty; got {weights!r}.")
     for w in weights:
         if not isinstance(w, QuantizedArray):
-            raise TypeError(f"concatenate joins QuantizedArrays; got {type(w).__name__}.")
-    packed = [w.packed.check_matrix("concatenate") for w in weights]
-    return QuantizedArray.from_packed(joining.concatenate(packed))
+            raise TypeError(f"{operation} joins QuantizedArrays; got {type(w).__name__}.")
+    return [w.packed.check_intact() for w in weights]

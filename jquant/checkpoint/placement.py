@@ -10,7 +10,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jquant.array import QuantizedArray
 from jquant.packed import meshes, sharding
-from jquant.packed.weight import OUTPUTS
 
 Choice: TypeAlias = Sharding | PartitionSpec | None
 Shardings: TypeAlias = Mapping[str, Choice] | Callable[[str, tuple[int, ...]], Choice]
@@ -43,9 +42,16 @@ class Placement:
                 )
 
     def __call__(
-        self, name: str, tensor: Tensor, sides: Sequence[int] = (OUTPUTS,)
+        self, name: str, tensor: Tensor, sides: Sequence[int] | None = None
     ) -> QuantizedArray | jax.Array:
-        """`sides` are the axes of a matrix that a mesh may split, best first."""
+        """`sides` are the axes of a matrix or a 3-D stack that a mesh may split, best first.
+
+        By default a matrix is split by its outputs, and a quantized stack by expert or else by its
+        outputs.
+        """
+        if sides is None:
+            is_split = tensor.ndim == 2 or isinstance(tensor, QuantizedArray)
+            sides = range(tensor.ndim - 1) if is_split else ()
         target = self._target(name, tensor, sides)
         try:
             return _put(tensor, target)
@@ -72,9 +78,9 @@ class Placement:
 
 def _split(mesh: Mesh, tensor: Tensor, sides: Sequence[int]) -> NamedSharding:
     axis = meshes.model_axis(mesh)
-    for side in sides if tensor.ndim == 2 else ():
+    for side in sides if tensor.ndim in (2, 3) else ():
         if _can_split(tensor, side, mesh.shape[axis]):
-            spec = (axis, None) if side == OUTPUTS else (None, axis)
+            spec = (axis if d == side % tensor.ndim else None for d in range(tensor.ndim))
             return NamedSharding(mesh, PartitionSpec(*spec))
     return NamedSharding(mesh, PartitionSpec())
 
@@ -83,12 +89,13 @@ def _fits(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-def _can_split(matrix: Tensor, side: int, count: int) -> bool:
-    if not isinstance(matrix, QuantizedArray):
-        return matrix.shape[side] % count == 0
-    by_outputs = (side == OUTPUTS) != matrix.packed.transposed
+def _can_split(tensor: Tensor, side: int, count: int) -> bool:
+    from_end = side % tensor.ndim - tensor.ndim
+    if not isinstance(tensor, QuantizedArray) or from_end < -2:
+        return tensor.shape[side] % count == 0
+    by_outputs = (from_end == -2) != tensor.packed.transposed
     grid = (count, 1) if by_outputs else (1, count)
-    return sharding.why_not_divisible(matrix.packed, grid) is None
+    return sharding.why_not_divisible(tensor.packed, grid) is None
 
 
 def _put(tensor: Tensor, target: Sharding | None) -> Any:

@@ -62,9 +62,10 @@ def check_group_size(group_size: Any) -> int | None:
     return None if group_size == -1 else int(group_size)
 
 
-def check_matrix(name: str, value: AnyArray) -> None:
-    if value.ndim != 2 or value.size == 0:
-        raise ValueError(f"{name} must be a matrix [out, in], not empty; got {list(value.shape)}.")
+def check_matrix(name: str, value: AnyArray, *, or_stack: bool = False) -> None:
+    if value.ndim < 2 or value.size == 0 or (value.ndim > 2 and not or_stack):
+        wanted = "a matrix [out, in]" + " or a stack of them" * or_stack
+        raise ValueError(f"{name} must be {wanted}, not empty; got {list(value.shape)}.")
 
 
 def check_scales(scales: AnyArray) -> AnyArray:

@@ -78,7 +78,8 @@ def _read_static(data: bytes) -> tuple[Packing, bool, Split | None]:
     load_runtime()  # The program that is being read may hold kernels.
     (layout, group_size, stride, outputs, inputs), transposed, split = json.loads(data)
     plan = Packing(Layout(*layout), group_size, stride, Pieces(*outputs), Pieces(*inputs))
-    return plan, transposed, split and Split(tuple(split[0]), tuple(split[1]), *split[2:])
+    fields: list[Any] = [tuple(item) if isinstance(item, list) else item for item in split or ()]
+    return plan, transposed, Split(*fields) if fields else None
 
 
 def _checked_packing(tiles: Any, order: Any, description: Mapping[str, Any]) -> Packing:

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jquant.packed import meshes, packing, padding
 from jquant.packed.meshes import Axes
 from jquant.packed.padding import Pieces
-from jquant.packed.weight import PackedWeight
+from jquant.packed.weight import PackedWeight, Split
 from pallas_kernels import TILE_K, TILE_N, cdiv, is_traced
 
 
@@ -31,8 +31,7 @@ def as_placed(w: PackedWeight) -> PackedWeight:
     if not isinstance(placed, NamedSharding):
         is_sound = meshes.without_stale_mesh(tiles) is tiles
         return w if is_sound else jax.tree.map(meshes.without_stale_mesh, w)
-    outputs, inputs = meshes.axes_by_dimension(placed.spec, w.ndim)[-2:]
-    return w.replace(split=w.spread._replace(outputs=outputs, inputs=inputs))
+    return w.replace(split=_with_axes(w, meshes.axes_by_dimension(placed.spec, w.ndim)))
 
 
 def shard(w: PackedWeight, sharding: NamedSharding) -> PackedWeight:
@@ -43,7 +42,13 @@ def shard(w: PackedWeight, sharding: NamedSharding) -> PackedWeight:
     grid = meshes.count_devices(mesh, outputs), meshes.count_devices(mesh, inputs)
     if reason := why_not_divisible(w, grid):
         raise ValueError(f"{w} cannot be sharded as {sharding.spec}: {reason}.")
-    split = w.spread._replace(outputs=outputs, inputs=inputs)
+    for size, axes in zip(w.shape, stack, strict=False):
+        if size % (count := meshes.count_devices(mesh, axes)):
+            raise ValueError(
+                f"{w} cannot be sharded as {sharding.spec}: {size} weights do not divide among "
+                f"{count} devices. Split their outputs or inputs instead."
+            )
+    split = _with_axes(w, [*stack, outputs, inputs])
     cut = functools.partial(_recut, grid=grid)
     w = jax.eval_shape(cut, w) if isinstance(w.tiles, jax.ShapeDtypeStruct) else cut(w)
     target = sharding.update(spec=meshes.spec_of([*stack, outputs, inputs], mesh.axis_names))
@@ -82,6 +87,11 @@ def unsharded(w: PackedWeight) -> PackedWeight:
     return jax.tree.map(meshes.replicated, w)
 
 
+def _with_axes(w: PackedWeight, dimensions: list[Axes]) -> Split:
+    *_, experts, outputs, inputs = (), *dimensions
+    return w.spread._replace(outputs=outputs, inputs=inputs, experts=experts)
+
+
 def _swap(w: PackedWeight, dimensions: list[Axes]) -> list[Axes]:
     """Between the order of ``w.shape`` and that of the tiles."""
     return [*dimensions[:-2], dimensions[-1], dimensions[-2]] if w.transposed else dimensions
@@ -99,10 +109,10 @@ def _check_spec(w: PackedWeight, sharding: Any) -> list[Axes]:
             f"The spec must give mesh axes or None for the axes of {list(w.shape)}; got {spec}."
         )
     dimensions = meshes.axes_by_dimension(spec, w.ndim)
-    if any(axis in sharding.mesh.auto_axes for axes in dimensions[:-2] for axis in axes):
+    if any(axis in sharding.mesh.auto_axes for axes in dimensions[:-3] for axis in axes):
         raise ValueError(
-            f"{spec} splits a stack of weights over an automatic axis, which vmap would gather. "
-            "Make the axis explicit, or split the last two axes. For shard_map, jax.device_put "
+            f"{spec} splits stacks of weights over an automatic axis, which vmap would gather. "
+            "Make the axis explicit, or split the last three axes. For shard_map, jax.device_put "
             "can place the stack."
         )
     return dimensions

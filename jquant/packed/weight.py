@@ -20,12 +20,15 @@ class Split(NamedTuple):
     Attributes:
         outputs, inputs: The mesh axes that split each.
         in_features, k_tiles: The inputs of the whole weight, and its tiles along them in one piece.
+        experts: The mesh axes that split the last of a stack's leading axes. A matrix that `vmap`
+            or `scan` took from the stack still has them, and they mean nothing there.
     """
 
     outputs: Axes
     inputs: Axes
     in_features: int
     k_tiles: int
+    experts: Axes = ()
 
 
 @jax.tree_util.register_dataclass
@@ -110,8 +113,8 @@ class PackedWeight:
     def check_matrix(self, operation: str) -> Self:
         if self.check_intact().ndim != 2:
             raise ValueError(
-                f"{operation} takes one weight, not a stack {list(self.shape)}: use jax.vmap or "
-                "jax.lax.scan, or pick one with jax.tree.map(lambda leaf: leaf[i], w)."
+                f"{operation} takes one weight, not a stack {list(self.shape)}: pick one with "
+                "w[i], or use jquant.ragged_dot, jax.vmap or jax.lax.scan."
             )
         return self
 
@@ -124,7 +127,8 @@ class PackedWeight:
         facts += [f"{self.dtype} scales"] * (layout.encoding not in ("nvfp4", "mxfp4"))
         facts += ["reordered"] * (self.order is not None) + ["transposed"] * self.transposed
         if self.split is not None:
-            sides = {"outputs": self.split.outputs, "inputs": self.split.inputs}
+            experts = self.split.experts if getattr(self.tiles, "ndim", 0) > 3 else ()
+            sides = {"stack": experts, "outputs": self.split.outputs, "inputs": self.split.inputs}
             facts += [f"{s} split over {' and '.join(axes)}" for s, axes in sides.items() if axes]
         if getattr(self.tiles, "ndim", 0) >= 3:  # jax.tree.map may have put anything there.
             facts = [str(list(self.shape)), *facts, f"{self.nbytes / 1e6:.3g} MB"]

@@ -1,14 +1,14 @@
 """Round-to-nearest quantization."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantizedArray
-from jquant.packed import checks
+from jquant.packed import checks, meshes, stacks
 from jquant.packed.checks import EncodingName
 from jquant.quantization.float_codes import nearest_float_codes
 from jquant.quantization.float_scales import fit_scales
@@ -34,7 +34,8 @@ def quantize(
     already lie on such levels, as after `dequantize`, keep them.
 
     Args:
-        dense: A floating-point matrix ``[out, in]``.
+        dense: A floating-point matrix ``[out, in]``, or a stack ``[..., out, in]``, whose matrices
+            are rounded one by one.
         bits: 2, 3, 4 or 8; by default 4, or the encoding's own.
         group_size: Inputs that share a scale, the last group may be short; None for a whole row.
             By default 128, or 16 for NVFP4, 32 for MXFP4 and 64 for NF4. For FP8, as many outputs
@@ -43,7 +44,7 @@ def quantize(
             have a zero point.
         encoding: ``"int"``, ``"fp8"``, ``"nvfp4"``, ``"mxfp4"`` or ``"nf4"``.
     """
-    dense = check_dense(dense)
+    dense = check_dense(dense, or_stack=True)
     return round_matrix(dense, encoding, *settle_scheme(encoding, bits, group_size), symmetric)
 
 
@@ -65,14 +66,16 @@ def round_matrix(
     symmetric: bool,
     global_scale: jax.Array | None = None,
 ) -> QuantizedArray:
-    """`quantize`, for checked arguments. NVFP4 may be given a global scale to share."""
+    """`quantize`, for checked arguments. NVFP4 may be given a global scale to share.
+
+    For a stack, that is a scalar or one for each matrix.
+    """
     dense = checks.refuse_gradient(dense)  # type: ignore[assignment]
-    if encoding == "int":
-        weight, finite, fits = _round(dense, bits, group_size, bool(symmetric))
+    scheme = encoding, bits, group_size, bool(symmetric)
+    if dense.ndim == 2:
+        weight, finite, fits = _round_one(dense, global_scale, *scheme)
     else:
-        if encoding == "nvfp4" and global_scale is None:
-            global_scale = fit_global_scale([dense])
-        (weight, finite), fits = _round_floats(dense, global_scale, encoding, group_size), True
+        weight, finite, fits = _round_stack(meshes.replicated(dense), global_scale, scheme)
     if not is_traced(finite):
         if not finite:
             raise ValueError("dense holds NaN or infinity, which cannot be quantized.")
@@ -83,12 +86,12 @@ def round_matrix(
     return weight
 
 
-def check_dense(dense: ArrayLike) -> jax.Array:
-    """`dense` as a JAX array, if it is a floating-point matrix."""
+def check_dense(dense: ArrayLike, *, or_stack: bool = False) -> jax.Array:
+    """`dense` as a JAX array, if it is a floating-point matrix, or with `or_stack` several."""
     if isinstance(dense, QuantizedArray):
         raise TypeError("The weight is quantized already; pass w.dequantize() to round it again.")
     dense = jnp.asarray(dense)
-    checks.check_matrix("dense", dense)
+    checks.check_matrix("dense", dense, or_stack=or_stack)
     check_floats("dense", dense)
     return dense
 
@@ -100,6 +103,35 @@ def scale_dtype_for(dtype: DTypeLike, encoding: str = "int") -> DTypeLike:
             jnp.float32
         )  # A scale is a weight's magnitude, so the weights' type holds it exactly.
     return jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float16
+
+
+def _round_one(
+    dense: jax.Array,
+    global_scale: jax.Array | None,
+    encoding: EncodingName,
+    bits: int,
+    group_size: int | None,
+    symmetric: bool,
+) -> tuple[QuantizedArray, Any, Any]:
+    """The weight, whether `dense` is finite, and whether the scales are."""
+    if encoding == "int":
+        return _round(dense, bits, group_size, symmetric)
+    if encoding == "nvfp4" and global_scale is None:
+        global_scale = fit_global_scale([dense])
+    weight, finite = _round_floats(dense, global_scale, encoding, group_size)
+    return weight, finite, True
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _round_stack(
+    dense: jax.Array, global_scale: jax.Array | None, scheme: tuple[Any, ...]
+) -> tuple[QuantizedArray, jax.Array, jax.Array]:
+    if global_scale is not None:
+        global_scale = jnp.broadcast_to(global_scale, dense.shape[:-2])
+    weight, finite, fits = stacks.map_matrices(
+        lambda *one: _round_one(*one, *scheme), dense.ndim - 2, dense, global_scale
+    )
+    return weight, finite.all(), fits.all()
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
