@@ -14,7 +14,15 @@ from jquant.ops import transforms
 from jquant.ops.api import matmul
 from jquant.packed import checks, joining, serialization, sharding, stacks
 from jquant.packed.checks import EncodingName
-from jquant.packed.codes import E4M3, Codes, FloatCodes, pack_floats, pack_integers, unpack
+from jquant.packed.codes import (
+    E4M3,
+    Codes,
+    FloatCodes,
+    pack_floats,
+    pack_integers,
+    pack_stack,
+    unpack,
+)
 from jquant.packed.packing import Packing
 from jquant.packed.weight import PackedWeight, Split
 from pallas_kernels import as_array, cdiv, check_dtype, check_integers, check_shape
@@ -67,6 +75,9 @@ class QuantizedArray:
     ) -> Self:
         """Packs the weight that `Codes` describes, or for other encodings `FloatCodes`.
 
+        For a stack, each array has its leading axes too. Its matrices may share one `g_idx`, and a
+        scalar `global_scale`.
+
         Args:
             codes: Integers ``[out, in]`` from 0 to ``2**bits - 1``; for FP8, or float8_e4m3fn.
             scales: ``[out, groups]``; float16, bfloat16 and float32 are kept exactly. NVFP4's are
@@ -81,10 +92,10 @@ class QuantizedArray:
         """
         bits, group_size = checks.check_scheme(encoding, bits, group_size)
         codes = as_array(codes)
-        checks.check_matrix("codes", codes)
+        checks.check_matrix("codes", codes, or_stack=True)
         codes = codes.view(np.uint8) if encoding == "fp8" and codes.dtype.name == E4M3 else codes
         check_integers("codes", codes, 2**bits - 1)
-        source = codes.astype(np.uint8, copy=False), codes.shape[1], scales
+        source = codes.astype(np.uint8, copy=False), codes.shape[-1], scales
         return cls._pack(source, zeros, bits, group_size, g_idx, encoding, global_scale)
 
     @classmethod
@@ -104,9 +115,9 @@ class QuantizedArray:
         """As `from_codes`, but each row of codes is a little-endian bit stream of 32-bit words."""
         bits, group_size = checks.check_scheme(encoding, bits, group_size)
         words = as_array(words)
-        checks.check_matrix("words", words)
+        checks.check_matrix("words", words, or_stack=True)
         check_dtype("words", words)
-        wanted = len(words), cdiv(in_features * bits, 32)
+        wanted = *words.shape[:-1], cdiv(in_features * bits, 32)
         check_shape("words", words, wanted, f"{in_features} codes of {bits} bits a row")
         source = words, in_features, scales
         return cls._pack(source, zeros, bits, group_size, g_idx, encoding, global_scale)
@@ -125,11 +136,16 @@ class QuantizedArray:
         """`source` has the codes or words, the number of inputs, and the scales."""
         if global_scale is not None and encoding != "nvfp4":
             raise ValueError(f'global_scale belongs to encoding="nvfp4", not to "{encoding}".')
-        if encoding == "int":
-            return cls.from_packed(pack_integers(*source, zeros, bits, group_size, g_idx))
-        if zeros is not None or g_idx is not None:
+        if encoding != "int" and (zeros is not None or g_idx is not None):
             raise ValueError(f'encoding="{encoding}" has no zero points and no g_idx.')
-        return cls.from_packed(pack_floats(*source, global_scale, encoding, group_size))
+        codes, k, scales = source
+
+        def pack(codes: Any, scales: Any, zeros: Any, g_idx: Any, factor: Any) -> PackedWeight:
+            if encoding == "int":
+                return pack_integers(codes, k, scales, zeros, bits, group_size, g_idx)
+            return pack_floats(codes, k, scales, factor, encoding, group_size)
+
+        return cls.from_packed(pack_stack(pack, codes, scales, zeros, g_idx, global_scale))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -199,11 +215,11 @@ class QuantizedArray:
 
     def to_codes(self) -> Codes | FloatCodes:
         """What `from_codes` takes, as ``[out, in]`` and ``[out, groups]`` even for ``w.T``."""
-        return unpack(sharding.unsharded(self.packed.check_matrix("to_codes")))
+        return unpack(sharding.unsharded(self.packed.check_intact()))
 
     def to_stored(self) -> tuple[dict[str, jax.Array], dict[str, Any]]:
         """The packed arrays, and a description in JSON types, for `from_stored`."""
-        return serialization.describe(sharding.unsharded(self.packed.check_matrix("to_stored")))
+        return serialization.describe(sharding.unsharded(self.packed.check_intact()))
 
     @classmethod
     def from_stored(cls, arrays: Mapping[str, Any], description: Mapping[str, Any]) -> Self:

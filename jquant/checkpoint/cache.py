@@ -68,6 +68,8 @@ def read(
             computed: dict[str, Future[int]] = {}
             tensors = {name: _Checked(t, pool, computed) for name, t in header.tensors.items()}
             modules = registry.group(tensors, native)
+            if not all(name in modules for name in names):
+                raise ValueError("An earlier load read only some of the weights.")
             for name in names:
                 if not isinstance(module := modules[name], Module):
                     raise ValueError(f"{name} is not quantized.")

@@ -8,7 +8,7 @@ import pathlib
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -32,6 +32,7 @@ from jquant.formats.native import Native
 
 Weight = QuantizedArray | jax.Array
 Place = Callable[[str, Any], Any]  # Takes a tensor, with its name, to its devices.
+Keep = Callable[[str], bool] | None  # Whether to read the tensor of this name; None for all.
 
 
 def load(
@@ -104,6 +105,10 @@ class Contents:
     cache_path: pathlib.Path | None
     damage: str | None
 
+    def only(self, keep: Keep) -> Self:
+        entries = {name: e for name, e in self.entries.items() if keep is None or keep(name)}
+        return dataclasses.replace(self, entries=entries)
+
 
 class Reader:
     """A checkpoint whose settings have been read and checked, and whose weights have not.
@@ -160,15 +165,25 @@ class Reader:
             names = [*self._configs, *filter(is_companion, self.source.names)]
             return list(filter(None, map(self.source.local, names + self._find_weights().names)))
 
-    def tensors(self) -> Iterator[tuple[str, Weight]]:
-        """Reads the tensors one at a time, and keeps none of them. The cache is not used."""
-        with self.open() as contents:
+    def tensors(self, *, keep: Keep = None) -> Iterator[tuple[str, Weight]]:
+        """Reads the tensors one at a time, and holds none of them. The cache is not used.
+
+        Those whose names `keep` rejects are not read.
+        """
+        with self.open() as everything:
+            contents = everything.only(keep)
             _check_integers_fit(contents.entries)
             yield from _read_entries(contents, contents.entries, _on_default_device)
             _warn(contents.format.warnings if contents.format else {})
 
-    def load(self, cache: bool = True, place: Place = _on_default_device) -> Checkpoint:
-        """Reads every tensor. Under `as_stored`, the dense ones stay NumPy arrays."""
+    def load(
+        self, cache: bool = True, place: Place = _on_default_device, *, keep: Keep = None
+    ) -> Checkpoint:
+        """Reads every tensor, or those whose names `keep` accepts.
+
+        Under `as_stored`, the dense ones stay NumPy arrays. The cache holds the weights that were
+        read: a load that needs others too repacks them all, and replaces the entry.
+        """
         repacked: dict[str, QuantizedArray] = {}
 
         def record_and_place(name: str, value: Any) -> Any:
@@ -180,7 +195,7 @@ class Reader:
 
         with contextlib.ExitStack() as stack:
             with self.source.read_lock():
-                contents, files = stack.enter_context(self.open()), self.files
+                contents, files = stack.enter_context(self.open()).only(keep), self.files
             # A GPU repacks as fast as the cache could be read, and writing it takes seconds.
             uses_cache = cache and repack_cache.is_enabled() and not loads_onto_gpu()
             entry = contents.cache_path if uses_cache else None
@@ -190,7 +205,7 @@ class Reader:
             if place is not as_stored:
                 _check_integers_fit(rest)
             tensors = cached | dict(_read_entries(contents, rest, record_and_place))
-        if entry and not cached and self._is_current(entry):
+        if entry and repacked and self._is_current(entry):
             repack_cache.write(entry, repacked, messages)
         _warn(messages)
         return Checkpoint(tensors, self.config, files)

@@ -48,7 +48,7 @@ def _rows(contents: Contents) -> Iterator[_Row]:
         n, k = geometry.out_features, geometry.in_features
         yield _Row(
             printable(name),
-            (k, n) if geometry.transposed else (n, k),
+            geometry.stack + ((k, n) if geometry.transposed else (n, k)),
             f"{geometry.bits} bits" if geometry.encoding == "int" else printable(geometry.encoding),
             _groups(geometry) + ", act-order" * geometry.act_order,
             stored_bytes(entry),

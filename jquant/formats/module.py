@@ -50,6 +50,7 @@ class Geometry(NamedTuple):
     transposed: bool = False  # It loads as ``w.T``, with the shape [in_features, out_features].
     encoding: str = "int"
     group_rows: int | None = 1  # Rows that share a stored scale; None for all of them.
+    stack: tuple[int, ...] = ()  # The leading axes.
 
 
 def join(path: str, part: str) -> str:

@@ -15,6 +15,7 @@ from jquant.formats import settings as read
 from jquant.formats.base import Format, WritableFormat
 from jquant.formats.module import Geometry, Module, join
 from jquant.formats.settings import Settings
+from jquant.packed.serialization import version_of
 from pallas_kernels import LAYOUT_VERSION, NEWEST_LAYOUT_VERSION
 
 FORMAT_VERSION = 1
@@ -50,20 +51,22 @@ class Native(WritableFormat):
     def describe(self, module: Module) -> Geometry:
         description = _description(module)
         try:
-            n, k = map(int, description["shape"])
+            *stack, n, k = map(int, description["shape"])
             size = description["group_size"]
             # A group size that needs padding also stores an order, but then the stride differs.
             act_order = bool(description["ordered"]) and description["stride"] == size
             bits, transposed = int(description["bits"]), bool(description["transposed"])
             encoding = str(description.get("encoding", "int"))
-            return Geometry(n, k, bits, size and int(size), act_order, transposed, encoding)
+            return Geometry(
+                n, k, bits, size and int(size), act_order, transposed, encoding, stack=tuple(stack)
+            )
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise module.error(_TILES, f"has a malformed description: {error!r}") from None
 
     def decode(self, module: Module) -> QuantizedArray:
         description = _description(module)
         if description.get("ordered"):
-            module.require(self.parts[1], ("int32",), None)
+            module.require(self.parts[1], ("int32",), *module.parts[_TILES].shape[:-3], None)
         arrays = {part.removeprefix(_PREFIX): module.read(part) for part in module.parts}
         with module.blaming(_TILES):
             return QuantizedArray.from_stored(arrays, description)
@@ -71,11 +74,11 @@ class Native(WritableFormat):
     @classmethod
     def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
         # The oldest layout that holds the weights, so that older releases read what they can.
-        encodings = {w.encoding for w in tensors.values() if isinstance(w, QuantizedArray)}
+        weights = [w.packed for w in tensors.values() if isinstance(w, QuantizedArray)]
         settings = {
             "quant_method": cls.name,
             "format_version": FORMAT_VERSION,
-            "layout_version": NEWEST_LAYOUT_VERSION if encodings - {"int"} else LAYOUT_VERSION,
+            "layout_version": max(map(version_of, weights), default=LAYOUT_VERSION),
         }
         return cls(settings | ({} if origin is None else {"origin": origin.settings}))
 
@@ -87,7 +90,8 @@ class Native(WritableFormat):
 
 
 def _description(module: Module) -> dict[str, Any]:
-    module.require(_TILES, ("uint32",), None, None, None)
+    rank = len(module.parts[_TILES].shape) if _TILES in module.parts else 0
+    module.require(_TILES, ("uint32",), *[None] * max(rank, 3))
     try:
         description = json.loads(module.parts[_TILES].note or "")
     except (ValueError, RecursionError):

@@ -1,12 +1,14 @@
 """A weight as codes and scales: checking and packing them, and reading them back."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant.packed import checks, meshes, packing
+from jquant.packed import checks, joining, meshes, packing, stacks
 from jquant.packed.weight import PackedWeight
 from pallas_kernels import (
     E8M0,
@@ -26,7 +28,10 @@ _E4M3_NAN = 0x7F  # With either sign.
 
 
 class Codes(NamedTuple):
-    """``weight[o, i] = (codes[o, i] - zeros[o, g]) * scales[o, g]``, where ``g = g_idx[i]``."""
+    """``weight[o, i] = (codes[o, i] - zeros[o, g]) * scales[o, g]``, where ``g = g_idx[i]``.
+
+    For a stack, each has its leading axes too. So do the fields of `FloatCodes`.
+    """
 
     codes: jax.Array  # uint8 [out, in]
     scales: jax.Array  # [out, groups]
@@ -85,20 +90,62 @@ def pack_floats(
 
 
 def unpack(w: PackedWeight) -> Codes | FloatCodes:
-    """Undoes the packing of a matrix in one piece."""
-    codes, scales, extras, g_idx = packing.from_tiles(w.tiles, w.order, w.packing)
+    """Undoes the packing of a weight in one piece."""
+    codes, scales, extras, g_idx = _from_tiles(w)
     layout, group_size = w.packing.layout, w.packing.group_size
     if layout.encoding == "nvfp4":
-        factors = scales[:, 0]
-        is_one = not is_traced(factors) and (factors == factors[0]).all()
-        return FloatCodes(codes, extras.astype(jnp.uint8).view(E4M3), factors[0 if is_one else ...])
+        factors = scales[..., 0]
+        is_one = not is_traced(factors) and (factors == factors[..., :1]).all()
+        micro = extras.astype(jnp.uint8).view(E4M3)
+        return FloatCodes(codes, micro, factors[..., 0] if is_one else factors)
     if layout.encoding == "mxfp4":
         return FloatCodes(codes, layout.as_patterns(scales).view(E8M0), None)
     if layout.encoding != "int":
         return FloatCodes(codes, scales, None)
     if g_idx is not None and group_size is not None and not is_traced(g_idx):
-        g_idx = None if np.array_equal(g_idx, np.arange(len(g_idx)) // group_size) else g_idx
+        is_consecutive = (np.asarray(g_idx) == np.arange(g_idx.shape[-1]) // group_size).all()
+        g_idx = None if is_consecutive else g_idx
     return Codes(codes, scales, extras, g_idx)
+
+
+@jax.jit
+def _from_tiles(w: PackedWeight) -> tuple[jax.Array, jax.Array, Any, jax.Array | None]:
+    of_matrix = functools.partial(packing.from_tiles, packing=w.packing)
+    return stacks.map_matrices(of_matrix, w.ndim - 2, w.tiles, w.order)
+
+
+def pack_stack(
+    pack: Callable[..., PackedWeight],
+    source: AnyArray,
+    scales: Any,
+    zeros: Any,
+    g_idx: Any,
+    global_scale: Any,
+) -> PackedWeight:
+    """Packs a stack a matrix at a time. `pack` takes the same arguments, for one of them.
+
+    The matrices may share one `g_idx`, and a scalar `global_scale`.
+    """
+    if source.ndim == 2:
+        return pack(source, scales, zeros, g_idx, global_scale)
+    leading = source.shape[:-2]
+
+    def for_each(name: str, value: Any, shared_ndim: int | None = None) -> Any:
+        if value is None or (value := as_array(value)).ndim == shared_ndim:
+            return [value] * len(source)
+        if value.shape[: len(leading)] != leading:
+            raise ValueError(
+                f"{name} must begin with the stack's axes {list(leading)}; got {list(value.shape)}."
+            )
+        return value
+
+    parts = source, for_each("scales", scales), for_each("zeros", zeros)
+    each = zip(
+        *parts, for_each("g_idx", g_idx, 1), for_each("global_scale", global_scale, 0), strict=True
+    )
+    matrices = (pack_stack(pack, *one) for one in each)
+    # Without act-order all get the same packing, so none need wait for the others.
+    return stacks.fill(len(source), matrices) if g_idx is None else joining.stack(list(matrices))
 
 
 def _pack(

@@ -13,7 +13,17 @@ from jquant.packed import meshes, packing, sharding, stacks
 from jquant.packed.packing import Packing
 from jquant.packed.padding import Pieces
 from jquant.packed.weight import PackedWeight
-from pallas_kernels import TILE_K, TILE_N, cdiv, is_traced
+from pallas_kernels import (
+    TILE_K,
+    TILE_N,
+    Layout,
+    cdiv,
+    check_integers,
+    is_traced,
+    pack,
+    pad_to_multiple,
+    unpack,
+)
 
 
 def concatenate(weights: Sequence[PackedWeight]) -> PackedWeight:
@@ -61,11 +71,43 @@ def is_whole_tiles(w: PackedWeight) -> bool:
 
 
 def split(w: PackedWeight, sizes: Sequence[int]) -> list[PackedWeight]:
-    """Undoes `concatenate`, for weights of whole tiles with these numbers of rows."""
+    """Undoes `concatenate`, for weights with these numbers of rows."""
     w = sharding.unsharded(w)
-    starts = tuple(n // TILE_N for n in itertools.accumulate(sizes[:-1]))
-    parts = jnp.split(w.tiles, starts, axis=-3)
+    if sum(sizes) != w.out_in[0] or min(sizes) < 1:
+        raise ValueError(f"{w} cannot be split into weights of {list(sizes)} rows.")
+    starts = list(itertools.accumulate(sizes[:-1]))
+    if any(start % TILE_N for start in starts):
+        return [take_rows(w, rows) for rows in np.split(np.arange(sum(sizes)), starts)]
+    parts = jnp.split(w.tiles, tuple(start // TILE_N for start in starts), axis=-3)
     return [_with_rows(w, tiles, n) for tiles, n in zip(parts, sizes, strict=True)]
+
+
+def take_rows(w: PackedWeight, rows: np.ndarray) -> PackedWeight:
+    """The weight whose outputs are these outputs of `w`, or of each matrix of a stack."""
+    w, rows = sharding.unsharded(w), np.asarray(rows)
+    check_integers("rows", rows, w.out_in[0] - 1)
+    shared = w.packing.layout.scale_rows
+    firsts = rows[::shared].repeat(shared)[: len(rows)]
+    stay_together = np.array_equal(rows // shared, firsts // shared)
+    plan = w.packing if stay_together else packing.with_rows_apart(w.packing, 1)
+    tiles = _take_rows(w.tiles, rows.astype(np.int32), w.packing.layout, plan.layout)
+    return _with_rows(w.replace(packing=plan), tiles, len(rows))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _take_rows(tiles: jax.Array, rows: jax.Array, old: Layout, new: Layout) -> jax.Array:
+    def take(by_row: jax.Array) -> jax.Array:
+        return pad_to_multiple(by_row[rows], TILE_N, axis=0)
+
+    def of_matrix(tiles: jax.Array) -> jax.Array:
+        # A row's codes fill whole words, which move as they are. Only the rest is repacked.
+        words = old.code_words(tiles).swapaxes(1, 2)
+        words = take(words.reshape(-1, *words.shape[2:])).reshape(-1, *words.shape[1:])
+        words = words.swapaxes(1, 2).reshape(len(words), tiles.shape[1], -1)
+        rest = pack(*jax.tree.map(take, unpack(tiles, old)), new)[..., words.shape[-1] :]
+        return jnp.concatenate([words, rest], axis=-1)
+
+    return stacks.map_matrices(of_matrix, tiles.ndim - 3, tiles)
 
 
 def stack(weights: Sequence[PackedWeight]) -> PackedWeight:

@@ -8,7 +8,7 @@ array names the input at each position; unused positions hold `in_features`, whi
 
 import dataclasses
 import functools
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -59,9 +59,9 @@ class Packing:
         return self.outputs.length(tiles.shape[-3]), self.inputs.length(tiles.shape[-2])
 
 
-def axes_of(n: int, k: int, order: Sized | None) -> tuple[Pieces, Pieces]:
+def axes_of(n: int, k: int, order: AnyArray | None) -> tuple[Pieces, Pieces]:
     """`Packing.outputs` and `Packing.inputs` for a weight ``[n, k]`` in one piece."""
-    inputs = Pieces.of(k, TILE_K) if order is None else Pieces(k, len(order), TILE_K)
+    inputs = Pieces.of(k, TILE_K) if order is None else Pieces(k, order.shape[-1], TILE_K)
     return Pieces.of(n, TILE_N), inputs
 
 

@@ -25,14 +25,20 @@ from pallas_kernels import (
 _SINCE_2 = ("encoding", "scale_rows")  # The fields of a `Layout` that version 1 does not store.
 
 
+def version_of(w: PackedWeight) -> int:
+    """The oldest layout version that holds `w`. Version 1 has no stacks."""
+    return max(w.packing.layout.version, 2 if w.ndim > 2 else 1)
+
+
 def describe(w: PackedWeight) -> tuple[dict[str, jax.Array], dict[str, Any]]:
     """See `QuantizedArray.to_stored`. `w` is in one piece."""
     arrays = {"tiles": w.tiles} | ({} if w.order is None else {"order": w.order})
     layout = w.packing.layout
-    newer = {name: getattr(layout, name) for name in _SINCE_2 if layout.version > 1}
+    version = version_of(w)
+    newer = {name: getattr(layout, name) for name in _SINCE_2 if version > 1}
     return arrays, newer | {
-        "layout_version": layout.version,
-        "shape": list(w.out_in),
+        "layout_version": version,
+        "shape": [*w.shape[:-2], *w.out_in],
         "bits": layout.bits,
         "group_size": w.packing.group_size,
         "stride": w.packing.stride,
@@ -53,7 +59,7 @@ def read(arrays: Mapping[str, Any], description: Mapping[str, Any]) -> PackedWei
         tiles, order = arrays["tiles"], arrays["order"] if description["ordered"] else None
         plan = _checked_packing(tiles, order, description)
         transposed = bool(description["transposed"])
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, IndexError) as error:
         problem = f"is incomplete or malformed for layout version {version}: {error!r}"
         raise ValueError(f"The packed weight {problem}.") from error
     return jax.device_put(PackedWeight(tiles, order, plan, transposed))
@@ -83,7 +89,7 @@ def _read_static(data: bytes) -> tuple[Packing, bool, Split | None]:
 
 
 def _checked_packing(tiles: Any, order: Any, description: Mapping[str, Any]) -> Packing:
-    n, k = map(int, description["shape"])
+    *stack, n, k = map(int, description["shape"])
     fields = {name: description[name] for name in _SINCE_2 if description["layout_version"] > 1}
     scheme = fields.get("encoding", "int"), description["bits"], description["group_size"]
     (bits, group_size), stride = checks.check_scheme(*scheme), description["stride"]
@@ -92,17 +98,17 @@ def _checked_packing(tiles: Any, order: Any, description: Mapping[str, Any]) -> 
         agrees = stride is None and order is None
     else:
         agrees = stride > 0 and stride % min(SCALE_BLOCKS) == 0
-        agrees &= stride == group_size if order is None else (groups - 1) * stride < len(order)
-    if not agrees or min(n, k) < 1:
+        agrees &= stride == group_size if order is None else (groups - 1) * stride < order.shape[-1]
+    if not agrees or min(*stack, n, k) < 1:
         raise ValueError(f"The packed weight's description contradicts itself: {description}.")
     layout = packing.layout_for(stride, bits=bits, scale_dtype=description["scale_dtype"], **fields)
-    shape = layout.shape(n, k if order is None else len(order))
-    check_shape("tiles", tiles, shape, f"a weight [{n}, {k}] in {layout}")
+    shape = layout.shape(n, k if order is None else order.shape[-1])
+    check_shape("tiles", tiles, (*stack, *shape), f"a weight {[*stack, n, k]} in {layout}")
     if tiles.dtype != np.uint32 or (order is not None and order.dtype != np.int32):
         raise ValueError("A packed weight's tiles must be uint32, and its order int32.")
     if order is not None:
-        check_shape("order", order, (shape[1] * TILE_K,), "one entry for each position")
-        listed = np.asarray(order)
-        if not np.array_equal(np.sort(listed[listed != k]), np.arange(k)):
+        check_shape("order", order, (*stack, shape[1] * TILE_K), "one entry for each position")
+        wanted = np.minimum(np.arange(order.shape[-1]), k)
+        if len(wanted) < k or (np.sort(np.asarray(order)) != wanted).any():
             raise ValueError(f"A packed weight's order must name each of its {k} inputs once.")
     return Packing(layout, group_size, stride, *packing.axes_of(n, k, order))

@@ -10,6 +10,7 @@ import safetensors.numpy
 
 import jquant
 from jquant.checkpoint import cache
+from jquant.checkpoint.reader import Reader
 from jquant.formats.gptq import Gptq
 from tests.support.checkpoints import (
     GPTQ,
@@ -54,6 +55,21 @@ def test_only_the_first_load_repacks(tmp_path, fresh_cache, repacks):
         assert loaded["model.norm.weight"].tolist() == list(range(8))
     assert len(repacks) == 1
     assert files_in(fresh_cache) == [path]
+
+
+def test_a_load_of_some_tensors_leaves_the_cache_right_for_all(tmp_path, repacks):
+    w = weight()
+    tensors = gptq_tensors(w)
+    tensors |= {f"tower.{name}": tensor for name, tensor in tensors.items()}
+    reader = Reader(write(tmp_path, tensors | NORM, GPTQ))
+    for _ in range(2):
+        assert list(reader.load(keep=lambda name: name == NAME)) == [NAME]
+    assert len(repacks) == 1
+    assert_exact(reader.load()[f"tower.{NAME}"], w)
+    assert list(reader.load(keep=NORM.__contains__)) == list(NORM)
+    assert [name for name, _ in reader.tensors(keep=NORM.__contains__)] == list(NORM)
+    assert_exact(reader.load()[NAME], w)
+    assert len(repacks) == 3
 
 
 def test_what_is_never_cached(tmp_path, fresh_cache, monkeypatch):

@@ -241,7 +241,7 @@ def test_names_and_orientations_that_do_not_fit(tmp_path):
     for tensors, format, why in [
         ({"kernel": w}, "gptq", "end in '.weight'"),
         ({NAME: w.T}, "gptq", "not transposed"),
-        ({NAME: jax.tree.map(lambda leaf: leaf[None], w)}, "jquant", "stack"),
+        ({NAME: jax.tree.map(lambda leaf: leaf[None], w)}, "gptq", "stack"),
         ({"lm_head.weight": w}, "awq", "head to be dense"),
         ({NAME: w, f"{LAYER}.qzeros": np.zeros(2)}, "gptq", "qzeros.*rename"),
         (NORM, "gptq", "No weight is quantized"),

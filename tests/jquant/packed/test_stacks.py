@@ -1,3 +1,5 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ from jax import P
 from jax.sharding import NamedSharding
 
 import jquant
+from jquant import QuantizedArray
 from jquant.array import stack
 from jquant.checkpoint.placement import Placement
 from jquant.packed import joining
@@ -44,6 +47,18 @@ def test_each_matrix_keeps_its_codes_and_its_order(orders):
     assert_holds(w, weights)
     for i, weight in enumerate(weights):
         assert_same_codes(w[i], weight.pack())
+    codes, scales, zeros, g_idx = w.to_codes()
+    np.testing.assert_array_equal(codes, np.stack([weight.codes for weight in weights]))
+    assert (g_idx is None) == (not any(orders))
+    again = QuantizedArray.from_codes(codes, scales, zeros, bits=4, group_size=32, g_idx=g_idx)
+    jax.tree.map(np.testing.assert_array_equal, again, w)
+    arrays, description = w.to_stored()
+    assert description["layout_version"] == 2
+    assert_holds(QuantizedArray.from_stored(arrays, json.loads(json.dumps(description))), weights)
+    with pytest.raises(ValueError, match=r"tiles must be \[2, "):
+        QuantizedArray.from_stored(arrays, description | {"shape": [2, N, K]})
+    with pytest.raises(ValueError, match=r"zeros must begin with the stack's axes \[3\]"):
+        QuantizedArray.from_codes(codes, scales, zeros[0], bits=4, group_size=32)
 
 
 def test_each_nvfp4_matrix_keeps_its_global_scale():
@@ -53,6 +68,25 @@ def test_each_nvfp4_matrix_keeps_its_global_scale():
     w = stacked(weights)
     for i, weight in enumerate(weights):
         assert_same_codes(w[i], weight.pack())
+    for some in w[:2], w:
+        codes, scales, factors = some.to_codes()
+        assert factors.shape == ((2,) if len(some) == 2 else (3, N))
+        again = QuantizedArray.from_codes(codes, scales, encoding="nvfp4", global_scale=factors)
+        assert_same_codes(again[1], weights[1].pack())
+
+
+@pytest.mark.parametrize("encoding", ["int", "nvfp4", "mxfp4"])
+def test_rows_are_taken_anywhere(encoding):
+    if encoding == "int":
+        w = stacked(experts(None, "shuffled", "shuffled", n=80))
+    else:  # NVFP4's global scale changes after 40 rows.
+        w = jquant.concatenate([random_floats(40, K, encoding, seed=i).pack() for i in range(2)])
+    dense, rows = np.asarray(w.dequantize("float32")), np.r_[1:80:2, 0:80:2]
+    taken = QuantizedArray.from_packed(joining.take_rows(w.packed, rows))
+    np.testing.assert_array_equal(taken.dequantize("float32"), dense[..., rows, :])
+    for part, want in zip(joining.split(w.packed, [40, 40]), np.split(dense, 2, -2), strict=True):
+        assert part.packing.layout == w.packed.packing.layout
+        np.testing.assert_array_equal(QuantizedArray.from_packed(part).dequantize("float32"), want)
 
 
 def test_indexing_follows_numpy():
