@@ -23,7 +23,7 @@ from jquant.checkpoint.names import CONFIG, MODELOPT_SETTINGS, is_companion
 from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.read_ahead import loads_onto_gpu, read_ahead
 from jquant.checkpoint.source import Source, SourceLike, local_path, open_local
-from jquant.formats import registry, unsupported
+from jquant.formats import fused, registry, unsupported
 from jquant.formats.base import CheckpointWarning, Format
 from jquant.formats.messages import printable
 from jquant.formats.modelopt import ModelOpt
@@ -50,13 +50,15 @@ def load(
         revision: A branch, tag or commit of a Hub repository.
         cache: Whether to keep the repacked weights, at `cache_path`, and use them next time.
         mesh: Spreads each tensor as it is read. A matrix's outputs are split over the axis
-            ``"model"``, or else the last, if they divide; other tensors go whole to every device.
+            ``"model"``, or else the last, if they divide, and a quantized stack's experts or else
+            its outputs; other tensors go whole to every device.
         shardings: Overrides that. A mapping from names, or patterns such as ``"*.up_proj.weight"``,
             to shardings; or a function of a name and a shape that gives one, or None. With `mesh`,
             a PartitionSpec will do.
 
     Returns:
-        The tensors by PyTorch name, with each quantized module under ``"<path>.weight"``.
+        The tensors by PyTorch name, with each quantized module under ``"<path>.weight"``, and
+        fused experts as one stack ``[experts, out, in]`` under their dense tensor's name.
     """
     placement = Placement(mesh, shardings)
     while True:
@@ -324,7 +326,7 @@ def _read_entries(
 def _read_entry(entry: Module | StoredTensor, format: Format | None) -> QuantizedArray | np.ndarray:
     if isinstance(entry, Module):
         assert format is not None
-        return format.decode(entry)
+        return fused.decode(format, entry)
     return entry.read()
 
 

@@ -110,6 +110,13 @@ class Tensor:
         data = self.source.read(self.offset, self.nbytes, f"tensor {self.name!r}")
         return data.view(self.dtype).reshape(self.shape)
 
+    def at(self, index: int) -> "Tensor":
+        """See `StoredTensor.at`."""
+        lines = (self.note or "").split("\n")
+        note = lines[index] if len(lines) == self.shape[0] else None
+        offset = self.offset + index * self.nbytes // self.shape[0]
+        return Tensor(self.name, self.dtype, self.shape[1:], note, offset, self.source)
+
 
 @dataclasses.dataclass(frozen=True)
 class Header:

@@ -23,10 +23,9 @@ from jquant.checkpoint.names import (
     is_plain,
 )
 from jquant.checkpoint.source import Folder, SourceLike
-from jquant.formats import registry
+from jquant.formats import fused, registry
 from jquant.formats import settings as read
 from jquant.formats.base import Format, WritableFormat
-from jquant.formats.module import join
 from jquant.formats.native import Native
 
 SHARD_BYTES = 5 * 10**9
@@ -52,9 +51,9 @@ def save(
     Args:
         checkpoint: A `Checkpoint`, or any mapping from names to arrays and `QuantizedArray`.
         folder: Where to save; it is created if need be.
-        format: "jquant" (ready for the kernels), "gptq", "gptq_v2", "awq", "marlin" or
-            "compressed-tensors". The first holds every encoding, the last all but NF4, and the
-            others only integers.
+        format: "jquant" (ready for the kernels), "gptq", "gptq_v2", "awq", "marlin",
+            "compressed-tensors" or "mxfp4". The first holds every weight, compressed-tensors all
+            but NF4, the last only gpt-oss's stacks, and the others only integer matrices.
         max_shard_bytes: The size past which the weights are split among several files.
 
     Raises:
@@ -102,7 +101,7 @@ def _choose_writer(
 ) -> WritableFormat | None:
     """The format with settings that fit the weights; None if all of them are dense."""
     kind = registry.FORMATS[format.lower()]
-    dense = [name for name, value in tensors.items() if not isinstance(value, QuantizedArray)]
+    dense = {name: t for name, t in tensors.items() if not isinstance(t, QuantizedArray)}
     if len(dense) < len(tensors):
         writer = kind.for_weights(tensors, origin)
     elif kind is Native:
@@ -112,8 +111,10 @@ def _choose_writer(
             f"No weight is quantized, so there is nothing to save as {format}. Quantize the "
             "weights first (`jquant quantize`), or save them as they are in the jquant format."
         )
+    stacks = [name for name, value in tensors.items() if name not in dense and value.ndim > 2]
+    in_stacks = fused.reserved(dense, stacks, writer) if writer else []
     for name in dense:
-        if registry.is_reserved(name, tensors[name], writer):
+        if name in in_stacks or registry.is_reserved(name, tensors[name], writer):
             raise ValueError(
                 f"The dense tensor {name!r} would be read back as part of a quantized module: "
                 "rename it."
@@ -171,12 +172,10 @@ def _shards(
     shard, size = _Shard({}, {"format": "pt"}), 0  # transformers requires this metadata.
     with progress.bar("Saving weights", sum(value.nbytes for value in tensors.values())) as bar:
         for name, value in tensors.items():
-            arrays, notes = {name: value}, {}
+            arrays, notes = {name: value}, dict[str, str]()
             if writer is not None and isinstance(value, QuantizedArray):
-                path = writer.module_path(name)
-                parts = writer.encode(path, value).items()
-                arrays = {join(path, part): tensor_file.to_host(array) for part, array in parts}
-                notes = writer.notes(path, value)
+                parts, notes = fused.encode(writer, name, value)
+                arrays = {key: tensor_file.to_host(array) for key, array in parts.items()}
             added = sum(array.nbytes for array in arrays.values())
             if shard.arrays and size + added > limit:
                 yield shard

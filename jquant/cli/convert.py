@@ -6,6 +6,7 @@ import sys
 from jquant.checkpoint import check_output, save
 from jquant.checkpoint.reader import Reader, as_stored
 from jquant.formats.advice import advice
+from jquant.formats.fused import Fused
 from jquant.formats.registry import FORMATS
 
 
@@ -26,5 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
 def print_advice(folder: str) -> None:
     """Says so if a popular tool will not load the checkpoint that was just saved."""
-    if message := advice(Reader(folder).format):
+    with Reader(folder).open(headers_only=True) as saved:
+        has_stacks = any(isinstance(entry, Fused) for entry in saved.entries.values())
+    if message := advice(saved.format, has_stacks):
         print(message, file=sys.stderr)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jquant.checkpoint import cache
 from jquant.checkpoint.reader import Contents, Reader, stored_bytes
+from jquant.formats import fused
 from jquant.formats.base import CheckpointWarning
 from jquant.formats.messages import printable
 from jquant.formats.module import Geometry, Module
@@ -44,7 +45,7 @@ def _rows(contents: Contents) -> Iterator[_Row]:
             yield _Row(printable(name), entry.shape, entry.dtype.name, "", entry.nbytes)
             continue
         assert contents.format is not None
-        geometry = contents.format.describe(entry)
+        geometry = fused.describe(contents.format, entry)
         n, k = geometry.out_features, geometry.in_features
         yield _Row(
             printable(name),
@@ -58,7 +59,7 @@ def _rows(contents: Contents) -> Iterator[_Row]:
 def _groups(geometry: Geometry) -> str:
     rows, size = geometry.group_rows, geometry.group_size
     if size is None:
-        return "whole tensor" if rows is None else "whole row"
+        return {None: "whole tensor", 1: "whole row"}.get(rows, f"{rows} whole rows")
     return str(size) if rows == 1 else f"{rows} x {size}"
 
 

@@ -7,7 +7,7 @@ import re
 
 _SCALE = r"_((global_)?scale|zero_point)"
 _OF_CACHE = re.compile(rf"\.(([qkv]|kv|prob|[kv]_proj\.output){_SCALE}|[kv]_proj\.[kv]_bias)$")
-_OF_INPUTS = re.compile(rf"(^|\.)(input|activation){_SCALE}$")
+_OF_INPUTS = re.compile(rf"(^|\.|_proj_)(input|activation){_SCALE}$")
 
 
 def is_kv_cache_scale(name: str) -> bool:

@@ -1,12 +1,18 @@
 """What to tell a user who has saved a checkpoint that a popular tool will not load."""
 
 from jquant.formats.base import Format
+from jquant.formats.compressed_tensors import CompressedTensors
 from jquant.formats.gptq import Gptq
 from jquant.formats.marlin import Marlin
 
 
-def advice(format: Format | None) -> str | None:
+def advice(format: Format | None, has_stacks: bool = False) -> str | None:
     """One message for a checkpoint that jquant saved as `format`; None if all is well."""
+    if isinstance(format, CompressedTensors) and has_stacks:
+        return (
+            "transformers does not read fused stacks of experts in compressed-tensors. For "
+            "gpt-oss, use `--format mxfp4`."
+        )
     if isinstance(format, Marlin):
         return (
             "Only AutoGPTQ and jquant read the marlin format. For vLLM, transformers or GPTQModel, "

@@ -22,6 +22,7 @@ class Format(abc.ABC):
         parts: The last components of the names of a quantized module's tensors.
         shares_weight_name: Whether a module's codes may be in ``weight``, where a dense module
             has its values. The module's other tensors then show that it is quantized.
+        fused_codes: The parts that may hold the codes of a whole stack, as `fused` describes.
         settings: The ``quantization_config``.
         vocab_size: The model's, if its config gives one.
         warnings: What `decode` has found suspect, by kind, so that each is reported once.
@@ -30,6 +31,7 @@ class Format(abc.ABC):
     name: str
     parts: ClassVar[tuple[str, ...]]
     shares_weight_name = False
+    fused_codes: tuple[str, ...] = ()
     vocab_size: int | None = None
 
     def __init__(self, settings: Settings) -> None:

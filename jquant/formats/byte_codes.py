@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jquant.array import QuantizedArray
-from jquant.formats.module import SCALES, WEIGHT, Geometry, Module, join
+from jquant.formats.module import SCALES, WEIGHT, Geometry, Module
 from jquant.packed.checks import FLOAT_ENCODINGS, EncodingName
 from jquant.packed.codes import E4M3
 from jquant.packed.packing import count_groups
@@ -46,7 +46,8 @@ class Block(NamedTuple):
 
     def __str__(self) -> str:
         if self.columns is None:
-            return f"one scale for {'the tensor' if self.rows is None else 'each row'}"
+            rows = {None: "the tensor", 1: "each row"}.get(self.rows, f"{self.rows} rows")
+            return f"one scale for {rows}"
         return f"blocks of {self.rows} x {self.columns}"
 
 
@@ -59,7 +60,7 @@ def check_per_block(
     """Checks that a part has one value for each block of a weight ``[n, k]``."""
     shapes, tensor = block.shapes(n, k), module.parts.get(part)
     shape = tensor.shape if tensor and tensor.shape in shapes else shapes[0]
-    codes = join(module.path, WEIGHT)
+    codes = module.name_of(WEIGHT)
     module.require(part, dtypes, *shape, why=f"{codes!r} is [{n}, {k}], with {block}")
 
 
@@ -79,6 +80,11 @@ def as_words(rows: np.ndarray) -> np.ndarray:
     if missing := -rows.shape[1] % 4:
         rows = np.pad(rows, ((0, 0), (0, missing)))
     return rows.view(np.uint32)
+
+
+def pack_nibbles(codes: np.ndarray) -> np.ndarray:
+    """Rows of 4-bit codes as rows of bytes."""
+    return codes[:, ::2] | codes[:, 1::2] << 4
 
 
 def describe_fp8(
@@ -106,7 +112,7 @@ def describe_fp4(module: Module, codes: str, scale: str, encoding: str) -> Geome
         FLOAT_ENCODINGS[encoding].group_size,
         (E4M3,) if encoding == "nvfp4" else EXPONENTS,
     )
-    why = f"{join(module.path, codes)!r} is [{n}, {half}], with {encoding} codes"
+    why = f"{module.name_of(codes)!r} is [{n}, {half}], with {encoding} codes"
     module.require(scale, dtypes, n, count_groups(2 * half, size), why=why)
     return Geometry(n, 2 * half, 4, size, encoding=encoding)
 
@@ -125,6 +131,7 @@ def decode_fp4(
 ) -> QuantizedArray:
     """`global_scale` multiplies."""
     stored, scales = module.read(codes), module.read(scale)
+    stored = stored.reshape(len(stored), -1)  # gpt-oss gives each group an axis.
     with module.blaming(scale):
         return QuantizedArray.from_words(
             as_words(stored),

@@ -27,7 +27,8 @@ from jquant.formats.base import Format, WritableFormat
 from jquant.formats.bitstream import count_words
 from jquant.formats.compressed_tensors_bytes import CODES, G_IDX, GLOBAL_SCALE, SCALE, SHAPE, ZERO
 from jquant.formats.compressed_tensors_schemes import NAIVE, PACKED, Scheme, Targets, settings_for
-from jquant.formats.module import INDICES, SCALES, STACKED, WORDS, Geometry, Module
+from jquant.formats.fused import Fused
+from jquant.formats.module import INDICES, SCALES, WEIGHT, WORDS, Geometry, Module
 from jquant.formats.settings import Settings
 from jquant.formats.survey import PORTABLE_FLOATS, Traits, host_codes, survey
 from jquant.packed.packing import count_groups
@@ -41,6 +42,7 @@ class CompressedTensors(WritableFormat):
         super().__init__(settings)
         self._targets = Targets(settings)
         self.shares_weight_name = any(s.layout != PACKED for s in self._targets.distinct)
+        self.fused_codes = (CODES, WEIGHT) if self.shares_weight_name else (CODES,)
         self.kv_cache_scheme = read.table(settings, "kv_cache_scheme")
 
     def drops(self, name: str) -> bool:
@@ -57,8 +59,8 @@ class CompressedTensors(WritableFormat):
     def decode(self, module: Module) -> QuantizedArray:
         if scheme := self._byte_scheme(module):
             return byte_formats.decode(module, scheme)
-        module.require(SHAPE, INDICES, 2)
-        n, k, bits, group_size, *_ = self._geometry(module, tuple(module.read(SHAPE).tolist()))
+        shape = tuple(module.read(SHAPE).tolist()[-2:]) if _has_shape(module) else None
+        n, k, bits, group_size, *_ = self._geometry(module, shape)
         words, scales = module.read(CODES), module.read(SCALE)
         if words.shape[1] != count_words(k, bits):
             words = bitstream.pack(_unpack(words, bits, k), bits)
@@ -75,8 +77,6 @@ class CompressedTensors(WritableFormat):
     def _byte_scheme(self, module: Module) -> Scheme | None:
         """The module's scheme; None if it is pack-quantized. If none fits, the likeliest."""
         schemes = self._targets.candidates(module.path)
-        if CODES in module.parts and len(module.parts[CODES].shape) > 2:
-            raise module.error(CODES, STACKED)
         if SHAPE in module.parts and any(scheme.layout == PACKED for scheme in schemes):
             return None
         for scheme in (scheme for scheme in schemes if scheme.layout != PACKED):
@@ -88,7 +88,7 @@ class CompressedTensors(WritableFormat):
     def _geometry(self, module: Module, shape: tuple[int, ...] | None) -> Geometry:
         n, words = module.require(CODES, WORDS, None, None)
         rows, groups = module.require(SCALE, SCALES, None, None)
-        module.require(SHAPE, INDICES, 2)
+        has_shape = _has_shape(module)
         known = module.require(G_IDX, INDICES, None)[0] if G_IDX in module.parts else None
         module.allow_only((CODES, SCALE, SHAPE, ZERO, G_IDX), PACKED)
         schemes = [s for s in self._targets.candidates(module.path) if s.layout == PACKED]
@@ -98,6 +98,9 @@ class CompressedTensors(WritableFormat):
             fits = words in _word_counts(k, bits) and count_groups(k, size) == groups
             if fits and rows == n and shape in (None, (n, k)):
                 _check_optional_parts(module, scheme, n, groups)
+                is_open = size is None and not (has_shape or known)
+                if is_open and any(s.group_size is None and s.bits != bits for s in schemes):
+                    raise module.error(SHAPE, "is missing, and several widths would fit the codes")
                 return Geometry(n, k, bits, size, scheme.act_order and groups > 1)
         raise module.mismatch(
             CODES,
@@ -112,7 +115,7 @@ class CompressedTensors(WritableFormat):
 
     @classmethod
     def for_weights(cls, tensors: Mapping[str, Any], origin: Format | None) -> Self:
-        found = survey(tensors, cls.name, encodings=PORTABLE_FLOATS)
+        found = survey(tensors, cls.name, encodings=PORTABLE_FLOATS, holds_stacks=True)
         schemes = {}
         for traits in found.quantized:
             _check_fit(traits)
@@ -132,7 +135,7 @@ class CompressedTensors(WritableFormat):
         if isinstance(origin, CompressedTensors):
             earlier = {path: origin._targets.candidates(path)[0] for path in found.floats}
         schemes |= floats.choose_schemes(found.floats, earlier)
-        settings = settings_for(schemes, found.dense)
+        settings = settings_for(schemes, found.dense, found.stacks)
         if isinstance(origin, CompressedTensors) and (kv := origin.kv_cache_scheme):
             # Other tools need the scheme and its scales together; a dynamic scheme has no scales.
             usable = kv.get("dynamic") or any(map(is_kv_cache_scale, tensors))
@@ -159,6 +162,14 @@ class CompressedTensors(WritableFormat):
 
     def notes(self, path: str, w: QuantizedArray) -> dict[str, str]:
         return floats.notes(path, w) if w.encoding == "nvfp4" else {}
+
+
+def _has_shape(module: Module) -> bool:
+    """Checks weight_shape. Only a stack may lack it, and its rows then fill their words."""
+    is_stack = isinstance(module, Fused)
+    if SHAPE in module.parts or not is_stack:
+        module.require(SHAPE, INDICES, 3 if is_stack else 2)
+    return SHAPE in module.parts
 
 
 def _word_counts(fields: int, bits: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jquant.array import FloatCodes, QuantizedArray
-from jquant.formats.byte_codes import PER_ROW, PER_TENSOR, Block
+from jquant.formats.byte_codes import PER_ROW, PER_TENSOR, Block, pack_nibbles
 from jquant.formats.compressed_tensors_bytes import CODES, GLOBAL_SCALE, SCALE, note_of, reciprocal
 from jquant.formats.compressed_tensors_schemes import Scheme
 from jquant.formats.module import WEIGHT, join
@@ -39,6 +39,9 @@ def choose_schemes(
 
 def _schemes_that_hold(path: str, w: QuantizedArray, before: Scheme | None) -> list[Scheme]:
     """In the order of their numbers of scales."""
+    if w.ndim > 2:
+        first, *others = (_schemes_that_hold(path, w[i], before) for i in range(len(w)))
+        return [scheme for scheme in first if all(scheme in other for other in others)]
     (n, k), size = w.shape, w.group_size
     _, scales, global_scale = FloatCodes(*w.to_codes())
     if w.encoding != "fp8":
@@ -76,7 +79,7 @@ def encode(w: QuantizedArray, scheme: Scheme) -> dict[str, Any]:
     if w.encoding == "fp8":
         shape = scheme.block.shapes(*w.shape)[0]
         return {WEIGHT: codes.view(E4M3), SCALE: _per_block(scales, scheme.block).reshape(shape)}
-    packed = codes[:, ::2] | codes[:, 1::2] << 4
+    packed = pack_nibbles(codes)
     if w.encoding == "mxfp4":
         return {CODES: packed, SCALE: scales.view(np.uint8)}
     return {CODES: packed, SCALE: scales, GLOBAL_SCALE: reciprocal(stored.global_scale)[None]}

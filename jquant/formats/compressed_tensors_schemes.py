@@ -1,7 +1,7 @@
 """compressed-tensors' settings: which scheme quantizes which module."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 from jquant.formats import settings as read
@@ -191,13 +191,16 @@ class Targets:
         return sorted(self.distinct, key=lambda scheme: scheme != likely)
 
 
-def settings_for(schemes: Mapping[str, Scheme], dense: list[str]) -> dict[str, Any]:
+def settings_for(
+    schemes: Mapping[str, Scheme], dense: list[str], stacks: Collection[str]
+) -> dict[str, Any]:
     """Settings that give each path its scheme. The most common one targets the class ``Linear``."""
-    linear = collections.Counter(s for path, s in schemes.items() if not is_embedding(path))
-    targets = {scheme: ["Linear"] for scheme, _ in linear.most_common(1)}
+    linear = {path: s for path, s in schemes.items() if not (is_embedding(path) or path in stacks)}
+    counts = collections.Counter(linear.values())
+    targets = {scheme: ["Linear"] for scheme, _ in counts.most_common(1)}
     usual = next(iter(targets), None)
     for path, scheme in schemes.items():
-        if scheme != usual or is_embedding(path):
+        if scheme != usual or path not in linear:
             targets.setdefault(scheme, []).append(path)
     tied_head = [] if HEAD in schemes or HEAD in dense else [HEAD]
     layouts = {scheme.layout for scheme in targets}

@@ -57,4 +57,4 @@ def _tables(tensors: Mapping[str, Any]) -> dict[str, QuantizedArray]:
     }
     if all(w.encoding == "int" for w in quantized.values()):
         return {}
-    return {path: w for path, w in quantized.items() if is_embedding(path)}
+    return {path: w for path, w in quantized.items() if is_embedding(path) and w.ndim == 2}

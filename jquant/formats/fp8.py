@@ -12,9 +12,10 @@ from jquant.formats import settings as read
 from jquant.formats.activation_scales import is_activation_scale
 from jquant.formats.base import Format
 from jquant.formats.byte_codes import EXPONENTS, PER_TENSOR, Block
+from jquant.formats.fused import Fused
 from jquant.formats.module import SCALES, WEIGHT, Geometry, Module
 from jquant.formats.settings import Settings
-from pallas_kernels import E8M0
+from pallas_kernels import E8M0, cdiv
 
 _SCALE_INV, _SCALE = "weight_scale_inv", "weight_scale"
 _E4M3_NAMES = ("e4m3", "e4m3fn", "float8_e4m3fn", "fp8")
@@ -24,6 +25,7 @@ class Fp8(Format):
     name = "fp8"
     parts = (_SCALE_INV, _SCALE)
     shares_weight_name = True
+    fused_codes = (WEIGHT,)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -45,10 +47,18 @@ class Fp8(Format):
     def describe(self, module: Module) -> Geometry:
         scale = _scale_part(module)
         module.allow_only((WEIGHT, scale), f"FP8 that has a {scale}")
-        return byte_codes.describe_fp8(module, scale, self._block, self._scale_dtypes)
+        return byte_codes.describe_fp8(module, scale, self._block_of(module), self._scale_dtypes)
 
     def decode(self, module: Module) -> QuantizedArray:
-        return byte_codes.decode_fp8(module, _scale_part(module), self._block)
+        return byte_codes.decode_fp8(module, _scale_part(module), self._block_of(module))
+
+    def _block_of(self, module: Module) -> Block:
+        """Scales for whole tensors stay apart where transformers fuses gates and ups."""
+        scales = module.parts.get(_scale_part(module))
+        is_pair = isinstance(module, Fused) and scales is not None and scales.shape == (2, 1)
+        if is_pair and self._block == PER_TENSOR:
+            return Block(cdiv(module.parts[WEIGHT].shape[0], 2), None)
+        return self._block
 
 
 def _scale_part(module: Module) -> str:

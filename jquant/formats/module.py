@@ -14,7 +14,7 @@ WORDS = ("int32", "uint32")
 INDICES = ("int32", "int64", "int16", "uint32")
 SCALES = SCALE_DTYPES
 WEIGHT = "weight"
-STACKED = "holds a stack of experts' weights, which is not supported"
+STACKED = "holds a stack of experts' weights, which is not supported in this format"
 
 
 class StoredTensor(Protocol):
@@ -37,6 +37,8 @@ class StoredTensor(Protocol):
         """False if the data has not been downloaded, or the file ends before it does."""
 
     def read(self) -> np.ndarray: ...
+    def at(self, index: int) -> "StoredTensor":
+        """One item along the first axis, with its own line of the note."""
 
 
 class Geometry(NamedTuple):
@@ -64,10 +66,13 @@ class Module:
     path: str
     parts: Mapping[str, StoredTensor]
 
+    def name_of(self, part: str) -> str:
+        return join(self.path, part)
+
     def error(self, part: str, problem: str) -> ValueError:
         """An error that names the file and the tensor."""
         tensor = self.parts.get(part) or next(iter(self.parts.values()))
-        return ValueError(f"{tensor.file}: tensor {join(self.path, part)!r} {problem}.")
+        return ValueError(f"{tensor.file}: tensor {self.name_of(part)!r} {problem}.")
 
     def require(
         self, part: str, dtypes: Sequence[str], *shape: int | None, why: str = ""
@@ -104,7 +109,7 @@ class Module:
     def mismatch(self, part: str, wanted: str) -> ValueError:
         """An error for shapes that contradict one another, where any of them may be at fault."""
         shapes = ", ".join(
-            f"{printable(join(self.path, name))} {list(tensor.shape)}"
+            f"{printable(self.name_of(name))} {list(tensor.shape)}"
             + (f" in {tensor.file}" if tensor.file != self.parts[part].file else "")
             for name, tensor in self.parts.items()
         )

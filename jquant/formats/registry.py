@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jquant.formats import auto_round, unsupported
+from jquant.formats import auto_round, fused, unsupported
 from jquant.formats import settings as read
 from jquant.formats.awq import Awq
 from jquant.formats.base import Format, WritableFormat
@@ -14,6 +14,7 @@ from jquant.formats.gptq import Gptq, GptqV2
 from jquant.formats.marlin import Marlin
 from jquant.formats.modelopt import ModelOpt
 from jquant.formats.module import STACKED, WEIGHT, Module, StoredTensor
+from jquant.formats.mxfp4 import Mxfp4
 from jquant.formats.native import Native
 from jquant.formats.settings import Settings
 
@@ -24,6 +25,7 @@ FORMATS: dict[str, type[WritableFormat]] = {
     "awq": Awq,
     "marlin": Marlin,
     "compressed-tensors": CompressedTensors,
+    "mxfp4": Mxfp4,
 }
 _READ_ONLY: dict[str, type[Format]] = {
     "fp8": Fp8,
@@ -56,8 +58,6 @@ def identify(settings: Settings) -> Format:
     if method == "auto-round":
         unsupported.check(settings)
         return identify(auto_round.translate(settings))
-    if method == "mxfp4":
-        raise read.unsupported("The quantization method 'mxfp4', for stacks of experts' weights,")
     method = "modelopt" if method.startswith("modelopt") else method or _guess_method(settings)
     if method == "gptq":
         method = read.word(settings, "format", "checkpoint_format", default="gptq")
@@ -78,8 +78,10 @@ def group(
     """A checkpoint's quantized modules and dense tensors, under the names that they load as."""
     by_path: dict[str, dict[str, StoredTensor]] = {}
     entries: dict[str, Module | StoredTensor] = {}
+    stacks = fused.find(tensors, format)
+    in_stacks = {stack.name_of(part) for stack in stacks.values() for part in stack.parts}
     for name, tensor in tensors.items():
-        if format is not None and format.drops(name):
+        if name in in_stacks or (format is not None and format.drops(name)):
             continue
         if not is_reserved(name, tensor, format):
             entries[name] = tensor
@@ -89,13 +91,16 @@ def group(
             raise _foreign(name, tensor, format)
     if format is None:
         return entries
+    for name, stack in stacks.items():
+        fused.describe(format, stack)
+        entries[name] = stack
     for path, parts in by_path.items():
         name = format.weight_name(path)
-        if format.shares_weight_name and name in entries:
+        if format.shares_weight_name and name in entries and name not in stacks:
             del entries[name]
             parts = {WEIGHT: tensors[name], **parts}
         module = Module(path, parts)
-        if WEIGHT in parts and len(parts[WEIGHT].shape) > 2:
+        if WEIGHT in parts and len(parts[WEIGHT].shape) > 2 and not format.fused_codes:
             raise module.error(WEIGHT, STACKED)
         format.describe(module)
         if name in entries:
@@ -109,6 +114,8 @@ def group(
 
 def why_not_dense(name: str, tensor: Any, format: Format | None) -> str | None:
     """Why a tensor that is part of no quantized module cannot be taken as it is; None if it can."""
+    if format is not None and fused.is_stray(name, tensor, format):
+        return "belongs to a stack of experts' weights, whose codes are missing"
     if format is None or not format.shares_weight_name:
         return None
     part, dtype = name.rpartition(".")[2], tensor.dtype.name
@@ -117,9 +124,10 @@ def why_not_dense(name: str, tensor: Any, format: Format | None) -> str | None:
     if part == "weight_zero_point":
         return f"holds zero points, which the {format.name} format does not have"
     if dtype.startswith("float8") or dtype in ("int8", "uint8"):
-        if len(tensor.shape) > 2 and (part == WEIGHT or "experts" in name):
+        is_stack = len(tensor.shape) > 2 and (part == WEIGHT or "experts" in name)
+        if is_stack and not format.fused_codes:
             return STACKED
-        if part == WEIGHT or (dtype.startswith("float8") and len(tensor.shape) > 1):
+        if is_stack or part == WEIGHT or (dtype.startswith("float8") and len(tensor.shape) > 1):
             return f"is {dtype}, but its scales are missing (such as {name + '_scale'!r})"
     return None
 

@@ -13,7 +13,7 @@ Settings = Mapping[str, Any]
 SUPPORTED = (
     "jquant reads integer weights of 2, 3, 4 or 8 bits, and FP8 (E4M3), NVFP4, MXFP4 and NF4 "
     "weights, in these formats: gptq, gptq_v2, marlin, awq (gemm), compressed-tensors, auto-round, "
-    "fp8, modelopt, bitsandbytes (nf4) and jquant."
+    "fp8, mxfp4, modelopt, bitsandbytes (nf4) and jquant."
 )
 
 

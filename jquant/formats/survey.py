@@ -52,7 +52,7 @@ def is_embedding(path: str) -> bool:
 def is_transposed_embedding(name: str, tensor: Any) -> bool:
     """Whether this is an embedding as GPTQModel quantizes it, in groups along the vocabulary."""
     quantized = isinstance(tensor, QuantizedArray) and is_embedding(name.removesuffix(".weight"))
-    return quantized and tensor.packed.transposed
+    return quantized and tensor.packed.transposed and tensor.ndim == 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,11 +94,15 @@ class Traits:
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """The integer modules, the paths of the dense linear layers, and the other weights by path."""
+    """The integer modules, the paths of the dense linear layers, and the other weights by path.
+
+    `stacks` has the paths of those weights, of any encoding, that are stacks.
+    """
 
     quantized: list[Traits]
     dense: list[str]
     floats: dict[str, QuantizedArray]
+    stacks: set[str]
 
     def shared_group_size(self, format: str) -> int:
         """The one group size, or -1, that describes every module."""
@@ -121,18 +125,25 @@ def does_not_fit(what: str, format: str, need: str) -> ValueError:
 
 
 def survey(
-    tensors: Mapping[str, Any], format: str, float16: bool = False, encodings: Sequence[str] = ()
+    tensors: Mapping[str, Any],
+    format: str,
+    float16: bool = False,
+    encodings: Sequence[str] = (),
+    holds_stacks: bool = False,
 ) -> Survey:
     """`float16` says that the format's scales have that type. It holds integers and `encodings`."""
-    quantized, dense, floats = [], [], {}
+    quantized, dense, floats, stacks = [], [], {}, set()
     for name, value in tensors.items():
         path, _, part = name.rpartition(".")
         if isinstance(value, QuantizedArray):
-            if part != "weight":
+            if value.ndim > 2:
+                _check_stack(name, value, format, holds_stacks)
+                stacks.add(path := name.removesuffix(".weight"))
+            elif part != "weight":
                 raise does_not_fit(
                     repr(name), format, "quantized tensors' names to end in '.weight'"
                 )
-            transposed = bool(value.to_stored()[1]["transposed"])
+            transposed = value.packed.check_intact().transposed
             if transposed and not is_embedding(path):
                 raise does_not_fit(
                     repr(name), format, "weights as [out, in], not transposed: pass w.T"
@@ -145,7 +156,17 @@ def survey(
                 raise _wrong_encoding(repr(path), format, value.encoding, encodings)
         elif part == "weight" and value.ndim == 2 and not is_embedding(path):
             dense.append(path)
-    return Survey(quantized, dense, floats)
+    return Survey(quantized, dense, floats, stacks)
+
+
+def _check_stack(name: str, w: QuantizedArray, format: str, holds_stacks: bool) -> None:
+    what = f"The stack {name!r} {list(w.shape)}"
+    if not holds_stacks:
+        raise does_not_fit(
+            what, format, "a module for each matrix: save each w[i] under its own name"
+        )
+    if w.ndim > 3:
+        raise does_not_fit(what, format, "stacks to be [experts, out, in]")
 
 
 def _wrong_encoding(what: str, format: str, encoding: str, held: Sequence[str]) -> ValueError:
@@ -155,6 +176,17 @@ def _wrong_encoding(what: str, format: str, encoding: str, held: Sequence[str]) 
 
 
 def _traits(path: str, w: QuantizedArray, float16: bool, transposed: bool) -> Traits:
+    if w.ndim > 2:
+        each = [_traits(path, w[i], float16, transposed) for i in range(len(w))]
+        lows, highs = zip(*(traits.zero_range for traits in each), strict=True)
+        return dataclasses.replace(
+            each[0],
+            symmetric=all(traits.symmetric for traits in each),
+            act_order=any(traits.act_order for traits in each),
+            even_groups=all(traits.even_groups for traits in each),
+            zero_range=(min(lows), max(highs)),
+            scales_fit=all(traits.scales_fit for traits in each),
+        )
     codes, scales, zeros, g_idx = host_codes(w, float16)
     consecutive = _consecutive(codes.shape[1], w.group_size)
     return Traits(

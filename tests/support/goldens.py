@@ -10,7 +10,7 @@ FOLDER = pathlib.Path(__file__).parents[1] / "data" / "checkpoints"
 CASES = [pytest.param(folder, id=folder.name) for folder in sorted(FOLDER.iterdir())]
 FLOATS = FOLDER.parent / "floats"
 FLOAT_CASES = [pytest.param(folder, id=folder.name) for folder in sorted(FLOATS.iterdir())]
-FLOAT_MODELS = [case for case in FLOAT_CASES if not case.id.endswith("_moe")]  # No experts.
+FLOAT_MODELS = [case for case in FLOAT_CASES if not case.id.endswith(("_moe", "_oss"))]
 
 
 def expected(folder):

@@ -30,10 +30,11 @@ def model(folder):
 def test_rows_match_the_tools(folder):
     expected = load_file(folder / "expected.safetensors")
     rows = {key.removeprefix("rows:"): expected[key] for key in expected if "rows:" in key}
-    assert len(rows) == 3
+    assert len(rows) in (2, 3)
     for path, want in rows.items():
-        got = np.asarray(load(folder)[f"{path}.weight"].dequantize("float32"))
-        np.testing.assert_allclose(got[: len(want)], want, rtol=1e-6)
+        w = load(folder)[path if want.ndim == 3 else f"{path}.weight"]
+        got = np.asarray(w.dequantize("float32"))
+        np.testing.assert_allclose(got[..., : want.shape[-2], :], want, rtol=1e-6)
 
 
 @pytest.mark.parametrize("folder", goldens.FLOAT_MODELS)

@@ -67,7 +67,6 @@ def test_a_misshapen_tensor_is_named(tmp_path, format, name):
     [
         ({"quant_method": "exl2", "bits": 4.25}, "exl2"),
         ({"quant_method": "fbgemm_fp8"}, "fbgemm-fp8"),
-        ({"quant_method": "mxfp4"}, "mxfp4.*experts"),
         (FP8 | {"fmt": "e5m2"}, "e5m2"),
         (FP8 | {"scale_fmt": "ue4m3"}, "ue4m3"),
         (FP8 | {"expert_dtype": "fp4"}, "expert_dtype"),
