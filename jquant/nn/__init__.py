@@ -1,12 +1,13 @@
-"""Quantized weights in other people's models: Flax NNX, Equinox and optax, each optional."""
+"""Quantized weights in other people's models: any function, Flax NNX, Equinox and optax."""
 
 import importlib
 from types import ModuleType
 
 from jquant.nn.convert import quantize_model
+from jquant.nn.function import quantize_function
 from jquant.nn.training import combine, freeze, partition
 
-__all__ = ["combine", "freeze", "partition", "quantize_model"]
+__all__ = ["combine", "freeze", "partition", "quantize_function", "quantize_model"]
 
 
 def __getattr__(name: str) -> ModuleType:

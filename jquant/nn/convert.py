@@ -7,12 +7,18 @@ from typing import Any, Literal, TypeVar
 
 import jax
 
-from jquant.nn.weights import Rounder
+from jquant.nn.report import warn_if_mostly_dense
+from jquant.nn.rounder import Rounder
 from jquant.packed.checks import EncodingName
 from jquant.quantization.recipe import Recipe
 from jquant.quantization.rounding import GroupSize, settle_scheme
 
 Model = TypeVar("Model")
+
+_ADVICE = (
+    "Linear layers need bits and embeddings embedding_bits; subclasses of either are left alone. "
+    "For a model with layers of its own, use jquant.quantize_function."
+)
 
 
 def quantize_model(
@@ -27,10 +33,11 @@ def quantize_model(
 ) -> Model:
     """A copy of a Flax NNX or Equinox model, with quantized layers in place of its dense ones.
 
-    Subclasses of the frameworks' layers are left alone, since they may compute anything.
+    Other layers, and subclasses of the frameworks' own, are left alone, since they may compute
+    anything. It warns if they hold most of the parameters: `jquant.quantize_function` serves those.
 
     Args:
-        model: A module, or a pytree of Equinox modules. It is not changed.
+        model: A module, or a pytree of Equinox modules. It is not changed, and may be abstract.
         bits: For linear layers: by default 4, or the encoding's own. None leaves them dense,
             unless they are given another encoding.
         group_size: As for `jquant.quantize`.
@@ -42,12 +49,15 @@ def quantize_model(
     bits = settle_scheme(encoding, None, group_size)[0] if bits == "auto" else bits
     recipe = Recipe(bits, embedding_bits, group_size, symmetric, encoding=encoding)
     rounder = Rounder(recipe.for_inputs(()), where)
-    converted = importlib.import_module(f"jquant.nn.{_framework(model)}").convert(model, rounder)
+    framework = importlib.import_module(f"jquant.nn.{_framework(model)}")
+    converted = framework.convert(model, rounder)
     if not rounder.made:
         raise ValueError(
-            f"{type(model).__name__} has no dense layer that these arguments select. Linear layers "
-            "need bits and embeddings embedding_bits; subclasses of either are left alone."
+            f"{type(model).__name__} has no dense layer that these arguments select. {_ADVICE}"
         )
+    dense = {id(array): array.size for array in framework.dense_parameters(converted)}
+    unasked = sum(size for key, size in dense.items() if key not in rounder.left)
+    warn_if_mostly_dense(sum(array.size for array, _ in rounder.made.values()), unasked, _ADVICE)
     return converted
 
 
@@ -62,6 +72,6 @@ def _framework(model: Any) -> str:
             return "equinox"
     raise TypeError(
         f"nn.quantize_model takes a Flax NNX or Equinox module; got {type(model).__name__}. For "
-        "plain parameters, map jquant.quantize over the matrices, each as [out, in]; for a "
-        "LanguageModel, use jquant.quantize_model."
+        "Linen or plain parameters, use jquant.quantize_function; for a LanguageModel, use "
+        "jquant.quantize_model."
     )

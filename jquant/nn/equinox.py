@@ -8,7 +8,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantizedArray
-from jquant.nn.weights import Rounder, affine, check_layer, promoted
+from jquant.nn.interpreter import is_array
+from jquant.nn.layout import Layout
+from jquant.nn.rounder import Rounder
+from jquant.nn.weights import affine, as_bias, check_layer, promoted
 from jquant.ops.api import take
 
 
@@ -35,7 +38,7 @@ class Linear(eqx.Module):
         param_dtype: DTypeLike | None = None,
     ) -> None:
         check_layer(weight, bias)
-        self.weight, self.bias = weight, None if bias is None else jnp.asarray(bias)
+        self.weight, self.bias = weight, None if bias is None else as_bias(bias)
         self.out_features, self.in_features = weight.shape[-2:]
         self.param_dtype = param_dtype
 
@@ -70,18 +73,25 @@ def convert(model: Any, rounder: Rounder) -> Any:
     """See `jquant.nn.quantize_model`."""
 
     def replace(keys: Any, node: Any) -> Any:
-        if not _is_dense_layer(node) or not eqx.is_array(node.weight):
+        if not _is_dense_layer(node) or not is_array(node.weight):
             return node
         path, dtype = jax.tree_util.keystr(keys, simple=True, separator="."), node.weight.dtype
+        layout = Layout.of_axes(node.weight.shape, [-2], [-1])
         if type(node) is eqx.nn.Embedding:
-            weight = rounder(path, node, node.weight, "embedding")
+            weight = rounder(path, node, node.weight, "embedding", layout)
             return node if weight is None else Embedding(weight, dtype=dtype)
         if "scalar" in (node.in_features, node.out_features):
             return node
-        weight = rounder(path, node, node.weight, "linear")
+        weight = rounder(path, node, node.weight, "linear", layout)
         return node if weight is None else Linear(weight, node.bias, param_dtype=dtype)
 
     return jax.tree.map_with_path(replace, model, is_leaf=_is_dense_layer)
+
+
+def dense_parameters(model: Any) -> list[Any]:
+    return [
+        x for x in jax.tree.leaves(model) if is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+    ]
 
 
 def _is_dense_layer(node: Any) -> bool:

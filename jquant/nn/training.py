@@ -11,8 +11,8 @@ from jquant.array import QuantizedArray
 def partition(tree: Any) -> tuple[Any, Any]:
     """Two trees like `tree`: one with None for each quantized weight, and one with only those."""
     return (
-        jax.tree.map(lambda x: None if _is_quantized(x) else x, tree, is_leaf=_is_quantized),
-        jax.tree.map(lambda x: x if _is_quantized(x) else None, tree, is_leaf=_is_quantized),
+        jax.tree.map(lambda x: None if is_quantized(x) else x, tree, is_leaf=is_quantized),
+        jax.tree.map(lambda x: x if is_quantized(x) else None, tree, is_leaf=is_quantized),
     )
 
 
@@ -43,5 +43,6 @@ def freeze(optimizer: Any) -> Any:
     )
 
 
-def _is_quantized(node: Any) -> bool:
+def is_quantized(node: Any) -> bool:
+    """By its type, since a Flax variable has all the attributes of the weight that it holds."""
     return isinstance(node, QuantizedArray)

@@ -1,7 +1,5 @@
-"""What the Flax and Equinox layers share: rounding a layer's weight, and applying it."""
+"""What the Flax and Equinox layers share: checking a weight, and applying it."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,34 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantizedArray
-from jquant.quantization.recipe import Recipe, Role
-from pallas_kernels import as_array, check_shape
-
-
-@dataclasses.dataclass
-class Rounder:
-    """The settings of `quantize_model`, and the weights that it has made so far."""
-
-    recipe: Recipe
-    where: Callable[[str, Any], bool] | None
-    # By the id of the dense weight, which is held too, so that its id stays its own.
-    made: dict[tuple[int, object], tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-
-    def __call__(
-        self,
-        path: str,
-        layer: Any,
-        dense: jax.Array,
-        role: Role,
-        arrange: Callable[[jax.Array], jax.Array] = jnp.asarray,
-    ) -> QuantizedArray | None:
-        """``arrange(dense)``, which is ``[..., out, in]``, quantized; None to leave the layer."""
-        scheme = self.recipe.scheme_for(role)
-        if scheme is None or (self.where is not None and not self.where(path, layer)):
-            return None
-        if (key := (id(dense), scheme)) not in self.made:  # Tied layers share one copy.
-            self.made[key] = dense, self.recipe.round(path or "The layer", role, arrange(dense))
-        return self.made[key][1]
+from pallas_kernels import check_shape
 
 
 def check_layer(weight: Any, bias: ArrayLike | None = None) -> None:
@@ -49,7 +20,12 @@ def check_layer(weight: Any, bias: ArrayLike | None = None) -> None:
         raise ValueError("weight must be [out, in], as in PyTorch: pass w, not w.T.")
     if bias is not None:
         meaning = f"one for each output of the weight {list(weight.shape)}"
-        check_shape("bias", as_array(bias), weight.shape[:-1], meaning)
+        check_shape("bias", as_bias(bias), weight.shape[:-1], meaning)
+
+
+def as_bias(bias: Any) -> Any:
+    """A JAX array, unless it is abstract."""
+    return bias if isinstance(bias, jax.ShapeDtypeStruct) else jnp.asarray(bias)
 
 
 def affine(

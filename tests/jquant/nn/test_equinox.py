@@ -95,3 +95,9 @@ def test_an_encoding_reaches_the_linear_layers_but_not_a_table_tied_to_one(dense
 
     model = eqx.filter_eval_shape(quantize)
     assert (model.embed.weight.encoding, model.head.weight.encoding) == ("int", "fp8")
+
+
+def test_an_abstract_model_gives_the_real_ones_shapes(model):
+    abstract = eqx.filter_eval_shape(Model, jax.random.key(0))
+    abstract = jquant.nn.quantize_model(abstract, group_size=32, embedding_bits=4)
+    assert eqx.tree_equal(abstract, eqx.filter_eval_shape(lambda: model))

@@ -1,7 +1,11 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import P
+from jax.sharding import AxisType
 
 import jquant
 from tests.support.weights import TOLERANCE, random_activations, random_weight, relative_error
@@ -122,6 +126,91 @@ def test_orbax_restores_into_an_abstract_model(model, tmp_path):
         checkpointer.wait_until_finished()
         restored = nnx.merge(graph, checkpointer.restore(tmp_path / "model", abstract))
     np.testing.assert_array_equal(run(restored, IDS), run(model, IDS))
+
+
+def test_a_model_or_its_state_is_quantized_as_a_function(dense):
+    graph, state = nnx.split(nnx.eval_shape(lambda: dense))
+    for fn, params in (
+        (lambda s, ids: nnx.merge(graph, s)(ids), state),
+        (Model.__call__, nnx.merge(graph, state)),
+    ):
+        apply, quantized = jquant.nn.quantize_function(
+            fn, params, IDS, where=lambda path, _: "lora" not in path
+        )
+        assert "embed.embedding.value" in apply.report.quantized and apply.report.share > 0.98
+        assert jax.eval_shape(apply, quantized, IDS[:1]).shape == (1, 4, 70)
+
+
+def test_an_einsum_computes_what_flax_does():
+    subscripts, x = "...ek,nkeh->...hen", random_activations(3, 2, 64)
+    options = {"bias_init": nnx.initializers.normal(1), "rngs": nnx.Rngs(0)}
+    dense = nnx.Einsum(subscripts, (8, 64, 2, 8), (8, 2, 8), **options)
+    ours = jquant.nn.quantize_model(dense, group_size=32)
+    rounded = np.asarray(ours.weight.get_value().dequantize("float32")).reshape(2, 8, 8, 64)
+    kernel = rounded.transpose(1, 3, 0, 2)
+    assert relative_error(kernel, dense.kernel[...]) < 0.12
+    dense.kernel[...] = kernel
+    with jax.default_matmul_precision("highest"):
+        assert relative_error(run(ours, x), run(dense, x)) < TOLERANCE["float32"]
+    with pytest.raises(ValueError, match="along other axes than it was packed for"):
+        ours(x[..., :8], "beh,nkeh->bekn")
+
+
+def test_a_lora_linear_keeps_its_adapter():
+    options = {"b_initializer": nnx.initializers.normal(1), "rngs": nnx.Rngs(0)}
+    dense, x = nnx.LoRALinear(64, 64, lora_rank=2, **options), random_activations(3, 64)
+    ours = jquant.nn.quantize_model(dense, group_size=32)
+    base = np.asarray(ours.weight.get_value().dequantize("float32"), "f8").T
+    a, b = (np.asarray(factor, "f8") for factor in jax.tree.leaves(nnx.state(ours, nnx.LoRAParam)))
+    with jax.default_matmul_precision("highest"):
+        assert relative_error(run(ours, x), x @ (base + a @ b)) < TOLERANCE["float32"]
+
+
+def test_an_abstract_model_keeps_its_partition_specs():
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices")
+
+    def make():
+        specs = {"out_sharding": ("embed", "model", None), "sharding_rules": (("embed", "data"),)}
+        return nnx.LinearGeneral(256, (2, 64), kernel_metadata=specs, rngs=nnx.Rngs(0))
+
+    def quantize(model):
+        return jquant.nn.quantize_model(model, group_size=32)
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)):
+        models = quantize(nnx.eval_shape(make)), nnx.eval_shape(lambda: quantize(make()))
+        real = quantize(make())
+        assert real.weight.get_value().sharding.spec == P("model", "data")
+        for model in models:
+            assert nnx.get_partition_spec(nnx.state(model)).weight.get_value() == P("model", "data")
+            assert jax.tree.structure(model.weight.get_value()) == jax.tree.structure(
+                real.weight.get_value()
+            )
+
+
+def test_what_stays_dense_unasked_is_warned_of():
+    class Wide(nnx.Linear):
+        pass
+
+    def make(kind):
+        return nnx.Sequential(nnx.Linear(64, 64, rngs=nnx.Rngs(0)), kind(64, 128, rngs=nnx.Rngs(0)))
+
+    with pytest.warns(UserWarning, match=r"stay dense: 8,384, against 4,096.*quantize_function"):
+        jquant.nn.quantize_model(nnx.eval_shape(lambda: make(Wide)))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model = nnx.eval_shape(lambda: make(nnx.Linear))
+        jquant.nn.quantize_model(model, where=lambda path, _: path == "layers.0")
+
+
+def test_qwix_adapters_are_not_lost_in_silence(dense, model):
+    """qwix gives every module a `qwix_path`, and puts a kernel's adapter beside it."""
+    model.embed.qwix_path = ("embed",)
+    with pytest.warns(UserWarning, match="qwix cannot see jquant's layers"):
+        jax.eval_shape(lambda: model.embed(IDS))
+    adapted = nnx.clone(dense.attention.key)
+    adapted.kernel_lora_a = nnx.LoRAParam(jnp.ones((64, 2)))
+    with pytest.raises(ValueError, match="holds kernel_lora_a, which a quantized layer would drop"):
+        jquant.nn.quantize_model(adapted, group_size=32)
 
 
 def test_misuse_is_named(dense):
