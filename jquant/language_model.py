@@ -13,9 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.writer import check_destination, save
-from jquant.generation import warm_up
-from jquant.generation.requests import is_batch, make_requests
-from jquant.generation.scheduler import Token, stream_tokens
+from jquant.generation import scoring, warm_up
+from jquant.generation.answers import Token
+from jquant.generation.job import Job
 from jquant.models import inputs, weights
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder, hidden_states, logits
@@ -166,11 +166,12 @@ class LanguageModel:
         stop: Any = None,
         return_logprobs: bool = False,
         batch_invariant: bool = False,
-        **sampling_settings: Any,
+        **settings: Any,
     ) -> Any:
-        """Continues one prompt, or a ragged list of them as a batch.
+        """Continues one prompt, or a list of any number of them.
 
-        `max_new_tokens`, `seed` and each sampling setting are one value, or one for each prompt.
+        `max_new_tokens`, `seed`, `stop` and the settings from `tools` to `min_p` are one value, or
+        a list with one for each prompt. Everything is checked before any work starts.
 
         Args:
             prompts: A string, token ids or a list of chat messages; or a list of any of these.
@@ -182,29 +183,33 @@ class LanguageModel:
             return_logprobs: Also return each new token's log-probability, as `jquant.sample` does.
             batch_invariant: Give a prompt, with its own seed, the same bits in any batch. Prompts
                 are then read singly, and decode in groups of a fixed size.
-            **sampling_settings: `temperature`, `top_k`, `top_p` and `min_p`, as for
-                `jquant.sample`. They default to generation_config.json; with none given, a model
-                whose file does not say ``do_sample`` is greedy.
+            **settings: Those below. The ones that change the logits apply in this order, and
+                default to generation_config.json.
+
+        Keyword Args:
+            tools, chat_template_kwargs: For the chat template: a list of JSON schemas, and a dict
+                of other variables, such as ``{"enable_thinking": False}``.
+            logit_bias: ``{id: amount}``, added to the logits.
+            repetition_penalty: Divides the positive logits, and multiplies the negative ones, of
+                the tokens in the prompt and the answer.
+            presence_penalty, frequency_penalty: Subtracted for a token in the answer: once, and
+                for each time that it is there.
+            logits_processor: A jittable function ``(ids, logits) -> logits`` for one request.
+                `ids` holds the answer so far and then -1s; `logits` is float32 ``[vocab]``.
+            temperature, top_k, top_p, min_p: As for `jquant.sample`. With none given, a model
+                whose generation_config.json does not say ``do_sample`` is greedy.
+            max_batch: The most requests that decode at once, by default 256. The others wait.
+            cache_tokens: The most slots in their cache; by default, what the device has room for.
+            progress: Whether a long call shows a bar; by default, if it has several requests.
 
         Returns:
             The new tokens alone: text for text, without the stop token or string, and a list of
             ids for ids, with the token that ended it. A list of these for a list of prompts.
             With `return_logprobs`, a pair of that and lists of floats in the same arrangement.
         """
-        requests = make_requests(
-            prompts, self.config, self.assets, max_new_tokens, seed, chat, stop, sampling_settings
-        )
-        answers: list[list[Token]] = [[] for _ in requests]
-        flags = bool(return_logprobs), bool(batch_invariant)
-        for token in stream_tokens(self.decoder, self.assets, requests, *flags):
-            answers[token.request].append(token)
-        outputs = [
-            "".join(t.text for t in tokens) if request.is_text else [t.id for t in tokens]
-            for request, tokens in zip(requests, answers, strict=True)
-        ]
-        logprobs = [[token.logprob for token in tokens] for tokens in answers]
-        results = (outputs, logprobs) if is_batch(prompts) else (outputs[0], logprobs[0])
-        return results if return_logprobs else results[0]
+        settings |= {"max_new_tokens": max_new_tokens, "seed": seed, "chat": chat, "stop": stop}
+        settings |= {"return_logprobs": return_logprobs, "batch_invariant": batch_invariant}
+        return Job(self.decoder, self.assets, prompts, **settings).generate()
 
     def stream(
         self,
@@ -216,14 +221,36 @@ class LanguageModel:
         stop: Any = None,
         return_logprobs: bool = False,
         batch_invariant: bool = False,
-        **sampling_settings: Any,
+        **settings: Any,
     ) -> Iterator[Token]:
-        """As `generate`, but yields each `Token` as it is drawn."""
-        requests = make_requests(
-            prompts, self.config, self.assets, max_new_tokens, seed, chat, stop, sampling_settings
-        )
-        flags = bool(return_logprobs), bool(batch_invariant)
-        return stream_tokens(self.decoder, self.assets, requests, *flags)
+        """As `generate`, but yields each `Token` as it is drawn, and by default shows no bar."""
+        settings |= {"max_new_tokens": max_new_tokens, "seed": seed, "chat": chat, "stop": stop}
+        settings |= {"return_logprobs": return_logprobs, "batch_invariant": batch_invariant}
+        return Job(self.decoder, self.assets, prompts, **settings).stream()
+
+    def complete(self, prompts: Any, *, n: int = 1, max_new_tokens: Any, **settings: Any) -> Any:
+        """As `generate`, but draws `n` samples for each prompt, and says all about them.
+
+        Returns:
+            A list of `n` `Completion`s; for a list of prompts, a list of such lists. The first
+            sample is the one that `generate` gives.
+        """
+        job = Job(self.decoder, self.assets, prompts, n, max_new_tokens=max_new_tokens, **settings)
+        return job.complete()
+
+    def score(self, prompts: Any, completions: Any, **settings: Any) -> Any:
+        """The log-probability of each token of a completion, after its prompt.
+
+        Args:
+            prompts: As for `generate`.
+            completions: A string or token ids for each prompt; or a list of them for one prompt.
+            **settings: `chat`, `tools`, `chat_template_kwargs`, `batch_invariant`, `max_batch`
+                and `progress`, as for `generate`.
+
+        Returns:
+            A float32 NumPy array; for a list of completions, a list of them.
+        """
+        return scoring.score(self.decoder, self.assets, prompts, completions, **settings)
 
     def to_checkpoint(self) -> Checkpoint:
         """The weights by their torch names, with the config and the tokenizer's files."""

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jquant.generation import steps
+from jquant.generation.edits import bias_entries
+from jquant.generation.limits import Limits
 from jquant.generation.requests import Request
 from jquant.models.cache import grow_cache, stack_caches
 from jquant.models.decoder import Decoder
@@ -21,32 +23,32 @@ from pallas_kernels import FEW_ROWS
 _MOST_SLOTS = 32768  # In a group's cache, which a lone request pays for too.
 
 
-def groups(decoder: Decoder, requests: dict[int, Request]) -> Iterator[dict[int, Request]]:
-    """Divides requests, given by their indices, into those that decode together."""
-    by_size = collections.defaultdict(list)
+def groups(
+    decoder: Decoder, requests: dict[int, Request], limits: Limits
+) -> Iterator[tuple[dict[int, Request], int]]:
+    """Divides requests, given by their indices, into those that decode together; with the width."""
+    by_shape = collections.defaultdict(list)
     for index, request in requests.items():
-        by_size[steps.cache_size([request])].append((index, request))
-    for size, members in by_size.items():
-        width = _width(decoder, size)
-        yield from (dict(members[i : i + width]) for i in range(0, len(members), width))
+        by_shape[steps.cache_size([request]), bias_entries([request])].append((index, request))
+    for (size, _), members in by_shape.items():
+        width = min(_width(decoder, size), limits.given_rows(size))
+        yield from ((dict(members[i : i + width]), width) for i in range(0, len(members), width))
 
 
 def draws(
-    decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
+    decoder: Decoder, requests: Sequence[Request], logprobs: steps.Logprobs, width: int
 ) -> Iterator[steps.Draw]:
     """As `steps.draws`, for one of `groups`. Rows past the requests are copies of the last."""
-    size = steps.cache_size(requests)
-    width = _width(decoder, size)
     if width == 1:
-        yield from steps.draws(decoder, requests, with_logprobs)
+        yield from steps.draws(decoder, requests, logprobs)
         return
-    started = [steps.first_draw(decoder, [request], with_logprobs) for request in requests]
+    started = [steps.first_draw(decoder, [request], logprobs) for request in requests]
     rows = [min(row, len(requests) - 1) for row in range(width)]
     draw = _stack_draws([started[row][0] for row in rows])
     yield draw
-    caches = [grow_cache(cache, size) for _, cache, _ in started]
+    caches = [grow_cache(cache, steps.cache_size(requests)) for _, cache, _ in started]
     cache = stack_caches([caches[row] for row in rows])
-    sampler = steps.gather_settings(decoder, [requests[row] for row in rows])
+    sampler = steps.gather_settings(decoder, [requests[i] for i in rows], bias_entries(requests))
     yield from steps.later_draws(decoder, requests, sampler, draw, cache)
 
 
@@ -59,6 +61,7 @@ def _width(decoder: Decoder, cache_size: int) -> int:
 
 @jax.jit
 def _stack_draws(draws: Sequence[steps.Draw]) -> steps.Draw:
-    rows = [(draw.tokens, draw.logprobs) for draw in draws]
-    tokens, logprobs = jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)
-    return steps.Draw(tokens, logprobs, draws[0].drawn)
+    def join(*parts: jax.Array) -> jax.Array:
+        return jnp.concatenate(parts) if parts[0].ndim else parts[0]  # The count is one for all.
+
+    return jax.tree.map(join, *draws)

@@ -1,74 +1,95 @@
-"""The host's side of generation: reads the tokens that the device draws, and ends each request."""
+"""Decides which requests decode together, and runs them one group after another.
+
+A fixed batch starts all its requests at once, and runs until the last has ended. It serves prompts
+of one length, `batch_invariant` and meshes. All else goes to `continuous` batching.
+"""
 
 import collections
 import itertools
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
-import numpy as np
 
-from jquant.generation import batch_invariant, steps, warm_up
+from jquant.generation import answers, batch_invariant, continuous, prefixes, steps, warm_up
+from jquant.generation.answers import Answer, Token
+from jquant.generation.limits import Limits
 from jquant.generation.requests import Request
-from jquant.generation.steps import Draw
+from jquant.generation.steps import Draw, Logprobs
 from jquant.models.decoder import Decoder
-from jquant.text.assets import Assets
-from jquant.text.stream import TextStream
+from jquant.packed import meshes
 
-Finish = Literal["stop", "length"] | None
+Group = dict[int, Request]  # Requests by their indices.
 
-
-class Token(NamedTuple):
-    """One new token, from `LanguageModel.stream`.
-
-    Attributes:
-        request: The index of its prompt; 0 if there is only one.
-        id: The token id.
-        text: The text that became final with it; empty if the prompt was token ids.
-        logprob: Under the filtered distribution; None without ``return_logprobs=True``.
-        finish: For a request's last token, why it is the last; else None.
-    """
-
-    request: int
-    id: int
-    text: str
-    logprob: float | None
-    finish: Finish
+_MOST_WASTE = 4  # A request shares a cache with others whose rows are up to this much longer.
 
 
-def stream_tokens(
+def run(
     decoder: Decoder,
-    assets: Assets,
-    requests: Sequence[Request],
-    with_logprobs: bool,
+    requests: Group,
+    limits: Limits,
+    logprobs: Logprobs,
     invariant: bool,
-) -> Iterator[Token]:
-    """Runs `requests` as one batch; or, if `invariant`, one group after another."""
-    wanted = {i: request for i, request in enumerate(requests) if request.max_new_tokens > 0}
-    if not wanted:
+    start: Callable[[int], Answer],
+) -> Iterator[tuple[Answer, Token]]:
+    """Gives each token as it is drawn. ``start(index)`` makes the answer to a request."""
+    by_processor: dict[int, Group] = collections.defaultdict(dict)
+    for index, request in requests.items():
+        by_processor[id(request.processor)][index] = request
+    for alike in by_processor.values():
+        if invariant:
+            for group, width in batch_invariant.groups(decoder, alike, limits):
+                draws = batch_invariant.draws(decoder, list(group.values()), logprobs, width)
+                yield from _read(draws, list(map(start, group)))
+        else:
+            for group, rows in _groups(decoder, alike, limits):
+                yield from _run_group(decoder, group, rows, logprobs, start)
+
+
+def _groups(decoder: Decoder, requests: Group, limits: Limits) -> list[tuple[Group, int]]:
+    """Requests of like length, shortest first, and how many of each group may decode at once."""
+    if len(requests) == 1:
+        return [(requests, 1)]
+    left, groups = sorted(requests, key=lambda index: requests[index].length), []
+    while left:
+        size = steps.cache_size([requests[left[-1]]])
+        rows = limits.rows(decoder, size)
+        # An accelerator's step takes hardly longer for more rows, so there all that fits is one.
+        is_one = size == steps.LEAST_CACHE or (len(left) <= rows and jax.default_backend() != "cpu")
+        members = [i for i in left if is_one or requests[i].length * _MOST_WASTE > size]
+        groups.append(({index: requests[index] for index in sorted(members)}, rows))
+        del left[-len(members) :]
+    return groups[::-1]
+
+
+def _run_group(
+    decoder: Decoder, group: Group, rows: int, logprobs: Logprobs, start: Callable[[int], Answer]
+) -> Iterator[tuple[Answer, Token]]:
+    indices, requests = list(group), list(group.values())
+    is_fixed = len(group) <= rows and _suit_a_fixed_batch(requests)
+    if not is_fixed and meshes.find_mesh(decoder.norm) is None:
+        yield from continuous.run(decoder, requests, rows, logprobs, lambda i: start(indices[i]))
         return
-    if not invariant:
-        warm_up.compile_for(decoder, list(wanted.values()), with_logprobs)
-    draws = batch_invariant.draws if invariant else steps.draws
-    for group in batch_invariant.groups(decoder, wanted) if invariant else [wanted]:
-        answers = [_Answer(index, request, assets) for index, request in group.items()]
-        yield from _read(draws(decoder, list(group.values()), with_logprobs), answers, decoder)
+    for first in range(0, len(group), rows):
+        batch = requests[first : first + rows]
+        warm_up.compile_for(decoder, batch, logprobs)
+        started = list(map(start, indices[first : first + rows]))
+        yield from _read(steps.draws(decoder, batch, logprobs), started)
 
 
-def _read(draws: Iterator[Draw], answers: Sequence["_Answer"], decoder: Decoder) -> Iterator[Token]:
-    rows = len(answers)  # A draw may have more rows, which are padding.
+def _suit_a_fixed_batch(requests: Sequence[Request]) -> bool:
+    """Whether they have the same lengths, and nothing that is worth reading only once."""
+    lengths = {(len(request.ids), request.max_new_tokens) for request in requests}
+    if len(lengths) > 1 or len({request.prompt for request in requests}) < len(requests):
+        return False
+    if len(requests[0].ids) <= prefixes.LEAST_SHARED:
+        return True
+    return len({tuple(r.ids[: prefixes.LEAST_SHARED]) for r in requests}) == len(requests)
+
+
+def _read(draws: Iterator[Draw], started: Sequence[Answer]) -> Iterator[tuple[Answer, Token]]:
     for draw in _run_ahead(draws):
-        ids = np.asarray(draw.tokens)[:rows, 0].tolist()
-        logprobs: Sequence[float | None] = (
-            [None] * rows if draw.logprobs is None else np.asarray(draw.logprobs)[:rows].tolist()
-        )
-        for answer, token, logprob in zip(answers, ids, logprobs, strict=True):
-            if token < 0 and not answer.finished:
-                raise _nan_logits(answer, decoder)
-            if not answer.finished:
-                yield answer.add(token, logprob)
-        if all(answer.finished for answer in answers):
+        yield from answers.read(draw, started)
+        if all(answer.finish for answer in started):
             return
 
 
@@ -82,48 +103,8 @@ def _run_ahead(draws: Iterator[Draw]) -> Iterator[Draw]:
     yield from itertools.islice(draws, 1)  # Hand over the first token before decoding compiles.
     queue: collections.deque[Draw] = collections.deque()
     for draw in draws:
-        for array in jax.tree.leaves((draw.tokens, draw.logprobs)):
-            array.copy_to_host_async()
+        answers.fetch(draw)
         queue.append(draw)
         if len(queue) > ahead:
             yield queue.popleft()
     yield from queue
-
-
-class _Answer:
-    """The progress of one request."""
-
-    def __init__(self, index: int, request: Request, assets: Assets) -> None:
-        self.index, self.request = index, request
-        self.count, self.finished = 0, False
-        self._text: TextStream | None = None
-        if request.is_text or request.stop_strings:
-            self._text = TextStream(assets.tokenizer, request.ids, request.stop_strings)
-
-    def add(self, token: int, logprob: float | None) -> Token:
-        self.count += 1
-        stopped, text = token in self.request.stop_ids, ""
-        self.finished = stopped or self.count == self.request.max_new_tokens
-        if self._text is not None:
-            text = self._text.push(token, show=not stopped)
-            text += self._text.flush() if self.finished else ""
-            stopped |= self._text.stopped
-            self.finished |= stopped
-        if self.finished and not stopped and self.request.cut_short:
-            warnings.warn(
-                f"Generation ended at the model's context limit of "
-                f"{len(self.request.ids) + self.count} tokens, short of max_new_tokens.",
-                stacklevel=2,
-            )
-        finish: Finish = "stop" if stopped else "length" if self.finished else None
-        return Token(self.index, token, text if self.request.is_text else "", logprob, finish)
-
-
-def _nan_logits(answer: _Answer, decoder: Decoder) -> ValueError:
-    advice = "Check the weights for NaN and infinity."
-    if decoder.dtype == np.float16:
-        advice = "Activations may overflow float16: try dtype='bfloat16'. " + advice
-    return ValueError(
-        f"The model gave NaN logits for new token {answer.count + 1} of prompt {answer.index}, "
-        f"so there is nothing to sample. {advice}"
-    )

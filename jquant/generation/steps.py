@@ -3,43 +3,63 @@
 Shapes come from a few buckets and every setting is a run-time value, so programs are reused.
 """
 
+import inspect
 import operator
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
+from jquant.generation import seeds
+from jquant.generation.edits import Edits, bias_entries, edit_logits, gather_edits, remember
 from jquant.generation.requests import Request
 from jquant.models import parallel
 from jquant.models.cache import KVCache, grow_cache
 from jquant.models.decoder import Decoder, hidden_states, logits
 from jquant.models.programs import program
 from jquant.sampling import sample
+from jquant.text.generation_config import SETTINGS
 from pallas_kernels import Implementation
 
-_LEAST_PROMPT, _LEAST_CACHE = 32, 256
+# Which log-probabilities to compute: none, those of the draw, or the model's own too.
+Logprobs = Literal[None, "drawn", "both"]
+
+LEAST_PROMPT, LEAST_CACHE = 32, 256
 _DOUBLING_ENDS = 512
 _STEPS_ON_GPU = 4
 
 
 class Sampler(NamedTuple):
-    """The arguments of `jquant.sample` that stay the same at each step, ``[batch]`` each."""
+    """What stays the same at each step: arguments of `jquant.sample`, and edits of the logits."""
 
     seed: jax.Array
     temperature: jax.Array
     top_k: jax.Array
     top_p: jax.Array
     min_p: jax.Array
+    edits: Edits | None = None
+    processor: Partial | None = None
 
 
 class Draw(NamedTuple):
-    """A token for each row, ``[batch, 1]``; their log-probabilities; and how many were drawn."""
+    """A step's results.
+
+    Attributes:
+        tokens: ``[batch, 1]``.
+        logprobs: Under the distribution that they were drawn from.
+        drawn: How many tokens have been drawn: one count for all rows, or one for each.
+        model_logprobs: Under the model's own distribution.
+        history: For `edit_logits`, if any row has edits.
+    """
 
     tokens: jax.Array
     logprobs: jax.Array | None
     drawn: jax.Array
+    model_logprobs: jax.Array | None = None
+    history: jax.Array | None = None
 
 
 def bucket(length: int, least: int) -> int:
@@ -50,44 +70,53 @@ def bucket(length: int, least: int) -> int:
 
 
 def prompt_size(requests: Sequence[Request]) -> int:
-    return bucket(max(len(request.ids) for request in requests), _LEAST_PROMPT)
+    return bucket(max(len(request.ids) for request in requests), LEAST_PROMPT)
 
 
 def cache_size(requests: Sequence[Request]) -> int:
-    return bucket(max(len(r.ids) + r.max_new_tokens for r in requests), _LEAST_CACHE)
+    return bucket(max(request.length for request in requests), LEAST_CACHE)
 
 
-def draws(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) -> Iterator[Draw]:
+def draws(decoder: Decoder, requests: Sequence[Request], logprobs: Logprobs) -> Iterator[Draw]:
     """Starts steps on the device as their draws are asked for, and waits for none."""
-    draw, cache, sampler = first_draw(decoder, requests, with_logprobs)
+    draw, cache, sampler = first_draw(decoder, requests, logprobs)
     yield draw
     cache = grow_cache(cache, cache_size(requests))
     yield from later_draws(decoder, requests, sampler, draw, cache)
 
 
 def first_draw(
-    decoder: Decoder, requests: Sequence[Request], with_logprobs: bool
+    decoder: Decoder, requests: Sequence[Request], logprobs: Logprobs
 ) -> tuple[Draw, KVCache, Sampler]:
     """The prefill is started before anything else, since the device is idle until then."""
-    x, cache = prefill(decoder, *_pad_prompts(requests))
-    sampler, first = gather_settings(decoder, requests), jax.device_put(np.int32(0))
+    prompts = [request.ids for request in requests]
+    x, cache = prefill(decoder, *ids_and_mask(prompts, prompt_size(requests)))
+    sampler = gather_settings(decoder, requests, bias_entries(requests))
+    first, history = jax.device_put(np.int32(0)), None
+    if sampler.edits is not None:
+        history = jax.device_put(pad(prompts, cache_size(requests)))
     scores = _last_logits(decoder.without_blocks(), x, cache.lengths)
-    draw = draw_tokens(scores, sampler, first, with_logprobs, decoder.implementation)
-    return draw, cache, sampler
+    return _draw(decoder, scores, sampler, first, history, logprobs), cache, sampler
 
 
 def later_draws(
     decoder: Decoder, requests: Sequence[Request], sampler: Sampler, draw: Draw, cache: KVCache
 ) -> Iterator[Draw]:
     """May run a few steps past the last that is wanted; their tokens mean nothing."""
-    count = steps_per_call()
-    for _ in range(1, max(request.max_new_tokens for request in requests), count):
-        if count == 1:
-            draw, cache = decode_step(decoder, cache, draw, sampler)
-            yield draw
-        else:
-            (*earlier, draw), cache = decode_steps(decoder, cache, draw, sampler, count)
-            yield from (*earlier, draw)
+    for _ in range(1, max(request.max_new_tokens for request in requests), steps_per_call()):
+        (*earlier, draw), cache = advance(decoder, cache, draw, sampler)
+        yield from (*earlier, draw)
+
+
+def advance(
+    decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler
+) -> tuple[list[Draw], KVCache]:
+    """Starts `steps_per_call` decode steps. `cache` is updated in place."""
+    if (count := steps_per_call()) == 1:
+        draw, cache = decode_step(decoder, cache, last, sampler)
+        return [draw], cache
+    run = decode_steps if sampler.processor is None else _decode_steps_with_processor
+    return run(decoder, cache, last, sampler, count)
 
 
 def steps_per_call() -> int:
@@ -111,8 +140,9 @@ def decode_step(
     """Reads the last tokens and draws the next. `cache` is updated in place."""
     x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
     scores = _last_logits(decoder.without_blocks(), x, None)
-    with_logprobs = last.logprobs is not None
-    return draw_tokens(scores, sampler, last.drawn, with_logprobs, decoder.implementation), cache
+    drawn: Logprobs = None if last.logprobs is None else "drawn"
+    logprobs: Logprobs = drawn if last.model_logprobs is None else "both"
+    return _draw(decoder, scores, sampler, last.drawn, last.history, logprobs), cache
 
 
 @program(
@@ -136,6 +166,41 @@ def decode_steps(
     return parallel.replicate(draws, decoder.norm), cache
 
 
+# Its trace is not cached on disk, since no digest could tell when the user's function has changed.
+_decode_steps_with_processor = program(static_from=4, donate_argnums=1)(
+    inspect.unwrap(decode_steps)
+)
+
+
+def _draw(
+    decoder: Decoder,
+    scores: jax.Array,
+    sampler: Sampler,
+    drawn: jax.Array,
+    history: jax.Array | None,
+    logprobs: Logprobs,
+) -> Draw:
+    """Runs no program for what no request asks for."""
+    edits, edited = sampler.edits, scores
+    if edits is not None and history is not None:
+        edited = edit_logits(scores, history, edits, sampler.processor)
+    plain = sampler._replace(edits=None, processor=None)
+    draw = draw_tokens(edited, plain, drawn, logprobs is not None, decoder.implementation)
+    if edits is not None and history is not None:
+        draw = draw._replace(history=remember(history, draw.tokens, edits, drawn))
+    if logprobs == "both":
+        draw = draw._replace(model_logprobs=token_logprobs(scores, draw.tokens))
+    return draw
+
+
+@program(static_from=2)
+def token_logprobs(scores: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The float32 log-softmax of `scores` ``[batch, vocab]`` at `tokens` ``[batch, 1]``."""
+    is_chosen = jnp.arange(scores.shape[1]) == tokens
+    chosen = jnp.where(is_chosen, jax.nn.log_softmax(scores.astype(jnp.float32)), 0).sum(axis=1)
+    return parallel.replicate(chosen, scores)
+
+
 @program(static_from=3, result_like=lambda _, x, __: x)
 def _last_logits(decoder: Decoder, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     """The logits ``[batch, vocab]`` after each row's last token. One token needs no `lengths`."""
@@ -155,7 +220,8 @@ def draw_tokens(
     implementation: Implementation | None,
 ) -> Draw:
     """Draws each row's token number `count` from the logits `scores`."""
-    settings = {**sampler._asdict(), "step": count, "implementation": implementation}
+    settings = {name: getattr(sampler, name) for name in ("seed", *SETTINGS)}
+    settings |= {"step": count, "implementation": implementation}
     if with_logprobs:
         tokens, logprobs = sample(scores, return_logprobs=True, **settings)
     else:
@@ -163,19 +229,27 @@ def draw_tokens(
     return parallel.replicate(Draw(tokens[:, None], logprobs, count + 1), scores)
 
 
-def _pad_prompts(requests: Sequence[Request]) -> tuple[jax.Array, jax.Array]:
-    ids = np.full((len(requests), prompt_size(requests)), -1, np.int32)
-    for row, request in zip(ids, requests, strict=True):
-        row[: len(request.ids)] = request.ids
+def pad(rows: Sequence[Sequence[int]], size: int) -> np.ndarray:
+    """Token ids as ``[len(rows), size]``, with -1 after each row's end."""
+    ids = np.full((len(rows), size), -1, np.int32)
+    for padded, row in zip(ids, rows, strict=True):
+        padded[: len(row)] = row
+    return ids
+
+
+def ids_and_mask(rows: Sequence[Sequence[int]], size: int) -> tuple[jax.Array, jax.Array]:
+    ids = pad(rows, size)
     return jax.device_put((ids, ids >= 0))
 
 
-def gather_settings(decoder: Decoder, requests: Sequence[Request]) -> Sampler:
+def gather_settings(decoder: Decoder, requests: Sequence[Request], biases: int | None) -> Sampler:
+    """For requests with the same processor. `biases` comes from `bias_entries`."""
+
     def column(name: str, dtype: str = "float32", most: float = np.inf) -> jax.Array:
         return jax.device_put(np.array([min(r.settings[name], most) for r in requests], dtype))
 
-    # On the host, since jnp.stack would compile a program for each number of requests.
-    words = jax.device_put(np.stack([jax.random.key_data(request.key) for request in requests]))
-    keys = jax.random.wrap_key_data(words, impl=jax.random.key_impl(requests[0].key))
+    keys = seeds.on_device([request.key for request in requests])
     top_k = column("top_k", "int32", decoder.spec.vocab_size)
-    return Sampler(keys, column("temperature"), top_k, column("top_p"), column("min_p"))
+    edits = None if biases is None else gather_edits(requests, biases)
+    filters = column("temperature"), top_k, column("top_p"), column("min_p")
+    return Sampler(keys, *filters, edits, requests[0].processor)

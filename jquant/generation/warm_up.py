@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jquant import sampling
 from jquant.generation import steps
+from jquant.generation.edits import bias_entries
 from jquant.generation.requests import Request
 from jquant.models import programs
 from jquant.models.cache import KVCache, grow_layer
@@ -21,7 +22,7 @@ from pallas_kernels import Implementation
 _compiled: set[Any] = set()
 
 
-def compile_for(decoder: Decoder, requests: Sequence[Request], with_logprobs: bool) -> None:
+def compile_for(decoder: Decoder, requests: Sequence[Request], logprobs: steps.Logprobs) -> None:
     """Compiles at once the programs that `steps.draws` would compile one after another.
 
     They are compiled for arrays that are on no device in particular, so a model that the user has
@@ -32,14 +33,15 @@ def compile_for(decoder: Decoder, requests: Sequence[Request], with_logprobs: bo
         return
     decodes = any(request.max_new_tokens > 1 for request in requests)
     shapes = len(requests), steps.prompt_size(requests), size if decodes else None
-    key = jax.tree.structure(decoder), decoder.dtype, shapes, with_logprobs
+    edits = bias_entries(requests), jax.tree.structure(requests[0].processor)
+    key = jax.tree.structure(decoder), decoder.dtype, shapes, logprobs, edits
     if key in _compiled or meshes.find_mesh() is not None:
         return
     with programs.compiling_only():
-        draw, cache, sampler = steps.first_draw(decoder, requests, with_logprobs)
+        draw, cache, sampler = steps.first_draw(decoder, requests, logprobs)
         if decodes:
             layers = tuple(grow_layer(layer, size) for layer in cache.layers)
-            steps.decode_steps(decoder, KVCache(layers, cache.lengths), draw, sampler, count)
+            steps.advance(decoder, KVCache(layers, cache.lengths), draw, sampler)
     _compiled.add(key)
 
 

@@ -34,6 +34,13 @@ class Assets:
         return Tokenizer(self.files, self.config)
 
     @functools.cached_property
+    def has_tokenizer(self) -> bool:
+        """Whether it has one that works. Prompts of token ids need none."""
+        with contextlib.suppress(ValueError):
+            return self.tokenizer is not None
+        return False
+
+    @functools.cached_property
     def generation_config(self) -> dict[str, Any]:
         """generation_config.json; older models keep those settings in config.json."""
         name = "generation_config.json"
@@ -49,9 +56,8 @@ class Assets:
         ids = [] if stored is None else stored if isinstance(stored, list) else [stored]
         if not all(isinstance(i, int) and not isinstance(i, bool) for i in ids):
             raise read.malformed("eos_token_id", "a token id or a list of them", stored)
-        with contextlib.suppress(ValueError):  # Prompts of token ids need no working tokenizer.
-            if self.tokenizer.eos_id is not None:
-                return frozenset([*ids, self.tokenizer.eos_id])
+        if self.has_tokenizer and self.tokenizer.eos_id is not None:
+            return frozenset([*ids, self.tokenizer.eos_id])
         return frozenset(ids)
 
     def __eq__(self, other: object) -> bool:

@@ -18,6 +18,8 @@ from jquant.text import sandbox
 Conversation = Sequence[Mapping[str, Any]]
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Three names for one thing.
+_MEDIA = ("image", "audio", "video")
+_READS_PARTS = re.compile(r"""\.text\b|["']text["']""")
 _END_MARK = "END_OF_THE_FINAL_MESSAGE"
 
 
@@ -71,6 +73,8 @@ def render(
     """The text of `messages`; if `continued`, only up to the end of the final message's text."""
     if any(map(callable, variables.get("tools") or ())):
         raise TypeError("Give each of the tools as a JSON schema, not as a function.")
+    reads_parts = bool(_READS_PARTS.search(template))
+    messages = [_check_parts(message, i, reads_parts) for i, message in enumerate(messages)]
     if continued:
         field = continued if isinstance(continued, str) else "content"
         messages = [*messages[:-1], _mark_end(messages[-1] if messages else {}, field)]
@@ -88,6 +92,24 @@ def render(
         raise ValueError("continue_final_message is set, but the template leaves that text out.")
     # If the space after the mark is gone, the template trims messages, so this one is trimmed too.
     return before if after.startswith(" ") else before.rstrip()
+
+
+def _check_parts(message: Any, index: int, reads_parts: bool) -> Any:
+    """Refuses all but text. A template that knows only strings gets the parts joined into one."""
+    parts = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(parts, list | tuple) or not all(isinstance(p, Mapping) for p in parts):
+        return message
+    for part in parts:
+        # A tool's result is free to have such keys.
+        names = [part["type"]] if "type" in part else [] if message.get("role") == "tool" else part
+        for name in map(str, names):
+            if name.removeprefix("input_").split("_")[0] in _MEDIA:
+                raise ValueError(
+                    f"Message {index} has a part of the type {name!r}, but jquant reads only text."
+                )
+    if reads_parts or not all(isinstance(part.get("text"), str) for part in parts):
+        return message
+    return {**message, "content": "".join(part["text"] for part in parts)}
 
 
 def _mark_end(message: Mapping[str, Any], field: str) -> dict[str, Any]:

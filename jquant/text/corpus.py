@@ -34,6 +34,7 @@ _FIELDS = (
     ("input", "output"),
 )
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names.
+_PLAIN_TEXT = "If this is plain text, name it .txt."
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1e]*")
 
 
@@ -62,6 +63,14 @@ def read_gradually(
             yield documents
         elif is_whole:
             raise ValueError(f"{path} holds no text.")
+
+
+def read_json_lines(path: str | os.PathLike[str]) -> list[tuple[str, Any]]:
+    """Each value of a JSON Lines file, or each item of a JSON array, with its place in the file."""
+    path = pathlib.Path(os.path.expanduser(path))
+    content, _ = next(_read_bytes(path, -1))
+    advice = "Each line must be a JSON value: put text in double quotes."
+    return list(_records(path, _decode(path, content), True, advice))
 
 
 def join_documents(documents: list[Document], assets: Assets) -> str:
@@ -142,11 +151,13 @@ def _is_json(path: pathlib.Path, text: str, is_whole: bool) -> bool:
         return False
 
 
-def _records(path: pathlib.Path, text: str, is_whole: bool) -> Iterator[tuple[str, Any]]:
+def _records(
+    path: pathlib.Path, text: str, is_whole: bool, advice: str = _PLAIN_TEXT
+) -> Iterator[tuple[str, Any]]:
     """Each JSON value, or each item of a file that is one array, with its place in the file."""
-    values = list(_values(path, text, is_whole))
+    values = list(_values(path, text, is_whole, advice))
     if not values and (array := re.match(r"\s*\[", text)):  # It goes on past what was read.
-        items = [item for _, item in _values(path, text, is_whole, array.end())]
+        items = [item for _, item in _values(path, text, is_whole, advice, array.end())]
         values = [] if _is_chat(items) else [(1, items)]
     if len(values) == 1 and isinstance(items := values[0][1], list) and not _is_chat(items):
         return ((f"item {i}", item) for i, item in enumerate(items, 1))
@@ -154,7 +165,7 @@ def _records(path: pathlib.Path, text: str, is_whole: bool) -> Iterator[tuple[st
 
 
 def _values(
-    path: pathlib.Path, text: str, is_whole: bool, end: int = 0
+    path: pathlib.Path, text: str, is_whole: bool, advice: str, end: int = 0
 ) -> Iterator[tuple[int, Any]]:
     """The JSON values from position `end` on. Unless `is_whole`, the last may be cut off."""
     decoder, line, start = json.JSONDecoder(strict=False), 1, 0
@@ -168,7 +179,7 @@ def _values(
             problem = "nested too deeply" if isinstance(error, RecursionError) else error
             raise ValueError(
                 f"{path}: the record that starts on line {line} is not valid JSON ({problem}). "
-                "If this is plain text, name it .txt."
+                + advice
             ) from None
         yield line, value
 

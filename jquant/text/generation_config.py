@@ -10,15 +10,13 @@ from jquant.formats.base import CheckpointWarning
 
 # Each sampling setting, with the value that turns it off.
 SETTINGS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 # The keys that change the text in transformers or vLLM but not here, each with its neutral value.
 # The remaining keys are harmless: lengths that every call overrides, the ids of BOS and padding,
 # and choices of cache, compilation, speculative decoding and extra outputs.
 _NOT_APPLIED = {
-    "repetition_penalty": 1,
     "encoder_repetition_penalty": 1,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
     "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "typical_p": 1,
@@ -68,19 +66,25 @@ def warn_of_unapplied(name: str, stored: Mapping[str, Any]) -> None:
 
 
 def sampling_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """All of `SETTINGS`: the caller's where they are `given`, and else the file's.
+    """All of `SETTINGS` and `PENALTIES`: the caller's where they are `given`, and else the file's.
 
-    As in transformers, a model is greedy unless its file says do_sample. A caller who gives any
-    setting gets sampling too.
+    As in transformers, a model is greedy unless its file says do_sample, and penalties apply either
+    way. A caller who gives any of `SETTINGS` gets sampling too.
     """
-    if not given and not read.flag(stored, "do_sample"):
-        return SETTINGS | {"temperature": 0.0}
-    return {key: given[key] if key in given else _stored_setting(stored, key) for key in SETTINGS}
+
+    def choose(defaults: Mapping[str, float]) -> dict[str, Any]:
+        return {
+            key: given[key] if key in given else _stored_setting(stored, key, off)
+            for key, off in defaults.items()
+        }
+
+    samples = given.keys() & SETTINGS.keys() or read.flag(stored, "do_sample")
+    return (choose(SETTINGS) if samples else SETTINGS | {"temperature": 0.0}) | choose(PENALTIES)
 
 
-def _stored_setting(stored: Mapping[str, Any], key: str) -> float:
+def _stored_setting(stored: Mapping[str, Any], key: str, off: float) -> float:
     if (value := stored.get(key)) is None:
-        return SETTINGS[key]
+        return off
     if key == "top_k":
         count = read.integer(stored, key) or 0
         return 0 if count == -1 else count  # -1 is vLLM's way to turn it off.

@@ -3,39 +3,25 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-import scipy.special
 import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jquant
-from jquant.generation import batch_invariant, scheduler, steps
+from jquant.generation import batch_invariant, scheduler, seeds, steps
 from jquant.text.assets import Assets
-from tests.support import reference_model, tiny
+from tests.jquant.generation.shared import (
+    CONFIG,
+    PROMPT,
+    PROMPTS,
+    WEIGHTS,
+    as_text,
+    greedy,
+    logprobs_of,
+    with_defaults,
+)
+from tests.support import tiny
 from tests.support.compiling import compilations
-
-CONFIG = tiny.config("mistral", sliding_window=6)
-WEIGHTS = tiny.weights(CONFIG)
-PROMPTS = [tiny.token_ids(n, seed=n).tolist() for n in (9, 1, 30)]
-PROMPT = PROMPTS[0]
-
-
-def greedy(prompt, count):
-    return reference_model.greedy(CONFIG, WEIGHTS, prompt, count)
-
-
-def as_text(ids):
-    return bytes(i for i in ids if i < 256).decode(errors="replace")
-
-
-def with_defaults(model, **generation_config):
-    files = tiny.as_files({"generation_config.json": generation_config})
-    return dataclasses.replace(model, assets=Assets(CONFIG, model.assets.files | files))
-
-
-@pytest.fixture(scope="module")
-def model():
-    return tiny.model(CONFIG, files=tiny.tokenizer_files(chat_template=tiny.TEMPLATE))
 
 
 def test_greedy_ids_match_float64_with_no_tokenizer():
@@ -75,7 +61,7 @@ def test_an_accelerator_has_steps_queued_while_a_token_is_read(monkeypatch):
 def test_steps_past_the_end_of_the_cache_do_no_harm(monkeypatch):
     model = tiny.model(CONFIG | {"max_position_embeddings": 256})
     options = {"max_new_tokens": 6, "stop": [], "temperature": 2.0, "return_logprobs": True}
-    prompts = [tiny.token_ids(250).tolist(), PROMPT]
+    prompts = tiny.token_ids(2, 250).tolist()
     ids, logprobs = model.generate(prompts, **options)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     four_at_a_time = model.generate(prompts, **options)
@@ -148,6 +134,15 @@ def test_seeds(model):
     assert draw(PROMPT, 1) == first != second != third
 
 
+@pytest.mark.parametrize("impl", ["threefry2x32", "unsafe_rbg"])
+def test_a_shared_key_is_folded_with_the_prompts_index(impl):
+    key = jax.random.key(7, impl=impl)
+    keys = seeds.for_prompts(key, 70)
+    for i in 1, 64, 69:
+        assert keys[i].words.tolist() == jax.random.key_data(jax.random.fold_in(key, i)).tolist()
+    assert len({key.words.tobytes() for key in seeds.for_samples(keys, 3)}) == 3 * 70
+
+
 def test_each_step_draws_afresh(model):
     ids = model.generate([PROMPT] * 3, max_new_tokens=110, temperature=1e6, stop=[])
     counts = np.bincount(np.ravel(ids) // 43, minlength=6)
@@ -156,9 +151,7 @@ def test_each_step_draws_afresh(model):
 
 def test_logprobs_match_float64(model):
     ids, logprobs = model.generate(PROMPT, max_new_tokens=8, temperature=2.0, return_logprobs=True)
-    logits = reference_model.logits(CONFIG, WEIGHTS, PROMPT + ids[:-1])[len(PROMPT) - 1 :]
-    expected = scipy.special.log_softmax(logits / 2, axis=-1)[np.arange(len(ids)), ids]
-    np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+    np.testing.assert_allclose(logprobs, logprobs_of(PROMPT, ids, temperature=2), atol=1e-4)
 
 
 def test_defaults_come_from_generation_config(model):
@@ -192,12 +185,12 @@ def test_do_sample_means_what_it_says(model):
 
 
 def test_unapplied_settings_give_one_warning(model):
-    stored = with_defaults(model, repetition_penalty=1.1, num_beams=4, typical_p=1.0, use_cache=0)
+    stored = with_defaults(model, min_length=2, num_beams=4, typical_p=1.0, use_cache=0)
     with pytest.warns(jquant.CheckpointWarning) as caught:
         results = [stored.generate(PROMPT, max_new_tokens=4) for _ in range(2)]
     assert results == [greedy(PROMPT, 4)] * 2
     assert [str(warning.message).split(": ")[1] for warning in caught] == [
-        "repetition_penalty=1.1, num_beams=4."
+        "min_length=2, num_beams=4."
     ]
 
 
@@ -249,6 +242,17 @@ def test_text_goes_through_the_template_with_one_bos(model):
     assert model.generate([{"role": "user", "content": "Hi"}], max_new_tokens=10) == templated
     plain = as_text(greedy([tiny.BOS, *b"Hi"], 10))
     assert model.generate(["Hi"], max_new_tokens=10, chat=False) == [plain]
+
+
+def test_tools_and_other_variables_reach_the_template(model):
+    template = "{{ messages[0].content }}{{ tools | tojson if tools }}{{ enable_thinking }}"
+    assets = Assets(CONFIG, tiny.tokenizer_files(chat_template=template))
+    variables = {"tools": [[{"a": 1}], None], "chat_template_kwargs": {"enable_thinking": False}}
+    other = dataclasses.replace(model, assets=assets)
+    texts = other.generate(["Hi", "Ho"], max_new_tokens=6, **variables)
+    assert texts == [as_text(greedy(list(p), 6)) for p in (b'Hi[{"a": 1}]False', b"HoFalse")]
+    with pytest.warns(UserWarning, match="does not read tools"):
+        model.stream("Hi", max_new_tokens=1, tools=[{"a": 1}])
 
 
 def test_streaming_ends_at_a_stop_string(model):
@@ -310,6 +314,26 @@ def test_nan_logits_are_an_error():
         ([[1], [2]], {"top_k": [1, 2, 3]}, "top_k .* each of the 2 prompts"),
         ([[1], [2]], {"seed": [1, 2, 3]}, "seed .* each of the 2 prompts"),
         ([[1], [2]], {"stop": [[1]]}, "stop .* each of the 2 prompts"),
+        ([[1], [2]], {"top_p": [1, 2]}, "Prompt 1: top_p"),
+        ([[1], [2]], {"seed": [1, 2**64]}, "Prompt 1: A seed"),
+        ([[1], [2]], {"stop": [None, [999]]}, "Prompt 1: stop holds"),
+        ([[1], [2]], {"max_new_tokens": [1, 0.5]}, "Prompt 1: max_new_tokens"),
+        (["a", [{"role": "user", "content": [{"type": "image"}]}]], {}, "Prompt 1: .* 'image'"),
+        ([[1], [2] * 9], {"cache_tokens": 12}, "Prompt 1 .* 13 tokens, but cache_tokens is 12"),
+        ([1], {"max_batch": 0}, "max_batch must be a positive"),
+        ([1], {"progress": "yes"}, "progress must be"),
+        ([1], {"n": 2}, "Unknown setting 'n'"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty must be finite and above 0"),
+        ([1], {"presence_penalty": np.nan}, "presence_penalty must be finite"),
+        ([1], {"frequency_penalty": "1"}, "frequency_penalty must be a number"),
+        ([1], {"logit_bias": {258: 1}}, "logit_bias holds token id 258"),
+        ([1], {"logit_bias": {"a": 1}}, "must be token ids; got 'a'"),
+        ([1], {"logit_bias": {1: np.inf}}, "finite number or -inf"),
+        ([1], {"logits_processor": lambda logits: logits}, r"\(ids, logits\) -> logits"),
+        ([1], {"logits_processor": lambda ids, x: x[:5]}, r"of shape \[258\]"),
+        ([1], {"logits_processor": lambda ids, x: x if ids[0] else -x}, "jittable"),
+        ([1], {"tools": [{"name": "clock"}]}, "tools would have no effect"),
+        ("a", {"tools": {"name": "clock"}}, "tools must be a list"),
         ([1], {"stop": ""}, "not empty"),
         ([1], {"stop": 999}, "stop holds token id 999"),
     ],

@@ -86,9 +86,83 @@ CHAT_FILES = files(
     model_max_length=4,
 )
 _CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "It is "}]
-_LISTED_PARTS = [{"role": "user", "content": [{"text": "a"}, {"text": "b"}, {"type": "image"}]}]
+_LISTED_PARTS = [{"role": "user", "content": [{"text": "a"}, {"text": "b"}, {"type": "pause"}]}]
 _REASONING = [{"role": "assistant", "reasoning_content": "Hm", "content": "Yes"}]
+# What the templates of Qwen3.5, gpt-oss, Gemma and Phi are built from.
+_ELABORATE = """
+{%- macro text_of(content, strip=false) -%}
+    {%- if content is string -%}
+        {{- content | trim if strip else content -}}
+    {%- elif content is iterable and content is not mapping -%}
+        {%- for part in content if 'text' in part %}{{ text_of(part['text'], strip=true) }}{% endfor -%}
+    {%- elif content is not none and content is not undefined -%}
+        {{- raise_exception('Unexpected content') -}}
+    {%- endif -%}
+{%- endmacro -%}
+{%- macro type_of(schema) -%}
+    {%- if schema.enum %}"{{ schema.enum | join('" | "') }}"
+    {%- elif schema.type == 'array' %}{{ type_of(schema['items']) }}[]
+    {%- elif schema.properties is defined -%}
+        ({% for key, value in schema.properties | dictsort -%}
+            {{ key }}{{ '?' if key not in (schema.required or []) }}: {{ type_of(value) }}
+            {{- ', ' if not loop.last }}
+        {%- endfor %})
+    {%- else %}{{ schema.get('type', 'any') | upper }}{% endif -%}
+{%- endmacro -%}
+{%- set state = namespace(question=-1, calls=[], ids={}) -%}
+{%- for message in messages[::-1] -%}
+    {%- if message.role != 'user' %}{% continue %}{% endif -%}
+    {%- set state.question = messages | length - 1 - loop.index0 %}{% break -%}
+{%- endfor -%}
+{%- set header -%}
+    {{ strftime_now('%Y') | length }} {{ reasoning_effort | default('medium') }}
+    {{- ' ' ~ messages | selectattr('role', 'equalto', 'tool') | map(attribute='role') | list }}
+{%- endset -%}
+{{- header | replace("'", '') ~ '\\n' -}}
+{%- for tool in tools or [] -%}
+    {{- tool.function.name + type_of(tool.function.parameters) }} {{ tool | tojson(indent=2) -}}
+{%- endfor -%}
+{%- for message in messages -%}
+    {%- set content = text_of(message.content) -%}
+    {%- if '</think>' in content and loop.index0 < state.question -%}
+        {%- set content = content.split('</think>')[-1].lstrip('\\n') -%}
+    {%- endif -%}
+    {%- if not loop.previtem or loop.previtem.role != message.role %}<{{ message.role }}>{% endif -%}
+    {%- filter trim %} {{ content }} {% endfilter -%}
+    {%- for call in message.get('tool_calls', []) -%}
+        {%- set state.calls = state.calls + [call.function.name] -%}
+        {%- for key, value in call.function.arguments | items -%}
+            {{- key }}={{ value | tojson | safe if value is sequence else value | string }};
+            {{- 'flag' if value is boolean else 'number' if value is number -}}
+        {%- endfor -%}
+    {%- endfor -%}
+    {%- if loop.nextitem is defined and content.startswith(('4', '5')) %}({{ state.calls[-1] }}){% endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- '<think></think>' if enable_thinking is defined and enable_thinking is false else '<think>' -}}
+{%- endif -%}
+"""  # noqa: E501
+_SCHEMA = {
+    "properties": {"unit": {"enum": ["°C", "°F"]}, "at": {"type": "array", "items": {}}},
+    "required": ["at"],
+}
+_CALL = {"name": "weather", "arguments": {"at": ["<Oslo>"], "days": 2, "wind": True}}
+_WITH_A_TOOL = [
+    {
+        "role": "user",
+        "content": [{"type": "text", "text": " Warm"}, {"type": "text", "text": "? "}],
+    },
+    {"role": "assistant", "content": None, "tool_calls": [{"function": _CALL}]},
+    {"role": "tool", "content": "4"},
+    {"role": "tool", "content": "5"},
+    {"role": "assistant", "content": "<think>Hm</think>\nNo."},
+    {"role": "user", "content": "Thanks"},
+]
+_TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": _SCHEMA}}]
+_KEYWORDS = {"enable_thinking": False, "reasoning_effort": "high"}
 CHATS = {
+    "elaborate": (_WITH_A_TOOL, {"chat_template": _ELABORATE, "tools": _TOOLS}),
+    "elaborate, with keywords": (_WITH_A_TOOL, {"chat_template": _ELABORATE, **_KEYWORDS}),
     "tools": (_CHAT, {"tools": [{"name": "clock"}]}),
     "by name": (_CHAT, {"chat_template": "trim"}),
     "by source": (_CHAT, {"chat_template": "{{ documents[0].a }}", "documents": [{"a": "b"}]}),

@@ -71,6 +71,20 @@ def test_arguments_work_as_in_transformers(name):
     assert NAMED.apply_chat_template(messages, **options) == EXPECTED[name]
 
 
+def test_a_template_that_knows_only_strings_gets_text_parts_joined():
+    parts = [{"type": "text", "text": "é"}, {"type": "text", "text": "<b>"}]
+    assert render(tiny.TEMPLATE, [{"role": "user", "content": parts}]) == render(tiny.TEMPLATE)
+
+
+@pytest.mark.parametrize("kind", ["image", "image_url", "input_audio", "audio", "video"])
+def test_other_media_are_refused_by_name(kind):
+    for part in {"type": kind}, {kind: "a.bin"}:
+        messages = [*HELLO, {"role": "user", "content": [{"type": "text", "text": "a"}, part]}]
+        with pytest.raises(ValueError, match=f"Message 1 has a part of the type '{kind}'"):
+            render(tiny.TEMPLATE, messages)
+    assert "a.bin" in render(tiny.TEMPLATE, [{"role": "tool", "content": [{kind: "a.bin"}]}])
+
+
 def test_ids_as_an_array():
     ids = NAMED.apply_chat_template(samples.CHATS["ids"][0], tokenize=True, return_tensors="np")
     assert ids.tolist() == [EXPECTED["ids"]]
