@@ -62,10 +62,10 @@ def quantize_model(
 
 
 def _framework(model: Any) -> str:
-    """A framework that has not been imported cannot have built the model."""
+    """The module that converts it. A framework that was never imported cannot have built it."""
     nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
     if nnx is not None and isinstance(model, nnx.Module):
-        return "flax"
+        return "flax_conversion"
     if equinox is not None:
         nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, equinox.Module))
         if any(isinstance(node, equinox.Module) for node in nodes):

@@ -8,22 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantizedArray
-from jquant.nn.interpreter import is_array
 from jquant.nn.layout import Layout
 from jquant.nn.packed_calls import call_packed, check_fit
-from jquant.nn.rounder import Rounder
 from jquant.nn.views import Parameter, View
 from jquant.nn.weights import affine, check_layer, promoted
 from jquant.ops.api import take
 from jquant.packed import meshes
-from jquant.quantization.recipe import Role
-from pallas_kernels import is_traced
 
-_QWIX_ADVICE = (
+QWIX_ADVICE = (
     "Apply qwix to the dense model, and then quantize it with jquant.quantize_function, leaving "
     "the adapters out with `where`."
 )
@@ -46,7 +41,7 @@ class _Layer(nnx.Module):
     def _weight(self) -> QuantizedArray:
         if hasattr(self, "qwix_path"):  # qwix marks each module of a model that it has taken.
             message = "qwix cannot see jquant's layers: it gives them no adapters and no rules."
-            warnings.warn(f"{message} {_QWIX_ADVICE}", stacklevel=1)
+            warnings.warn(f"{message} {QWIX_ADVICE}", stacklevel=1)
         return self.weight.get_value()
 
 
@@ -139,7 +134,7 @@ class Einsum(_Layer):
     ) -> None:
         check_layer(weight)
         self.einsum_str, self.kernel_shape = einsum_str.replace(" ", ""), tuple(kernel_shape)
-        if _einsum_axes(self.einsum_str) is None:
+        if einsum_axes(self.einsum_str) is None:
             raise ValueError(
                 f"In {einsum_str!r}, the kernel must name each of its axes once, and have one that "
                 "is summed with the input and one that is only in the result."
@@ -154,8 +149,8 @@ class Einsum(_Layer):
         """Another `einsum_str` must sum over the same axes of the kernel."""
         subscripts = (einsum_str or self.einsum_str).replace(" ", "")
         x = jnp.asarray(inputs, self.dtype or promoted(inputs, self.param_dtype))
-        layout = Layout.of_axes(self.kernel_shape, *_einsum_axes(self.einsum_str))  # type: ignore[misc]
-        layout = Layout.of_factors(layout.shape, layout.stack, layout.outputs, layout.inputs)
+        layout = Layout.of_axes(self.kernel_shape, *einsum_axes(self.einsum_str))  # type: ignore[misc]
+        layout = layout.simplified()
         kernel = Parameter("The kernel", jax.ShapeDtypeStruct(layout.shape, x.dtype), layout)
         einsum = functools.partial(jnp.einsum, subscripts, out_sharding=out_sharding)
         y = call_packed(einsum, x, View.of(kernel, check_fit(kernel, self._weight())))
@@ -185,49 +180,12 @@ class Embed(_Layer):
         return _reshard(affine(query, self._weight(), None, self.dtype), out_sharding)
 
 
-def convert(model: nnx.Module, rounder: Rounder) -> nnx.Module:
-    """See `jquant.nn.quantize_model`."""
-
-    def replace(keys: Sequence[Any], node: Any) -> Any:
-        path = ".".join(map(str, keys))
-        if type(node) is nnx.Embed:
-            table = _round(path, node, "embedding", rounder, [-2], [-1])
-            return (
-                node
-                if table is None
-                else _holding(Embed(table.get_value(), dtype=node.dtype), table)
-            )
-        if (axes := _kernel_axes(node)) is None or (
-            kernel := _round(path, node, "linear", rounder, *axes)
-        ) is None:
-            return node
-        new = _holding(_stand_in(node, kernel.get_value()), kernel)
-        new.bias = nnx.data(node.bias)
-        return new
-
-    return nnx.recursive_map(replace, nnx.clone(model))  # It would share the model's variables.
-
-
-def dense_parameters(model: nnx.Module) -> list[Any]:
-    return list(filter(is_array, jax.tree.leaves(nnx.state(model, nnx.Param))))
-
-
-def _kernel_axes(layer: Any) -> tuple[Sequence[int], Sequence[int]] | None:
-    """The axes of outputs and of inputs, counted from the end; None for a layer that stays."""
-    if type(layer) in (nnx.Linear, nnx.LoRALinear):
-        return [-1], [-2]
-    if type(layer) is nnx.LinearGeneral and not layer.batch_axis:
-        first_output = -len(layer.out_features)
-        return range(first_output, 0), range(first_output - len(layer.in_features), first_output)
-    return _einsum_axes(layer.einsum_str) if type(layer) is nnx.Einsum else None
-
-
 def _einsum_parts(subscripts: str) -> list[str]:
     return subscripts.replace("->", ",").split(",")
 
 
-def _einsum_axes(subscripts: str) -> tuple[list[int], list[int]] | None:
-    """As `_kernel_axes`."""
+def einsum_axes(subscripts: str) -> tuple[list[int], list[int]] | None:
+    """The kernel's axes of outputs and of inputs, counted from the end; None if no product fits."""
     if len(parts := _einsum_parts(subscripts)) != 3:
         return None
     x, kernel, result = parts
@@ -236,60 +194,6 @@ def _einsum_axes(subscripts: str) -> tuple[list[int], list[int]] | None:
     inputs = [axis for letter, axis in places.items() if letter not in result]
     is_product = outputs and inputs and len(places) == len(kernel) and not {*outputs} & {*inputs}
     return (outputs, inputs) if is_product else None
-
-
-def _stand_in(layer: Any, weight: QuantizedArray) -> Any:
-    options = {"dtype": layer.dtype, "param_dtype": layer.kernel.get_value().dtype}
-    if type(layer) is nnx.LinearGeneral:
-        return LinearGeneral(weight, layer.axis, layer.out_features, **options)
-    if type(layer) is nnx.Einsum:
-        return Einsum(weight, layer.einsum_str, layer.kernel_shape, **options)
-    if type(layer) is nnx.LoRALinear:
-        return LoRALinear(weight, layer.lora, **options)
-    return Linear(weight, **options)
-
-
-def _holding(layer: Any, variable: Quantized) -> Any:
-    layer.weight = variable
-    return layer
-
-
-def _round(
-    path: str, layer: Any, role: Role, rounder: Rounder, *axes: Sequence[int]
-) -> Quantized | None:
-    """The layer's weight, with its partition spec turned to the packed axes."""
-    variable = layer.embedding if role == "embedding" else layer.kernel
-    dense, metadata = variable.get_value(), variable.get_metadata()
-    layout, names = Layout.of_axes(dense.shape, *axes), metadata.get("out_sharding")
-    mesh, placed = metadata.get("mesh") or jax.sharding.get_abstract_mesh(), None
-    is_annotated = isinstance(names, tuple | PartitionSpec) and len(names) > 0
-    if (
-        is_annotated
-        and not mesh.empty
-        and (is_traced(dense) or isinstance(dense, jax.ShapeDtypeStruct))
-    ):
-        placed = NamedSharding(mesh, nnx.get_partition_spec(variable).get_value())
-    if (weight := rounder(path, layer, dense, role, layout, placed)) is None:
-        return None
-    added = [
-        name
-        for name, x in vars(layer).items()
-        if isinstance(x, nnx.Param) and x is not variable and name != "bias"
-    ]
-    if added:
-        raise ValueError(
-            f"{path or 'The layer'} holds {' and '.join(added)}, which a quantized layer "
-            f"would drop. {_QWIX_ADVICE}"
-        )
-    packed = Quantized(weight)
-    if is_annotated:
-        dimensions = layout.packed_axes(meshes.axes_by_dimension(names, dense.ndim))
-        if (split := weight.packed.split) is not None:  # The inputs may not have divided.
-            dimensions[-2:] = split.outputs, split.inputs
-        # Set afterwards, or Flax would shard the weight as it does an array.
-        packed.set_metadata(out_sharding=tuple(meshes.spec_of(dimensions, sum(dimensions, ()))))
-        packed.set_metadata(**{k: metadata[k] for k in ("mesh", "sharding_rules") if k in metadata})
-    return packed
 
 
 def _reshard(y: jax.Array, out_sharding: Any) -> jax.Array:

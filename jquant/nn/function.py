@@ -102,9 +102,7 @@ def quantize_function(
 
     report, candidates = Report({}, {}, {}), {}
     for i, (name, leaf) in enumerate(zip(names, leaves, strict=True)):
-        if not (is_quantized(leaf) or is_array(leaf)) or not jnp.issubdtype(
-            leaf.dtype, jnp.inexact
-        ):
+        if not _has_floats(leaf):
             continue
         report.sizes[name] = math.prod(leaf.shape)
         if sum(size > 1 for size in leaf.shape) < 2 or 0 in leaf.shape:
@@ -139,6 +137,7 @@ def quantize_function(
             # Only a grouped product leaves each matrix of a stack on its own device.
             place = layout, placements[i], int(kinds == {uses.GROUPED})
             if i in ready:
+                _check_own_axes(name, leaves[i], layout)
                 weight = spread(name, check_fit(parameter, ready[i]), *place)
             else:
                 weight = rounder.round(name, leaves[i], role, *place)
@@ -241,12 +240,27 @@ def _ready_weights(
     return {i: w for i, (name, leaf) in pairs if is_quantized(w := weights.get(name, leaf))}
 
 
+def _has_floats(leaf: Any) -> bool:
+    return is_quantized(leaf) or (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact))
+
+
+def _check_own_axes(name: str, leaf: Any, layout: Layout) -> None:
+    """A weight in `params` stands for its own values, so it must be summed along its inputs."""
+    if is_quantized(leaf):
+        sides = ([-1], [-2]) if leaf.packed.transposed else ([-2], [-1])
+        if Layout.of_axes(leaf.shape, *sides).simplified() != layout:
+            raise ValueError(
+                f"{name} is given quantized, but is read along other axes than it was packed for. "
+                "For a kernel [in, out], pass w.T."
+            )
+
+
 def _dense_type(leaf: Any, placed: NamedSharding | None) -> jax.ShapeDtypeStruct:
-    """What `fn` is traced with. Only explicit mesh axes are part of an array's type."""
+    """What `fn` is traced with. Only a split over explicit axes is part of an array's type."""
     typed = None
     if placed is not None and (mesh := placed.mesh).explicit_axes:
-        dimensions = meshes.axes_by_dimension(placed.spec, leaf.ndim)
-        typed = NamedSharding(mesh.abstract_mesh, meshes.spec_of(dimensions, mesh.explicit_axes))
+        spec = meshes.spec_of(meshes.axes_by_dimension(placed.spec, leaf.ndim), mesh.explicit_axes)
+        typed = NamedSharding(mesh.abstract_mesh, spec) if any(spec) else None
     dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
     is_weak = getattr(leaf, "weak_type", False)
     return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=typed, weak_type=is_weak)

@@ -128,6 +128,10 @@ class Layout:
         )
         return cls(tuple(shape), axes if merged(axes) == stack else stack, outputs, inputs)
 
+    def simplified(self) -> Self:
+        """As `of_factors` gives it, for comparing."""
+        return self.of_factors(self.shape, self.stack, self.outputs, self.inputs)
+
     @property
     def packed_shape(self) -> tuple[int, ...]:
         return *(f.size for f in self.stack), size_of(self.outputs), size_of(self.inputs)

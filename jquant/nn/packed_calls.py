@@ -1,6 +1,5 @@
 """Calls a function that was written for dense parameters on packed ones, or refuses by name."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -20,7 +19,7 @@ def check_fit(parameter: Parameter, weight: QuantizedArray) -> QuantizedArray:
     assert parameter.layout is not None
     weight = weight.mT if weight.packed.check_intact().transposed else weight
     got, wanted = weight.shape, parameter.layout.packed_shape
-    if got[-2:] != wanted[-2:] or math.prod(got) != math.prod(wanted):
+    if got[-2:] != wanted[-2:] or [n for n in got if n > 1] != [n for n in wanted if n > 1]:
         raise ValueError(
             f"{parameter.name} is used as a weight {list(wanted)}, which is [..., out, in], but "
             f"the QuantizedArray given for it was packed as {list(got)}."

@@ -26,7 +26,8 @@ class Report:
 
     def __repr__(self) -> str:
         total = sum(self.sizes.values())
-        lines = [f"{self.share:.2%} of {total:,} parameters are quantized."]
+        shown = min(self.share, 0.9999) if self.dense else self.share  # Not rounded up to all.
+        lines = [f"{shown:.2%} of {total:,} parameters are quantized."]
         for state, notes in ("quantized", self.quantized), ("dense", self.dense):
             alike = collections.defaultdict(list)
             for path in sorted(notes, key=self.sizes.__getitem__, reverse=True):

@@ -105,6 +105,7 @@ def spread(
         outputs, inputs = outputs + inputs, ()
     for i in range(len(stack) - split_stack):
         outputs, stack[i] = outputs + stack[i], ()
+    stack = [()] * (weight.ndim - 2 - len(stack)) + stack  # A layout may omit axes of one.
     spec = meshes.spec_of([*stack, outputs, inputs], mesh.axis_names)
     try:
         return weight.shard(NamedSharding(mesh, spec))

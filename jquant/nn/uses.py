@@ -85,7 +85,7 @@ def _product(eqn: JaxprEqn, lhs: Any, rhs: Any) -> Use:
         if stack:
             y = jax.vmap(lambda x, w: matmul(x, w.T))(x, weights)
         else:
-            y = matmul(x.squeeze(0), _only(weights).T)[None]
+            y = matmul(x.squeeze(0), _only(weights).T).reshape(*x.shape[:-1], size_of(outputs))
         y = reorder(reorder(y, 0, in_order(stack), stack), -1, in_order(outputs), outputs)
         y = jnp.moveaxis(y, -1, 1) if on_left else y
         return y.reshape(result_type(eqn).shape).astype(result_type(eqn).dtype)

@@ -1,5 +1,8 @@
 """Expected values come from the function itself, run by JAX on dense parameters."""
 
+import collections
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jquant
 from jquant.nn import quantize_function
+from tests.support.machine_code import lower_for_cuda
 from tests.support.weights import random_activations, random_weight, relative_error
 
 N, K = 48, 32
@@ -268,6 +272,8 @@ def test_a_packed_parameter_is_kept():
     assert_close(apply(quantized, X), (X @ dense.T.astype("f8")).astype("f4"))
     with pytest.raises(ValueError, match="params is given quantized, but it is used by exp"):
         quantize_function(jnp.exp, weight)
+    with pytest.raises(ValueError, match=r"along other axes .* pass w\.T"):
+        quantize_function(lambda w: X @ w, random_weight(K, K).pack())
 
 
 def test_misuse_is_named():
@@ -300,13 +306,23 @@ def test_a_weight_is_split_as_its_parameter(kind):
     assert_close(got, jax.jit(fn)(dense, X))
     # Two devices would cut the one group of inputs, so they split the outputs.
     by_inputs = abstract(K, 6, 8).update(sharding=NamedSharding(mesh, P("model")))
-    _, query = quantize_function(
-        lambda w: jnp.einsum(
-            "bd,dnh->bnh",
-            X,
-            w,
-            out_sharding=NamedSharding(mesh, P()) if kind == AxisType.Explicit else None,
-        ),
-        by_inputs,
-    )
+    _, query = quantize_function(lambda w: jnp.einsum("bd,dnh->bnh", X, w), by_inputs)
     assert query.sharding.spec == P(None, "model")
+
+
+@pytest.mark.kernel
+def test_on_a_gpu_an_einsum_is_a_direct_product_between_reshapes():
+    def operations(f, *args):
+        with jquant.gpu_target("sm_90"):
+            text = lower_for_cuda(f, *args)
+        names = re.findall(r"stablehlo\.(custom_call @\w+|\w+)", text)
+        return collections.Counter(name for name in names if name != "reshape")
+
+    def fn(w, x):
+        return jnp.einsum("btd,ndh->btnh", x, w.astype(x.dtype))
+
+    x = abstract(1, 2, 128, dtype="bfloat16")
+    apply, weight = quantize_function(fn, abstract(2, 128, 64), x)
+    direct = operations(lambda w, x: jquant.matmul(x, w.T), weight, x)
+    assert direct["custom_call @mosaic_gpu_v2"] == 1
+    assert operations(apply, weight, x) == direct
