@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jquant.ops import routing
 from jquant.ops.api import Quantized, check_operand, is_quantized
+from jquant.ops.expert_meshes import DenseSplit
 from jquant.ops.gating import Activation, ClampedSwiGLU, activate, check_activation
 from jquant.ops.grouped import Stack
 from jquant.packed import meshes, sharding
@@ -42,7 +44,7 @@ def ragged_dot(
         group_sizes: Integers ``[experts]``: how many consecutive rows each expert takes. Sizes that
             are negative or exceed the rows raise an error. If they are traced, a negative size
             counts as 0, and the groups are cut off at the last row.
-        implementation: None for the default of the device, ``"xla"`` or ``"mosaic_gpu"``.
+        implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
         ``[rows, out]`` in the dtype of ``x``, summed in float32. Rows past the last group are 0.
@@ -74,6 +76,7 @@ def moe(
     gate_up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
     batch_invariant: bool = False,
+    down_spec: PartitionSpec | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """A mixture of experts: each token's weighted sum of the gated MLPs that it chose.
@@ -93,7 +96,9 @@ def moe(
         down_bias: ``[experts, hidden]``, added before the expert's weight is applied.
         batch_invariant: Give a token the same bits in a batch of any size. Without it, that holds
             among batches of one size.
-        implementation: None for the default of the device, ``"xla"`` or ``"mosaic_gpu"``.
+        down_spec: How `down` is split, for dense stacks on a mesh's automatic axes, which do not
+            show under `jit`: ``P("model")`` by expert, or ``P(None, None, "model")`` by width.
+        implementation: For the quantized stacks: None, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
         ``[tokens, hidden]`` in the dtype of ``x``, summed in float32 in the order of `expert_ids`.
@@ -124,14 +129,19 @@ def moe(
         )
     weights = _as_floats("expert_weights", expert_weights)
     check_shape("expert_weights", weights, ids.shape, "as expert_ids")
-    layer = routing.Experts(
-        first,
-        last,
-        check_operand("gate_up_bias", gate_up_bias, (experts, 2 * width), "[experts, 2 * width]"),
-        check_operand("down_bias", down_bias, (experts, hidden), "[experts, hidden]"),
+    biases = (
+        check_operand("gate_up_bias", gate_up_bias, (experts, 2 * width), "experts, 2 * width"),
+        check_operand("down_bias", down_bias, (experts, hidden), "experts, hidden"),
     )
-    options = check_activation(activation), bool(batch_invariant)
-    return routing.moe(x, layer, ids, weights, *options, check_implementation(implementation))
+    if not isinstance(down_spec, PartitionSpec | None):
+        raise TypeError(f"down_spec must be a PartitionSpec; got {type(down_spec).__name__}.")
+    options = routing.Options(
+        check_activation(activation),
+        bool(batch_invariant),
+        check_implementation(implementation),
+        DenseSplit.of([*first, last], down_spec),
+    )
+    return routing.moe(x, [*first, last], biases, ids, weights, options)
 
 
 def _check_stack(name: str, w: Any, transposed: bool = False) -> Stack:
@@ -170,8 +180,10 @@ def _as_floats(name: str, value: Any) -> jax.Array:
 
 
 def _as_integers(name: str, value: Any, largest: int) -> Any:
-    """`value` as an array, which is checked to lie in ``0..largest`` unless it is traced."""
+    """`value` as int32. Unless it is traced, it is checked to lie in ``0..largest``."""
     array = jnp.asarray(value) if any(map(is_traced, jax.tree.leaves(value))) else as_array(value)
     if array.size:
         check_integers(name, array, largest)
-    return meshes.without_stale_mesh(array)
+    if is_traced(array) and not np.can_cast(array.dtype, np.int32):  # No value may wrap around.
+        array = jnp.clip(array, -1 if array.dtype.kind == "i" else 0, 2**31 - 1)
+    return meshes.without_stale_mesh(array).astype(np.int32)

@@ -9,6 +9,7 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 
+from jquant.ops.per_device import all_inputs
 from jquant.packed.weight import PackedWeight
 from pallas_kernels import (
     Implementation,
@@ -29,6 +30,7 @@ class Plan(NamedTuple):
     """How a grouped product is computed: see `pallas_kernels.ragged_gemm`."""
 
     rows_per_group: int
+    batch_invariant: bool
     implementation: Implementation | None
 
 
@@ -41,7 +43,7 @@ def product(x: jax.Array, w: Stack, ends: jax.Array, plan: Plan) -> jax.Array:
     else:
         orders = w.order if w.order.ndim == 2 else w.order[:, 0].reshape(len(w.order), -1)
         order = orders[group_of(jnp.arange(len(x)), ends)]
-        x = jnp.take_along_axis(x, order, axis=1, mode="fill", fill_value=0)
+        x = jnp.take_along_axis(all_inputs(x, w), order, axis=1, mode="fill", fill_value=0)
     y = _product(x, w.tiles, ends, w.packing.layout, plan)
     return w.packing.outputs.collect(y)[:, : w.out_in[0]]
 

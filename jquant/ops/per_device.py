@@ -115,6 +115,13 @@ def widened(x: jax.Array) -> jax.Array:
     return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
 
 
+def all_inputs(x: jax.Array, w: PackedWeight) -> jax.Array:
+    """`x` with every device's inputs, if `w` is a share that may need any of them."""
+    if not w.holds_some_inputs:
+        return x
+    return lax.all_gather(x, _input_axes(w), axis=x.ndim - 1, tiled=True)
+
+
 def _span(w: PackedWeight) -> tuple[int, int]:
     """The shape of the matrix that the kernels see: with gaps, and in the packed order."""
     w.check_intact()
@@ -141,9 +148,7 @@ def _arrange_inputs(
 ) -> jax.Array:
     if w.order is None:
         return w.packing.inputs.spread(x)
-    if w.holds_some_inputs:
-        x = lax.all_gather(x, _input_axes(w), axis=x.ndim - 1, tiled=True)
-    return sort(x, _order(w))
+    return sort(all_inputs(x, w), _order(w))
 
 
 def _restore_inputs(rows: jax.Array, w: PackedWeight) -> jax.Array:

@@ -55,11 +55,11 @@ def dequantize(w: PackedWeight, dtype: DTypeLike) -> jax.Array:
 def _tangent(dx: jax.Array, w: PackedWeight, implementation: Implementation | None) -> jax.Array:
     dtype = weight_dtype(dx.dtype, w.dtype)
     matrix = _matrix(lambda _, w: per_device.unpacked(w, dtype, implementation), w)
-    share = _Share.of(w, dx)
+    share = Share.of(w, dx)
 
     def on_each_device(dx: jax.Array, matrix: jax.Array, w: PackedWeight) -> jax.Array:
         dx = lax.pcast(dx, share.outputs, to="varying")
-        return _sum(per_device.dense_product(dx, matrix, w), share.inputs)
+        return sum_across(per_device.dense_product(dx, matrix, w), share.inputs)
 
     # No kernel runs here, so the other mesh axes are left to the compiler, which a vmap may need.
     rows, split = share.typed_rows(dx)[:-1], [share.outputs, share.inputs]
@@ -92,23 +92,23 @@ def _over_stack(f: Operation, x: Any, w: PackedWeight) -> jax.Array:
 
 
 def _product(product: Operation, x: jax.Array, w: PackedWeight) -> jax.Array:
-    share = _Share.of(w, x)
+    share = Share.of(w, x)
 
     def on_each_device(x: jax.Array, w: PackedWeight) -> jax.Array:
-        return _sum(_over_stack(product, x, w), share.inputs)
+        return sum_across(_over_stack(product, x, w), share.inputs)
 
     rows = share.rows(x, x.ndim - 1)
     return share.run(on_each_device, [(x, [*rows, share.inputs])], [*rows, share.outputs])
 
 
 def _lookup(lookup: Operation, ids: jax.Array, w: PackedWeight) -> jax.Array:
-    share, n = _Share.of(w, ids), w.shape[-2]
+    share, n = Share.of(w, ids), w.shape[-2]
 
     def from_the_owner(ids: jax.Array, w: PackedWeight) -> jax.Array:
         row, valid = resolve_ids(ids, n)
         found = lookup(jnp.where(valid, row % w.shape[0], n), w)
         mine = row // w.shape[0] == lax.axis_index(share.outputs)
-        return _sum(jnp.where(mine[..., None], found, -0.0), share.outputs)
+        return sum_across(jnp.where(mine[..., None], found, -0.0), share.outputs)
 
     rows = share.rows(ids, ids.ndim)
     f = functools.partial(_over_stack, from_the_owner if share.outputs else lookup)
@@ -119,18 +119,19 @@ def _matrix(dense: Operation, w: PackedWeight) -> jax.Array:
     """A dense matrix, split as `w` is."""
 
     def spread(_: None, w: PackedWeight) -> jax.Array:
-        share = _Share.of(w)
+        share = Share.of(w)
         return share.run(functools.partial(_over_stack, dense, None), [], share.dimensions)
 
     return _batchable(spread)(None, w)
 
 
-def _sum(x: jax.Array, axes: Axes) -> jax.Array:
+def sum_across(x: jax.Array, axes: Axes) -> jax.Array:
+    """The sum over the devices along `axes`, in float32 at least."""
     return lax.psum(per_device.widened(x), axes).astype(x.dtype) if axes else x
 
 
 @dataclasses.dataclass(frozen=True)
-class _Share:
+class Share:
     """A weight, and the axes that split it and that no enclosing `shard_map` has taken."""
 
     w: PackedWeight
@@ -153,8 +154,16 @@ class _Share:
         split = w.spread
         outputs, inputs = settle(split.outputs, typed_outputs), settle(split.inputs, typed_inputs)
         w = w.replace(split=split._replace(outputs=outputs, inputs=inputs))
-        free = (tuple(a for a in axes if a not in mesh.manual_axes) for axes in (outputs, inputs))
-        return cls(w, mesh, stack, *free)
+
+        def free(axes: Axes) -> Axes:
+            return tuple(axis for axis in axes if axis not in mesh.manual_axes)
+
+        if stack:
+            # Weights that were picked from a stack and stacked again still have its axes.
+            experts = free(settle(split.experts, stack[-1]))
+            if w.shape[-3] % meshes.count_devices(mesh, experts) == 0:
+                stack[-1] = experts
+        return cls(w, mesh, stack, free(outputs), free(inputs))
 
     @property
     def dimensions(self) -> list[Axes]:
@@ -170,7 +179,7 @@ class _Share:
         rows, depth = self.typed_rows(x)[:ndim], len(self.stack)
         if self.mesh is None:
             return rows
-        spare = (axis for axis in self.mesh.auto_axes if axis not in self.outputs + self.inputs)
+        spare = (axis for axis in self.mesh.auto_axes if axis not in sum(self.dimensions, ()))
         return self.stack + split_rows(self.mesh, x.shape[depth:ndim], rows[depth:], spare)
 
     def run(

@@ -9,7 +9,9 @@ from pallas_kernels.grouped_gemm import xla
 from pallas_kernels.layout.tiles import Layout
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "rows_per_group", "implementation"))
+@functools.partial(
+    jax.jit, static_argnames=("layout", "rows_per_group", "batch_invariant", "implementation")
+)
 def ragged_gemm(
     x: jax.Array,
     stack: jax.Array,
@@ -17,6 +19,7 @@ def ragged_gemm(
     layout: Layout | None,
     *,
     rows_per_group: int,
+    batch_invariant: bool = False,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """Computes ``x[rows of group e] @ stack[e].T`` for each group of consecutive rows.
@@ -28,14 +31,17 @@ def ragged_gemm(
         layout: What the tiles hold; None for dense weights.
         rows_per_group: The size to plan for. Any sizes give the right result. With the same plan
             and M, a row has the same bits whatever the other rows and the sizes are.
+        batch_invariant: Give a row the same bits at every M too.
         implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
         ``[M, N]`` with the padding of N, in the dtype of ``x``, summed in float32. Rows past the
         last group are 0.
     """
-    height = xla.tile_height(rows_per_group)
-    on_xla = functools.partial(xla.grouped_gemm, layout=layout, height=height)
+    height = 1 if batch_invariant else xla.tile_height(len(x), rows_per_group, layout)
+    on_xla = functools.partial(
+        xla.grouped_gemm, layout=layout, height=height, batch_invariant=batch_invariant
+    )
     if layout is None:
         return on_xla(x, stack, ends)
     unsupported = "there is no kernel for stacks"

@@ -1,6 +1,7 @@
 """The jnp path of the grouped GEMM. It reads one expert for each tile of rows, and no other."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +12,32 @@ from pallas_kernels.dense_product import UNROLLED_ROWS, times_weight
 from pallas_kernels.gemm import xla
 from pallas_kernels.grouped_gemm.row_tiles import RowTiles
 from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout, dequantize
-from pallas_kernels.sizes import pad_to_multiple
+from pallas_kernels.sizes import cdiv, pad_to_multiple
 
-_TALLEST_TILE = 128
+_TALLEST_TILE = 256
 _ACCELERATOR_BLOCK_WEIGHTS = 1 << 26  # Weights dequantized at a time: this bounds the temporaries.
 
 
-def tile_height(rows_per_group: int) -> int:
-    """Taller tiles decode a weight less often, but compute more rows of padding."""
-    if rows_per_group <= UNROLLED_ROWS // 2:
+def tile_height(m: int, rows_per_group: int, layout: Layout | None) -> int:
+    """Taller tiles fetch a weight less often, but compute more rows of padding.
+
+    With half a tile of padding for each group, the two costs add up to the least at
+    ``sqrt(2 * fetch * rows_per_group)``, where `fetch` is in rows. It was measured on a CPU.
+    """
+    most_single_rows, fetch = (4, 20) if layout is None else (UNROLLED_ROWS, 50)
+    if rows_per_group <= most_single_rows:
         return 1
-    return min(max(16, 1 << (rows_per_group - 1).bit_length()), _TALLEST_TILE)
+    return 16 * cdiv(min(math.isqrt(2 * fetch * rows_per_group), m, _TALLEST_TILE), 16)
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "height"))
+@functools.partial(jax.jit, static_argnames=("layout", "height", "batch_invariant"))
 def grouped_gemm(
-    x: jax.Array, stack: jax.Array, ends: jax.Array, layout: Layout | None, height: int
+    x: jax.Array,
+    stack: jax.Array,
+    ends: jax.Array,
+    layout: Layout | None,
+    height: int,
+    batch_invariant: bool,
 ) -> jax.Array:
     """``x[rows of group e] @ stack[e].T`` for each group; the result keeps the padding of N."""
     return lax.platform_dependent(
@@ -34,7 +45,7 @@ def grouped_gemm(
         stack,
         RowTiles.of(ends, len(x), height),
         cpu=functools.partial(_on_cpu, layout=layout),
-        default=functools.partial(on_accelerator, layout=layout),
+        default=functools.partial(on_accelerator, layout=layout, singly=batch_invariant),
     )
 
 
@@ -43,18 +54,37 @@ def _on_cpu(x: jax.Array, stack: jax.Array, tiles: RowTiles, layout: Layout | No
     rows = tiles.spread(x.astype(jnp.float32))
 
     def add_tile(i: jax.Array, y: jax.Array) -> jax.Array:
-        weight = stack[tiles.experts[i]]
-        if layout is None:
-            return y.at[i].set(jnp.dot(rows[i], weight.astype(jnp.float32).T, precision="highest"))
-        return y.at[i].set(xla.on_cpu(rows[i], weight, layout))
+        expert = tiles.experts[i]
+        if layout is not None:
+            return y.at[i].set(xla.on_cpu(rows[i], stack[expert], layout))
+        weight = _widened_expert(stack, expert)
+        # jax 0.12 takes four times as long over one row if the weight is the right operand.
+        a, b = (weight, rows[i]) if rows.shape[1] == 1 else (rows[i], weight)
+        return y.at[i].set(jnp.dot(a, b.T, precision="highest").reshape(y.shape[1:]))
 
     n = stack.shape[1] * (1 if layout is None else TILE_N)
     y = lax.fori_loop(0, tiles.used, add_tile, jnp.zeros((*tiles.rows.shape, n), jnp.float32))
     return tiles.collect(y).astype(x.dtype)
 
 
+def _widened_expert(stack: jax.Array, expert: jax.Array) -> jax.Array:
+    """``stack[expert]`` in float32.
+
+    To slice bfloat16, jax 0.10 first converts the whole stack, so its bits are sliced instead. The
+    conditional, whose branches are the same, keeps XLA from copying them all before the loop.
+    """
+    if stack.dtype != jnp.bfloat16:
+        return stack[expert].astype(jnp.float32)
+
+    def widen() -> jax.Array:
+        bits = lax.bitcast_convert_type(stack, jnp.uint16)[expert].astype(jnp.uint32)
+        return lax.bitcast_convert_type(bits << 16, jnp.float32)
+
+    return lax.cond(expert > 0, widen, widen)
+
+
 def on_accelerator(
-    x: jax.Array, stack: jax.Array, tiles: RowTiles, layout: Layout | None
+    x: jax.Array, stack: jax.Array, tiles: RowTiles, layout: Layout | None, singly: bool
 ) -> jax.Array:
     """Several tiles at a time, used or not: a loop of unknown length would wait on the host."""
 
@@ -63,6 +93,8 @@ def on_accelerator(
             return times_weight(rows, stack[expert], stack.dtype).astype(x.dtype)
         return times_weight(rows, dequantize(stack[expert], layout), layout.dtype).astype(x.dtype)
 
+    if singly:  # Every tile then goes through the same program, whatever their number.
+        return tiles.collect(lax.map(lambda tile: product(*tile), (tiles.spread(x), tiles.experts)))
     weights = x.shape[1] * stack.shape[1] * (1 if layout is None else TILE_N)
     most = _ACCELERATOR_BLOCK_WEIGHTS // weights
     return tiles.collect(map_blocks(jax.vmap(product), tiles.spread(x), tiles.experts, most=most))
