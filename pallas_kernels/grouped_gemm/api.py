@@ -4,9 +4,15 @@ import functools
 
 import jax
 
-from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
+from pallas_kernels.gemm.config import Problem
 from pallas_kernels.grouped_gemm import xla
-from pallas_kernels.layout.tiles import Layout
+from pallas_kernels.grouped_gemm.heuristics import choose
+from pallas_kernels.layout.tiles import TILE_N, Layout
+
+# Set this once the kernel's `gpu` tests have passed on a card. Until then it runs only by name.
+KERNEL_IS_DEFAULT = False
+_NOT_DEFAULT = "its kernel is untested on a card, and runs only with implementation='mosaic_gpu'"
 
 
 @functools.partial(
@@ -44,5 +50,16 @@ def ragged_gemm(
     )
     if layout is None:
         return on_xla(x, stack, ends)
-    unsupported = "there is no kernel for stacks"
-    return dispatch("ragged_dot", implementation, on_xla, on_xla, unsupported)(x, stack, ends)
+
+    def on_kernel(x: jax.Array, stack: jax.Array, ends: jax.Array) -> jax.Array:
+        from pallas_kernels.grouped_gemm import kernel
+
+        problem = Problem(len(x), x.shape[1], stack.shape[1] * TILE_N, x.dtype, layout)
+        config = choose(problem, len(stack), rows_per_group, batch_invariant)
+        return kernel.grouped_gemm(x, stack, ends, layout, config)
+
+    unsupported = why_unsupported_dtype(x)
+    if implementation is None and not KERNEL_IS_DEFAULT:
+        unsupported = unsupported or _NOT_DEFAULT
+    run = dispatch("ragged_dot or moe", implementation, on_xla, on_kernel, unsupported)
+    return run(x, stack, ends)

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.gemm.config import Config, Problem, Schedule
+from pallas_kernels.gemm.expert_rows import with_experts
 from pallas_kernels.gemm.place import Place, stage_shapes
 from pallas_kernels.gemm.products import Products
 from pallas_kernels.gemm.register_store import RegisterStore
@@ -26,10 +27,16 @@ from pallas_kernels.sizes import pad_to_multiple
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "config"))
-def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.Array:
-    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N."""
+def gemm(
+    x: jax.Array, tiles: jax.Array, layout: Layout, config: Config, experts: jax.Array | None = None
+) -> jax.Array:
+    """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
+
+    With `experts`, `tiles` is a stack: see `with_experts`.
+    """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
-    schedule = Schedule(Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout), config)
+    problem = Problem(len(x), x.shape[1], tiles.shape[-3] * TILE_N, x.dtype, layout)
+    schedule = Schedule(problem, config)
     partial = config.split > 1 or target.interpreting()
     store = PartialStore(schedule) if partial else RegisterStore(schedule)
     # One stage is refilled while the others are in flight or in use.
@@ -43,10 +50,12 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.
     if target.interpreting():
         k_tiles = schedule.iterations * config.depth * config.split
         x = pad_to_multiple(pad_to_multiple(x, config.rows, axis=0), k_tiles * TILE_K)
-        tiles = pad_to_multiple(pad_to_multiple(tiles, config.width, axis=0), k_tiles, axis=1)
+        tiles = pad_to_multiple(pad_to_multiple(tiles, config.width, axis=-3), k_tiles, axis=-2)
         scratch["barrier"] = plgpu.Barrier(num_arrivals=config.workers)
+    kernel = functools.partial(_kernel, schedule, store, stages)
+    body, leading = with_experts(kernel, schedule, 1, experts)
     out = plgpu.kernel(
-        functools.partial(_kernel, schedule, store, stages),
+        body,
         out_type=store.out_type(),
         scratch_types=scratch,
         grid=(config.split, schedule.blocks),  # Only the last axis may pass 65535.
@@ -55,7 +64,7 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, config: Config) -> jax.
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
         kernel_name="dequant_gemm_sm80",
-    )(x, tiles)
+    )(*leading, x, tiles)
     return store.result(out)
 
 

@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.gemm.config import Config, Problem, Schedule
+from pallas_kernels.gemm.expert_rows import with_experts
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, gated_unit
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Products, Sums
@@ -36,22 +37,30 @@ from pallas_kernels.sizes import pad_to_multiple
 
 @functools.partial(jax.jit, static_argnames=("layout", "config"))
 def gemm(
-    x: jax.Array, tiles: jax.Array, layout: Layout, config: Config, fusion: Fusion = NO_FUSION
+    x: jax.Array,
+    tiles: jax.Array,
+    layout: Layout,
+    config: Config,
+    fusion: Fusion = NO_FUSION,
+    experts: jax.Array | None = None,
 ) -> jax.Array:
     """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
 
-    `fusion` holds only ops that `Fusion.divide` gives to the kernel, and no norm.
+    `fusion` holds only ops that `Fusion.divide` gives to the kernel, and no norm. With
+    `experts`, `tiles` is a stack: see `with_experts`.
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
-    problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout, fusion.gated)
+    problem = Problem(len(x), x.shape[1], tiles.shape[-3] * TILE_N, x.dtype, layout, fusion.gated)
     schedule, x_scales = Schedule(problem, config), None
     if config.math == "fp8":
         x, x_scales = fp8_rows.round_rows(x, layout.bits)
     store = _choose_store(schedule.after_gate())
     ring = InterpretedStageRing if target.interpreting() else StageRing
     scratch = ring.scratch(schedule) | {"y_smem": store.scratch()}
+    kernel = functools.partial(_kernel, schedule, store, ring)
+    body, leading = with_experts(kernel, schedule, 2, experts)
     out = plgpu.kernel(
-        functools.partial(_kernel, schedule, store, ring),
+        body,
         out_type=store.out_type(),
         scratch_types=scratch,
         grid=(schedule.blocks,),
@@ -62,7 +71,7 @@ def gemm(
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
         kernel_name="dequant_gemm_sm90",
-    )(x, x_scales, tiles, fusion)
+    )(*leading, x, x_scales, tiles, fusion)
     return store.result(out)
 
 

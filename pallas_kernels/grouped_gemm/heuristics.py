@@ -1,0 +1,41 @@
+"""Picks a grouped product's configuration, by the GEMM's rules. These were not timed on a card."""
+
+import dataclasses
+import math
+
+from pallas_kernels import target
+from pallas_kernels.gemm import heuristics
+from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem
+from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.sizes import cdiv
+
+_HEIGHTS = (8, 16, 32, 64, 96, 128)
+_TALLEST = 256  # For groups so large that half a tile of padding matters little.
+
+
+def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool) -> Config:
+    """For `p.m` rows in all, and weights ``[p.n, p.k]``. A tile has the configuration's `rows`."""
+    sms, height = target.multiprocessors(), _height(rows_per_group)
+    busy = max(min(p.m, experts), cdiv(p.m, height))  # About so many tiles are in use.
+    # The tiles in use fill the card as one tile would, times all their weights side by side.
+    side_by_side = 1 if batch_invariant else busy
+    wide = dataclasses.replace(p, m=height, n=side_by_side * p.n_tiles * TILE_N)
+    if target.compute_capability() != target.HOPPER:
+        return heuristics.sm80_config(wide, sms, batch_invariant)
+    if batch_invariant or height <= FEW_ROWS or not p.can_scale_weights:
+        return heuristics.sm90_config(wide, sms, batch_invariant)
+    tall = dataclasses.replace(p, m=busy * height)
+    candidates = (
+        dataclasses.replace(config, blocks=None)  # A block has one expert, and so one job.
+        for config in heuristics.scaled_configs(tall, sms, most_rows=(height,))
+        if config.columns is None
+    )
+    return min(candidates, key=lambda config: heuristics.estimate(tall, config, sms))
+
+
+def _height(rows_per_group: int) -> int:
+    """Room for two standard deviations of a uniform routing, so that most groups take one tile."""
+    if rows_per_group >= 2 * _TALLEST:
+        return _TALLEST
+    wanted = rows_per_group + 2 * math.sqrt(rows_per_group)
+    return next((height for height in _HEIGHTS if height >= wanted), _HEIGHTS[-1])
