@@ -6,7 +6,7 @@ import sys
 from jquant.checkpoint import check_output, save
 from jquant.checkpoint.reader import Reader, as_stored
 from jquant.formats.advice import advice
-from jquant.formats.fused import Fused
+from jquant.formats.module import Module
 from jquant.formats.registry import FORMATS
 
 
@@ -28,6 +28,6 @@ def run(args: argparse.Namespace) -> None:
 def print_advice(folder: str) -> None:
     """Says so if a popular tool will not load the checkpoint that was just saved."""
     with Reader(folder).open(headers_only=True) as saved:
-        has_stacks = any(isinstance(entry, Fused) for entry in saved.entries.values())
-    if message := advice(saved.format, has_stacks):
+        modules = [entry for entry in saved.entries.values() if isinstance(entry, Module)]
+    if message := advice(saved.format, modules):
         print(message, file=sys.stderr)

@@ -74,6 +74,10 @@ class CompressedTensors(WritableFormat):
             g_idx=byte_formats.read_g_idx(module, scales.shape[1]),
         )
 
+    def scheme_of(self, path: str) -> Scheme:
+        """The likeliest scheme, which under settings that jquant wrote is the right one."""
+        return self._targets.candidates(path)[0]
+
     def _byte_scheme(self, module: Module) -> Scheme | None:
         """The module's scheme; None if it is pack-quantized. If none fits, the likeliest."""
         schemes = self._targets.candidates(module.path)
@@ -122,7 +126,7 @@ class CompressedTensors(WritableFormat):
             size = traits.group_size if traits.k >= (traits.group_size or 0) else None
             scheme = Scheme(traits.bits, size, traits.symmetric, traits.act_order)
             if isinstance(origin, CompressedTensors):  # Keep its redundant zero points and g_idx.
-                before = origin._targets.candidates(traits.path)[0]
+                before = origin.scheme_of(traits.path)
                 if before[:2] == scheme[:2]:
                     scheme = scheme._replace(
                         symmetric=scheme.symmetric and before.symmetric,
@@ -133,8 +137,9 @@ class CompressedTensors(WritableFormat):
             schemes[path] = schemes[path]._replace(layout=NAIVE)
         earlier = {}
         if isinstance(origin, CompressedTensors):
-            earlier = {path: origin._targets.candidates(path)[0] for path in found.floats}
+            earlier = {path: origin.scheme_of(path) for path in found.floats}
         schemes |= floats.choose_schemes(found.floats, earlier)
+        tables.warn_if_packed(schemes)
         settings = settings_for(schemes, found.dense, found.stacks)
         if isinstance(origin, CompressedTensors) and (kv := origin.kv_cache_scheme):
             # Other tools need the scheme and its scales together; a dynamic scheme has no scales.
@@ -143,7 +148,7 @@ class CompressedTensors(WritableFormat):
         return cls(settings)
 
     def encode(self, path: str, w: QuantizedArray) -> dict[str, Any]:
-        scheme = self._targets.candidates(path)[0]
+        scheme = self.scheme_of(path)
         if w.encoding != "int":
             return floats.encode(w, scheme)
         if scheme.is_unpacked:

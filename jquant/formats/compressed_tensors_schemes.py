@@ -24,6 +24,8 @@ _FP4_SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
 # Whether each value of ``actorder`` comes with a weight_g_idx.
 _STORES_ORDER = dict.fromkeys(("group", "dynamic", "true"), True)
 _STORES_ORDER |= dict.fromkeys(("weight", "static", "false", "none"), False)
+# How transformers renames the text model in wrappers such as Gemma 3's, before it matches targets.
+_RENAMED = {"language_model.model.": "model.language_model.", f"language_model.{HEAD}": HEAD}
 
 
 class Scheme(NamedTuple):
@@ -201,8 +203,7 @@ def settings_for(
     usual = next(iter(targets), None)
     for path, scheme in schemes.items():
         if scheme != usual or path not in linear:
-            targets.setdefault(scheme, []).append(path)
-    tied_head = [] if HEAD in schemes or HEAD in dense else [HEAD]
+            targets.setdefault(scheme, []).extend(_names(path))
     layouts = {scheme.layout for scheme in targets}
     groups = [
         scheme.as_group(paths) | ({} if layouts == {PACKED} else {"format": scheme.layout})
@@ -213,6 +214,30 @@ def settings_for(
         "format": _MIXED if len(layouts) > 1 else layouts.pop(),
         "quantization_status": "compressed",
         "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": dense + tied_head,
+        "ignore": _ignored(dense, schemes),
         "kv_cache_scheme": None,
     }
+
+
+def _ignored(dense: list[str], quantized: Collection[str]) -> list[str]:
+    """What the class ``Linear`` must leave out: dense modules, a tied head, and dense towers.
+
+    transformers may rename the modules of a tower, such as a vision encoder, so a pattern covers
+    those as well. A tower is a module of the top two levels whose name no quantized path has.
+    """
+    names = [name for path in dense for name in _names(path)]
+    has_head = HEAD in names or any(HEAD in _names(path) for path in quantized)
+    words = {word for path in quantized for word in path.split(".")}
+    towers = (
+        next((word for word in path.split(".")[:-1][:2] if word not in words), "") for path in dense
+    )
+    patterns = [rf"re:(.*\.)?{word}\..*" for word in dict.fromkeys(towers) if word.isidentifier()]
+    return names + [HEAD] * (not has_head) + patterns
+
+
+def _names(path: str) -> list[str]:
+    """A module's path in the file and, if it differs, in transformers' model."""
+    for stored, loaded in _RENAMED.items():
+        if path.startswith(stored):
+            return [path, loaded + path.removeprefix(stored)]
+    return [path]

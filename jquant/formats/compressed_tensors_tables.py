@@ -2,15 +2,17 @@
 
 transformers fails on an embedding that has no ``weight``, so its codes are not packed. It also
 leaves a tied head with the bare codes, unless the head is stored as a quantized module too.
-Checkpoints of integers alone keep the packed table that jquant has always written.
+Checkpoints of integers alone keep the packed table, as llm-compressor writes it, with a warning.
 """
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jquant.array import QuantizedArray
+from jquant.formats.base import CheckpointWarning
 from jquant.formats.compressed_tensors_bytes import G_IDX, SCALE, ZERO
 from jquant.formats.compressed_tensors_schemes import Scheme
 from jquant.formats.module import WEIGHT, join
@@ -36,6 +38,16 @@ def unpacked_paths(tensors: Mapping[str, Any]) -> list[str]:
         for w in tables.values()
     )
     return [*tables, *[HEAD] * is_copy]
+
+
+def warn_if_packed(schemes: Mapping[str, Scheme]) -> None:
+    if paths := [path for path, s in schemes.items() if is_embedding(path) and not s.is_unpacked]:
+        warnings.warn(
+            f"{paths[0]!r} looks like a quantized embedding, and is saved packed. transformers "
+            "cannot open such a checkpoint: for it, leave the embedding dense.",
+            CheckpointWarning,
+            stacklevel=2,
+        )
 
 
 def encode(w: QuantizedArray, scheme: Scheme) -> dict[str, Any]:

@@ -204,7 +204,7 @@ def warn_of_embeddings(found: Survey, format: str) -> None:
     if paths := [t.path for t in found.quantized if is_embedding(t.path) and not t.transposed]:
         warnings.warn(
             f"{paths[0]!r} looks like a quantized embedding. jquant reads it back from the "
-            f"{format} format, but other tools do not. compressed-tensors can hold it for them.",
+            f"{format} format, but other tools do not.",
             CheckpointWarning,
             stacklevel=2,
         )

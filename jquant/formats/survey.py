@@ -46,7 +46,8 @@ def host_codes(w: QuantizedArray, float16: bool = False) -> HostCodes:
 
 def is_embedding(path: str) -> bool:
     """Whether a module is an embedding, going by its name: a checkpoint records no classes."""
-    return bool(re.search(r"embed(?!_out)|(^|_)emb$|^(wte|wpe|shared)$", path.rpartition(".")[2]))
+    name = path.rpartition(".")[2]
+    return bool(re.search(r"embed(?!_out|.*proj)|(^|_)emb$|^(wte|wpe|shared)$", name))
 
 
 def is_transposed_embedding(name: str, tensor: Any) -> bool:

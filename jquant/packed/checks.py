@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import SCALE_DTYPES, AnyArray, check_bits, check_dtype, is_integer, is_traced
+from pallas_kernels import ENCODINGS, SCALE_DTYPES, AnyArray, check_bits, check_dtype, is_integer, is_traced
 
 EncodingName = Literal["int", "fp8", "nvfp4", "mxfp4", "nf4"]
 
@@ -19,11 +19,18 @@ class FloatEncoding(NamedTuple):
     is_fixed: bool
 
 
+def _float_encoding(name: str, usual_group_size: int = 0) -> FloatEncoding:
+    """Without `usual_group_size`, a group is always the one block that the tiles allow."""
+    encoding = ENCODINGS[name]
+    size = usual_group_size or encoding.micro_block or encoding.scale_blocks[0]
+    return FloatEncoding(encoding.bits[0], size, is_fixed=not usual_group_size)
+
+
 FLOAT_ENCODINGS = {
-    "fp8": FloatEncoding(8, 128, is_fixed=False),
-    "nvfp4": FloatEncoding(4, 16, is_fixed=True),
-    "mxfp4": FloatEncoding(4, 32, is_fixed=True),
-    "nf4": FloatEncoding(4, 64, is_fixed=False),
+    "fp8": _float_encoding("fp8", 128),
+    "nvfp4": _float_encoding("nvfp4"),
+    "mxfp4": _float_encoding("mxfp4"),
+    "nf4": _float_encoding("nf4", 64),
 }
 
 

@@ -60,3 +60,22 @@ def test_transformers_gives_the_same_logits_from_our_floats(tmp_path, name, embe
     with torch.no_grad():
         got = theirs(torch.tensor(ids).long()).logits.float().numpy()
     assert relative_error(got, model(ids)) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("floats/mxfp4_gpt_oss", "mxfp4"), ("architectures/gemma3_ct_4bit", "compressed-tensors")],
+)
+def test_transformers_opens_our_stacks_and_wrappers(tmp_path, name, format):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("compressed_tensors")
+    checkpoint = jquant.load(folder := goldens.FOLDER.parent / name)
+    jquant.save(checkpoint, tmp_path, format=format)
+
+    ids, want = goldens.expected(folder)
+    kind = getattr(transformers, checkpoint.config["architectures"][0])
+    theirs = kind.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        got = theirs.float()(torch.tensor(ids).long()).logits.numpy()
+    assert relative_error(got, want) < 1e-4

@@ -1,6 +1,8 @@
 import dataclasses
 
 import jax.numpy as jnp
+import re
+
 import numpy as np
 import pytest
 
@@ -105,6 +107,32 @@ def test_a_path_beats_a_pattern_and_a_pattern_a_class(tmp_path):
         for target in group["targets"]
     }
     assert bits_by_target == {"Linear": 4, "embed_tokens": 8, "mlp.a": 2, "mlp.b": 3}
+
+
+def test_settings_fit_the_names_that_transformers_gives_a_wrapper(tmp_path):
+    text, dense = "language_model.model.layers.0", np.ones((8, 8), np.float16)
+    tensors = {f"{text}.{name}.weight": weight().pack() for name in "qk"}
+    tensors["language_model.lm_head.weight"] = weight(bits=8).pack()
+    for path in f"{text}.gate", "vision_tower.vision_model.fc1", "embed_vision.embedding_projection":
+        tensors[f"{path}.weight"] = dense
+    jquant.save(tensors, tmp_path, format="compressed-tensors")
+    saved = read_settings(tmp_path)
+
+    def is_ignored(path):
+        patterns = [name[3:] if name[:3] == "re:" else f"{name}$" for name in saved["ignore"]]
+        return any(re.match(pattern, path) for pattern in patterns)
+
+    text = "model.language_model.layers.0"
+    for path in f"{text}.gate", "model.vision_tower.fc1", "model.embed_vision.embedding_projection":
+        assert is_ignored(path), path
+    assert not any(map(is_ignored, [f"{text}.q", "lm_head"]))
+    assert "lm_head" in saved["config_groups"]["group_1"]["targets"]
+
+
+def test_a_packed_embedding_is_saved_with_a_warning(tmp_path):
+    with pytest.warns(jquant.CheckpointWarning, match="'embed_tokens'.*transformers cannot open"):
+        jquant.save({"embed_tokens.weight": weight().pack()}, tmp_path, format="compressed-tensors")
+    assert_exact(jquant.load(tmp_path)["embed_tokens.weight"], weight())
 
 
 def test_a_promised_order_must_be_there(tmp_path):

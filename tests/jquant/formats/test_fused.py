@@ -174,3 +174,26 @@ def test_gpt_oss_is_inspected_and_converted(tmp_path, capsys):
         source = tmp_path / format
     assert_same_tensors(read_tensors(source), read_tensors(GPT_OSS))
     assert read_settings(source)["quant_method"] == "mxfp4"
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_convert_tells_of_experts_that_transformers_does_not_read(tmp_path, capsys, symmetric):
+    jquant.save({"experts.0.w1.weight": weight(symmetric=symmetric).pack()}, tmp_path)
+    convert.run(Namespace(model=tmp_path, revision=None, out=tmp_path, format="compressed-tensors"))
+    assert ("these experts" in capsys.readouterr().err) != symmetric
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4_moe_ct_4bit", "qwen3_5_moe_ct_4bit"])
+def test_a_wrapper_keeps_every_tensor(tmp_path, name):
+    """These have towers, tensors of rank 0, and a shard for multi-token prediction."""
+    folder = goldens.FOLDER.parent / "architectures" / name
+    convert.run(Namespace(model=folder, revision=None, out=tmp_path, format="compressed-tensors"))
+    assert_same_tensors(read_tensors(tmp_path), read_tensors(folder))
+
+
+def test_stacks_of_layout_2_stay_readable():
+    folder = goldens.FOLDER.parent / "layouts" / "2_stacks"
+    checkpoint, expected = jquant.load(folder), np.load(folder / "expected.npz")
+    assert list(checkpoint) == ["int"]
+    np.testing.assert_array_equal(checkpoint["int"].dequantize("float32"), expected["int"])

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax import P
 from jax.sharding import NamedSharding
 
@@ -59,6 +61,16 @@ def test_each_matrix_keeps_its_codes_and_its_order(orders):
         QuantizedArray.from_stored(arrays, description | {"shape": [2, N, K]})
     with pytest.raises(ValueError, match=r"zeros must begin with the stack's axes \[3\]"):
         QuantizedArray.from_codes(codes, scales, zeros[0], bits=4, group_size=32)
+
+
+@settings(max_examples=4)
+@given(
+    st.lists(st.sampled_from([None, "shuffled", "uneven"]), min_size=2, max_size=2),
+    st.sampled_from([(100, 24), (150, 64), (256, 128)]),
+)
+def test_any_groups_are_stacked(orders, sizes):
+    weights = experts(*orders, k=sizes[0], group_size=sizes[1])
+    assert_holds(QuantizedArray.from_stored(*stacked(weights).to_stored()), weights)
 
 
 def test_each_nvfp4_matrix_keeps_its_global_scale():
