@@ -139,7 +139,7 @@ class CompressedTensors(WritableFormat):
         if isinstance(origin, CompressedTensors):
             earlier = {path: origin.scheme_of(path) for path in found.floats}
         schemes |= floats.choose_schemes(found.floats, earlier)
-        tables.warn_if_packed(schemes)
+        tables.warn_if_packed(schemes, origin._targets if isinstance(origin, cls) else None)
         settings = settings_for(schemes, found.dense, found.stacks)
         if isinstance(origin, CompressedTensors) and (kv := origin.kv_cache_scheme):
             # Other tools need the scheme and its scales together; a dynamic scheme has no scales.

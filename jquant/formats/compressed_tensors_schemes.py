@@ -178,6 +178,10 @@ class Targets:
         ]
         self.distinct = list(dict.fromkeys(self._schemes.values()))
 
+    def has_embedding(self, path: str) -> bool:
+        """Whether the embedding at `path` is a target by its path or class."""
+        return path in self._schemes or "Embedding" in self._schemes
+
     def candidates(self, path: str) -> list[Scheme]:
         """The schemes that may apply to a module, the likeliest first.
 

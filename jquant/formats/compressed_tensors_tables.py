@@ -14,7 +14,7 @@ import numpy as np
 from jquant.array import QuantizedArray
 from jquant.formats.base import CheckpointWarning
 from jquant.formats.compressed_tensors_bytes import G_IDX, SCALE, ZERO
-from jquant.formats.compressed_tensors_schemes import Scheme
+from jquant.formats.compressed_tensors_schemes import Scheme, Targets
 from jquant.formats.module import WEIGHT, join
 from jquant.formats.survey import HEAD, host_codes, is_embedding
 
@@ -40,8 +40,10 @@ def unpacked_paths(tensors: Mapping[str, Any]) -> list[str]:
     return [*tables, *[HEAD] * is_copy]
 
 
-def warn_if_packed(schemes: Mapping[str, Scheme]) -> None:
-    if paths := [path for path, s in schemes.items() if is_embedding(path) and not s.is_unpacked]:
+def warn_if_packed(schemes: Mapping[str, Scheme], before: Targets | None) -> None:
+    """An embedding that was quantized in this format `before` is saved as it came, silently."""
+    packed = [path for path, s in schemes.items() if is_embedding(path) and not s.is_unpacked]
+    if paths := [path for path in packed if not (before and before.has_embedding(path))]:
         warnings.warn(
             f"{paths[0]!r} looks like a quantized embedding, and is saved packed. transformers "
             "cannot open such a checkpoint: for it, leave the embedding dense.",

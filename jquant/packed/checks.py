@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import ENCODINGS, SCALE_DTYPES, AnyArray, check_bits, check_dtype, is_integer, is_traced
+from pallas_kernels import (
+    ENCODINGS,
+    SCALE_DTYPES,
+    AnyArray,
+    check_bits,
+    check_dtype,
+    is_integer,
+    is_traced,
+)
 
 EncodingName = Literal["int", "fp8", "nvfp4", "mxfp4", "nf4"]
 

@@ -1,8 +1,7 @@
 import dataclasses
-
-import jax.numpy as jnp
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -113,7 +112,11 @@ def test_settings_fit_the_names_that_transformers_gives_a_wrapper(tmp_path):
     text, dense = "language_model.model.layers.0", np.ones((8, 8), np.float16)
     tensors = {f"{text}.{name}.weight": weight().pack() for name in "qk"}
     tensors["language_model.lm_head.weight"] = weight(bits=8).pack()
-    for path in f"{text}.gate", "vision_tower.vision_model.fc1", "embed_vision.embedding_projection":
+    for path in (
+        f"{text}.gate",
+        "vision_tower.vision_model.fc1",
+        "embed_vision.embedding_projection",
+    ):
         tensors[f"{path}.weight"] = dense
     jquant.save(tensors, tmp_path, format="compressed-tensors")
     saved = read_settings(tmp_path)
