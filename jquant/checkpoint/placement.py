@@ -32,6 +32,11 @@ class Placement:
         named = next((choice for choice in given if isinstance(choice, NamedSharding)), None)
         self._elsewhere = named and NamedSharding(named.mesh, PartitionSpec())
 
+    @property
+    def is_given(self) -> bool:
+        """Whether there is a mesh or shardings. If not, tensors go to the default device."""
+        return self._mesh is not None or self._shardings is not None
+
     def check_names(self, names: Collection[str]) -> None:
         """Refuses a pattern that fits none of `names`."""
         for pattern in self._shardings if isinstance(self._shardings, Mapping) else ():

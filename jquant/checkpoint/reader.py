@@ -122,7 +122,7 @@ class Reader:
     """
 
     def __init__(self, source: SourceLike, *, revision: str | None = None) -> None:
-        self.source = _open_source(source, revision)
+        self.source = open_source(source, revision)
         with self.source.read_lock():
             discovery.refuse_gguf(self.source)
             self._configs = discovery.read_configs(self.source)
@@ -275,7 +275,8 @@ def stored_bytes(entry: Module | StoredTensor) -> int:
     )
 
 
-def _open_source(source: SourceLike, revision: str | None) -> Source:
+def open_source(source: SourceLike, revision: str | None) -> Source:
+    """The files of a local path, or else of a Hub repository."""
     if not isinstance(revision, str | None):
         raise TypeError(f"revision must be a branch, tag or commit, as a string; got {revision!r}.")
     if (path := local_path(source)) is None:
