@@ -30,7 +30,7 @@ from jquant.formats.native import FORMAT_VERSION, Native
 from pallas_kernels import LAYOUT_VERSION
 
 # Increase this whenever a format decodes the same file to other weights than before.
-_DECODERS_VERSION = 2
+_DECODERS_VERSION = 3
 
 
 class UnusableEntry(Exception):

@@ -64,7 +64,7 @@ def place(array: Any, sharding: NamedSharding) -> Any:
     """`jax.device_put`, also for a tracer or a `ShapeDtypeStruct`."""
     if isinstance(array, jax.ShapeDtypeStruct):
         return array.update(sharding=sharding)
-    if isinstance(array, jax.core.Tracer):
+    if isinstance(array, jax.core.Tracer) or isinstance(sharding.mesh, AbstractMesh):
         mesh, dimensions = sharding.mesh, axes_by_dimension(sharding.spec, array.ndim)
         array = retype(array, mesh, dimensions)
         automatic = NamedSharding(mesh, spec_of(dimensions, mesh.auto_axes))

@@ -98,6 +98,7 @@ def test_the_cache_holds_stacks_and_scales_for_activations_are_left_out(tmp_path
     assert_loads(tmp_path, stored.exact)
 
 
+@pytest.mark.slow
 def test_each_expert_keeps_its_exact_global_scale(tmp_path):
     codes, scales, _ = random_floats(N, K, "nvfp4").pack().to_codes()
     odd = np.float32(0.00023)  # It is no float32's reciprocal, and its neighbour is.

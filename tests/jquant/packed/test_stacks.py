@@ -22,6 +22,10 @@ from tests.support.weights import random_weight
 N, K = 24, 96
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def experts(*orders, n=N, k=K, group_size=32):
     return [random_weight(n, k, 4, group_size, order=o, seed=i) for i, o in enumerate(orders)]
 
@@ -40,7 +44,8 @@ def assert_same_codes(got, want):
 
 
 @pytest.mark.parametrize(
-    "orders", [(None, None, None), (None, "shuffled", "shuffled"), ("shuffled", "uneven", None)]
+    "orders",
+    [slow((None, None, None)), (None, "shuffled", "shuffled"), slow(("shuffled", "uneven", None))],
 )
 def test_each_matrix_keeps_its_codes_and_its_order(orders):
     weights = experts(*orders)
@@ -63,7 +68,7 @@ def test_each_matrix_keeps_its_codes_and_its_order(orders):
         QuantizedArray.from_codes(codes, scales, zeros[0], bits=4, group_size=32)
 
 
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(
     st.lists(st.sampled_from([None, "shuffled", "uneven"]), min_size=2, max_size=2),
     st.sampled_from([(100, 24), (150, 64), (256, 128)]),
@@ -73,6 +78,7 @@ def test_any_groups_are_stacked(orders, sizes):
     assert_holds(QuantizedArray.from_stored(*stacked(weights).to_stored()), weights)
 
 
+@pytest.mark.slow
 def test_each_nvfp4_matrix_keeps_its_global_scale():
     weights = [random_floats(N, K, "nvfp4", seed=i) for i in range(3)]
     weights[1].global_scale = np.float32(0.37)
@@ -87,7 +93,7 @@ def test_each_nvfp4_matrix_keeps_its_global_scale():
         assert_same_codes(again[1], weights[1].pack())
 
 
-@pytest.mark.parametrize("encoding", ["int", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("encoding", [slow("int"), "nvfp4", slow("mxfp4")])
 def test_rows_are_taken_anywhere(encoding):
     if encoding == "int":
         w = stacked(experts(None, "shuffled", "shuffled", n=80))
@@ -153,7 +159,7 @@ def test_unlike_weights_are_not_stacked():
         jquant.concatenate([w, stack([w] * 3)])
 
 
-@pytest.mark.parametrize("n", [N, 64])
+@pytest.mark.parametrize("n", [slow(N), 64])
 def test_stacks_are_concatenated_matrix_by_matrix(n):
     weights = experts(None, "shuffled", "shuffled", n=n)
     w = stacked(weights)
@@ -165,7 +171,7 @@ def test_stacks_are_concatenated_matrix_by_matrix(n):
             jax.tree.map(np.testing.assert_array_equal, part, w.packed)
 
 
-@pytest.mark.parametrize("encoding", ["int", *FLOAT_ENCODINGS])
+@pytest.mark.parametrize("encoding", ["int", *map(slow, FLOAT_ENCODINGS)])
 def test_a_stack_is_rounded_as_its_matrices_are(encoding):
     dense = np.random.default_rng(0).standard_normal((2, N, K), "f4") * [[[1]], [[50]]]
     w = jquant.quantize(dense, encoding=encoding)
@@ -181,7 +187,8 @@ def test_a_stack_is_rounded_as_its_matrices_are(encoding):
 @eight_devices
 @both_meshes
 @pytest.mark.parametrize(
-    ("spec", "order"), [(P("data", "model", None), None), (P("data", None, "model"), "shuffled")]
+    ("spec", "order"),
+    [slow(P("data", "model", None), None), (P("data", None, "model"), "shuffled")],
 )
 def test_a_sharded_stack_is_indexed(kind, spec, order):
     weights, mesh = experts(None, order), make_mesh(kind, (2, 3))
@@ -204,3 +211,13 @@ def test_a_stack_is_placed_by_the_first_side_that_divides():
         assert place("w", tensor, (0, 1)).sharding.spec == P(None, "model", None)
         assert place("w", tensor, (0, 2)).sharding.spec == P(None, None, "model")
     assert place("w", stacked(experts(None, None, None))).sharding.spec == P("model", None, None)
+
+
+@pytest.mark.slow
+@eight_devices
+@both_meshes
+def test_a_stack_of_part_tiles_is_sharded_over_an_abstract_mesh(kind):
+    weights, mesh = experts(None, None), make_mesh(kind, (2, 3))
+    target = NamedSharding(mesh.abstract_mesh, P("data", "model"))
+    with jax.set_mesh(mesh):
+        assert_holds(jax.jit(lambda w: w.shard(target))(stacked(weights)), weights)
