@@ -72,6 +72,11 @@ class Spread:
         if (mesh := meshes.find_mesh(x, *jax.tree.leaves(stacks))) is None:
             return cls(None, frozenset(), stacks, [Sides()] * len(stacks))
         available = open_axes(mesh)
+        if mapped := [axis for axis in mesh.explicit_axes if axis not in available]:
+            raise ValueError(
+                f"ragged_dot and moe cannot run under a vmap over the explicit mesh axes {mapped}. "
+                "Reshape the batch into rows instead, or use shard_map."
+            )
         experts, width = (tuple(a for a in axes if a in available) for axes in dense)
         shares = {i: Share.of(w, x) for i, w in enumerate(stacks) if isinstance(w, PackedWeight)}
         for i, share in shares.items():

@@ -168,6 +168,8 @@ def _check_rows(x: Any, features: int, name: str, stack: Stack) -> jax.Array:
             f"x is {list(x.shape)}, but {name} is {list(stack.shape)}: "
             f"x must be a matrix with {features} features in each row."
         )
+    if jax.export.is_symbolic_dim(x.shape[0]):
+        raise ValueError(f"x is {list(x.shape)}, but a product with a stack needs a fixed size.")
     return x
 
 

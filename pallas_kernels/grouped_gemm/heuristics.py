@@ -25,9 +25,10 @@ def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool)
     if batch_invariant or height <= FEW_ROWS or not p.can_scale_weights:
         return heuristics.sm90_config(wide, sms, batch_invariant)
     tall = dataclasses.replace(p, m=busy * height)
+    heights = height, min(height, _HEIGHTS[-1])  # The tallest tile may not fit in shared memory.
     candidates = (
         dataclasses.replace(config, blocks=None)  # A block has one expert, and so one job.
-        for config in heuristics.scaled_configs(tall, sms, most_rows=(height,))
+        for config in heuristics.scaled_configs(tall, sms, most_rows=heights)
         if config.columns is None
     )
     return min(candidates, key=lambda config: heuristics.estimate(tall, config, sms))

@@ -39,14 +39,15 @@ def exact_activation(activation, gate, up):
 
 
 def exact_moe(x, gate_up, down, ids, weights, activation="silu", gate_up_bias=None, down_bias=None):
-    """Token by token. An id that is no expert's adds nothing."""
+    """Expert by expert. An id that is no expert's adds nothing."""
     y = np.zeros(x.shape)
-    for (token, choice), e in np.ndenumerate(ids):
-        if 0 <= e < len(down):
-            both = gate_up[e] @ x[token].astype("f8")
-            both = both if gate_up_bias is None else both + gate_up_bias[e]
-            out = down[e] @ exact_activation(activation, *np.split(both, 2))
-            y[token] += weights[token, choice] * (out if down_bias is None else out + down_bias[e])
+    for e in range(len(down)):
+        tokens, choices = np.nonzero(ids == e)
+        both = x[tokens].astype("f8") @ gate_up[e].T
+        both = both if gate_up_bias is None else both + gate_up_bias[e]
+        out = exact_activation(activation, *np.split(both, 2, axis=1)) @ down[e].T
+        out = out if down_bias is None else out + down_bias[e]
+        np.add.at(y, tokens, weights[tokens, choices, None] * out)
     return y
 
 

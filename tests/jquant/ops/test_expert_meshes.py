@@ -154,3 +154,9 @@ def test_stacks_that_are_split_in_two_ways_are_refused():
     x, ids, weights = routed_tokens(TOKENS, HIDDEN, EXPERTS)
     with pytest.raises(ValueError, match="Split all by expert, or all by width"):
         moe(x, first, placed(layer.down, mesh, INPUTS), ids, weights)
+
+
+def test_vmap_over_an_explicit_axis_is_refused():
+    x, w = placed(random_activations(2, 3, WIDTH), make_mesh(EXPLICIT), P("data")), layer_of("pair")
+    with pytest.raises(ValueError, match="Reshape the batch into rows"):
+        jax.vmap(lambda x: ragged_dot(x, w.down.mT, [1, 0, 1, 1]))(x)

@@ -192,6 +192,9 @@ def test_ragged_dot_names_what_is_wrong(layer):
     ]:
         with pytest.raises(error, match=message):
             ragged_dot(*arguments)
+    any_rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"rows, {HIDDEN}"), x.dtype)
+    with pytest.raises(ValueError, match="needs a fixed size"):
+        jax.eval_shape(lambda x: ragged_dot(x, w.mT, sizes), any_rows)
 
 
 def test_moe_names_what_is_wrong(layer):
