@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jquant.checkpoint import check_output
+from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.placement import Placement
+from jquant.checkpoint.writer import save
 from jquant.cli.convert import print_advice
 from jquant.cli.generate import add_rounding_flags
 from jquant.formats.registry import FORMATS
@@ -89,7 +91,9 @@ def run(args: argparse.Namespace) -> None:
         _check_format(stored.spec, recipe, args.format)
         dense = _load(stored, Recipe(None, None, None), _dtype(stored.spec, args))
         model = _calibrate(dense, text, args)
-    model.save_pretrained(args.out, format=args.format)
+    own = model.to_checkpoint()  # Its home tools need the rest too, such as a vision tower.
+    whole = Checkpoint({**stored.unused_tensors(), **own}, own.config, own.files)
+    save(whole, args.out, format=args.format)
     kind = f"{args.bits}-bit" if args.encoding == "int" else args.encoding.upper()
     _say(f"Saved {kind} weights as {args.format} in {time.perf_counter() - start:.0f} s.")
     print_advice(args.out)
@@ -122,8 +126,8 @@ def _load(stored: StoredModel, recipe: Recipe, dtype: str) -> LanguageModel:
 def _check_format(spec: ModelSpec, recipe: Recipe, format: str) -> None:
     """Refuses before the work what the format would refuse after it."""
     one_block = dataclasses.replace(spec, blocks=spec.blocks[:1])
-    stand_ins = {
-        name: recipe.round(name, row.role, jnp.zeros(row.shape, jnp.float16))
+    stand_ins = {  # One expert stands for a stack.
+        name: recipe.round(name, row.role, jnp.zeros(row.shape[-2:], jnp.float16))
         for name, row in one_block.tensors().items()
         if recipe.bits_for(row.role) and not (name == HEAD and spec.tied)
     }

@@ -5,13 +5,16 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
-from jquant.layers.cache import LayerCache
+from jquant.layers.cache import LayerCache, NoCache, Scores
 from jquant.layers.contiguous_cache import ContiguousCache
-from jquant.layers.linear import Compute, Linear, linear
-from jquant.layers.rope import Frequencies, Positions
-from jquant.layers.sublayer import Block, Module
+from jquant.layers.linear import Compute, Linear
+from jquant.layers.module import Block, Module
+from jquant.layers.norm import Norm
+from jquant.layers.rope import Frequencies, Positions, Rope, rotate_partly
+from jquant.layers.window_cache import WindowCache
 from jquant.packed.weight import INPUTS
 from pallas_kernels import rms_norm
 
@@ -21,66 +24,111 @@ class Attention:
     """One layer's attention.
 
     Attributes:
-        epsilon: Of its norms.
         scale: Multiplies the scores.
         window: How many tokens a token sees, itself included; None for all before it.
-        qk_norm: Whether each head's queries and keys have an RMSNorm, before rope.
+        qk_norm: Whether each head's queries and keys have a norm like `norm`, before rope.
+        value_norm: Whether each head's values have one with no weight.
+        keys_as_values: Whether the values come from `k_proj` too.
+        sinks: Whether each head has a learned score that joins its softmax and has no value.
+        output_gate: Whether `q_proj` gives a gate after each head's query. Its sigmoid multiplies
+            the head's output.
+        cache_of: The layer whose keys and values it reads, if it has none of its own.
+        shares_cache: Whether another layer reads this one's.
     """
 
     hidden_size: int
-    epsilon: float
+    norm: Norm
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
-    frequencies: Frequencies = dataclasses.field(repr=False)
+    rope: Rope = dataclasses.field(repr=False)
     window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    value_norm: bool = False
+    keys_as_values: bool = False
+    sinks: bool = False
+    output_gate: bool = False
+    post_norm: Norm | None = None
+    cache_of: int | None = None
+    shares_cache: bool = False
 
-    norm: ClassVar[str] = "input_layernorm"
-    readers: ClassVar[tuple[str, ...]] = "q_proj", "k_proj", "v_proj"
     joined: ClassVar[str] = "qkv_proj"
     writer: ClassVar[str] = "o_proj"
 
+    @property
+    def frequencies(self) -> Frequencies:
+        return self.rope.frequencies
+
+    @property
+    def readers(self) -> tuple[str, ...]:
+        count = 1 if self.cache_of is not None else 2 if self.keys_as_values else 3
+        return ("q_proj", "k_proj", "v_proj")[:count]
+
+    @property
+    def _reader_heads(self) -> tuple[int, ...]:
+        queries = self.heads * (2 if self.output_gate else 1)
+        return (queries, self.kv_heads, self.kv_heads)[: len(self.readers)]
+
     def modules(self) -> list[Module]:
-        hidden, q, kv = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        hidden, size = self.hidden_size, self.head_dim
+        normed = "qk"[: len(self.readers)] if self.qk_norm else ""
         return [
-            Module(self.norm, (hidden,)),
+            self.norm.module(hidden),
             *(
-                Module(f"self_attn.{name}", (outputs, hidden), "linear", bias=self.qkv_bias)
-                for name, outputs in zip(self.readers, (q, kv, kv), strict=True)
+                Module(f"self_attn.{name}", (heads * size, hidden), "linear", bias=self.qkv_bias)
+                for name, heads in zip(self.readers, self._reader_heads, strict=True)
             ),
-            Module("self_attn.o_proj", (hidden, q), "linear", INPUTS, self.output_bias),
-            *(Module(f"self_attn.{n}_norm", (self.head_dim,)) for n in "qk" if self.qk_norm),
+            Module(
+                "self_attn.o_proj", (hidden, self.heads * size), "linear", INPUTS, self.output_bias
+            ),
+            *(Module(f"self_attn.{name}_norm", (size,)) for name in normed),
+            *[Module("self_attn.sinks", (self.heads,), is_parameter=True)] * self.sinks,
         ]
 
     def cache_shapes(self, batch: int, max_length: int, dtype: DTypeLike) -> LayerCache:
         """Its cache, with a `ShapeDtypeStruct` for each array. A cache starts as zeros."""
-        shape: Any = jax.ShapeDtypeStruct((batch, self.kv_heads, max_length, self.head_dim), dtype)
-        return ContiguousCache(shape, shape)
+
+        def slots(count: int) -> ContiguousCache:
+            shape: Any = jax.ShapeDtypeStruct((batch, self.kv_heads, count, self.head_dim), dtype)
+            return ContiguousCache(shape, shape)
+
+        if self.cache_of is not None:
+            return NoCache(max_length)
+        # A later layer's queries need the keys that a window has dropped by then.
+        if self.window is None or self.window == 1 or self.shares_cache:
+            return slots(max_length)
+        return WindowCache(slots(min(max_length, self.window)), self.window, max_length)
 
     def writer_input(
-        self,
-        block: Block,
-        x: jax.Array,
-        cache: LayerCache,
-        positions: Positions,
-        compute: Compute,
-    ) -> tuple[jax.Array, LayerCache]:
+        self, block: Block, x: jax.Array, cache: Any, positions: Positions, compute: Compute
+    ) -> tuple[jax.Array, Any]:
+        """With `cache_of`, `cache` is that layer's, and already holds the new tokens."""
         batch, time, _ = x.shape
 
         def to_heads(layer: Linear) -> jax.Array:
-            y = linear(x, layer, compute, block.input_layernorm, epsilon=self.epsilon)
+            y = self.norm.then_linear(block, x, layer, compute)
             return y.reshape(batch, time, y.shape[-1] // self.head_dim, self.head_dim)
 
         parts = [to_heads(layer) for layer in block.qkv_proj]
-        cuts = self.heads, self.heads + self.kv_heads
-        q, k, v = jnp.split(parts[0], cuts, axis=2) if len(parts) == 1 else parts
+        if len(parts) < len(self.readers):
+            parts = jnp.split(parts[0], np.cumsum(self._reader_heads[:-1]), axis=2)
+        q, k, v = parts[0], parts[min(1, len(parts) - 1)], parts[-1]
+        if self.output_gate:
+            q, gate = q[:, :, 0::2], q[:, :, 1::2]
         if self.qk_norm:
-            q, k = rms_norm(q, block.q_norm, self.epsilon), rms_norm(k, block.k_norm, self.epsilon)
-        mixed, cache = cache.attend(
-            q, k, v, positions, self.window, self.scale, compute.implementation
-        )
+            q = self.norm.apply(block.q_norm, q)
+            k = k if self.cache_of is not None else self.norm.apply(block.k_norm, k)
+        if self.value_norm:
+            v = rms_norm(v, jnp.ones(self.head_dim), self.norm.epsilon)
+        q, k, positions = rotate_partly(q, k, positions)
+        scores = Scores(self.scale, self.window, block.sinks if self.sinks else None)
+        if self.cache_of is None:
+            mixed, cache = cache.attend(q, k, v, positions, scores, compute.implementation)
+        else:
+            mixed = cache.read(q, positions, scores, compute.implementation)
+        if self.output_gate:
+            mixed *= jax.nn.sigmoid(gate)
         return mixed.reshape(batch, time, self.heads * self.head_dim), cache

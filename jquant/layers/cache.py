@@ -1,6 +1,7 @@
 """What one layer remembers of the tokens that it has read."""
 
-from typing import Protocol, Self
+import dataclasses
+from typing import NamedTuple, Protocol, Self
 
 import jax
 
@@ -13,10 +14,28 @@ class LayerCache(Protocol):
 
     @property
     def max_length(self) -> int:
-        """The tokens that a row has room for."""
+        """The tokens that a row may read."""
 
     def grow(self, max_length: int) -> Self:
         """The same tokens, with room for `max_length`."""
+
+
+class Scores(NamedTuple):
+    """How attention weighs the keys.
+
+    Attributes:
+        scale: Multiplies the scores.
+        window: How many tokens a token sees, itself included; None for all before it.
+        sinks: ``[heads]``: one more score in each softmax, which is not scaled and has no value.
+    """
+
+    scale: float
+    window: int | None = None
+    sinks: jax.Array | None = None
+
+
+class AttentionCache(LayerCache, Protocol):
+    """The keys and values of an attention layer."""
 
     def attend(
         self,
@@ -24,8 +43,7 @@ class LayerCache(Protocol):
         k: jax.Array,
         v: jax.Array,
         positions: Positions,
-        window: int | None,
-        scale: float,
+        scores: Scores,
         implementation: Implementation | None,
     ) -> tuple[jax.Array, Self]:
         """Appends the new keys and values, and computes ``softmax(scale * q k) v``, causally.
@@ -34,11 +52,21 @@ class LayerCache(Protocol):
             q: Queries ``[batch, time, heads, head_dim]``, before rope.
             k: Keys ``[batch, time, kv_heads, head_dim]``, before rope.
             v: Values, shaped as the keys.
-            positions: Where the new tokens stand. One that there is no room for is not stored.
-            window: How many tokens a token sees, itself included; None for all before it.
-            scale: Multiplies the scores.
+            positions: Where the new tokens stand. One that there is no room for spoils no other.
+            scores: The scale, window and sinks.
             implementation: ``"xla"`` rules out any kernel, cuDNN's too.
 
         Returns:
             An array like `q`, and the cache. Scores, the softmax and sums are in float32.
         """
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class NoCache:
+    """The `LayerCache` of a layer that reads another's."""
+
+    max_length: int = dataclasses.field(metadata={"static": True})
+
+    def grow(self, max_length: int) -> "NoCache":
+        return NoCache(max_length)

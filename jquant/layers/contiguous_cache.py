@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jquant.layers.cache import Scores
 from jquant.layers.rope import Positions
 from jquant.packed import meshes
 from pallas_kernels import (
@@ -31,7 +32,7 @@ _LONG_PROMPT = 1024  # From here on, writing the scores out costs more than sett
 
 
 class ContiguousCache(NamedTuple):
-    """A `LayerCache`. Keys, after rope, and values are ``[batch, kv_heads, slots, head_dim]``."""
+    """An `AttentionCache`: keys, after rope, and values ``[batch, kv_heads, slots, head_dim]``."""
 
     keys: jax.Array
     values: jax.Array
@@ -50,22 +51,22 @@ class ContiguousCache(NamedTuple):
         k: jax.Array,
         v: jax.Array,
         positions: Positions,
-        window: int | None,
-        scale: float,
+        scores: Scores,
         implementation: Implementation | None,
     ) -> tuple[jax.Array, ContiguousCache]:
         """Uses cuDNN for a long prompt, our kernel for one token, and jnp for the rest."""
-        batch, time, _, _ = q.shape
-        offset, mask, cos, sin = positions
+        time, (scale, window, sinks) = q.shape[1], scores
+        offset, mask, cos, sin, first, _ = positions
         on_mesh = meshes.find_mesh(q, self.keys) is not None
         if offset is None:
             if time >= _LONG_PROMPT and implementation != "xla" and has_gpu():
-                if (reason := _why_not_cudnn(q, on_mesh)) is None:
+                if (reason := _why_not_cudnn(q, on_mesh, sinks)) is None:
                     q, k = rotate(q, cos, sin), rotate(k, cos, sin)
                     return self._by_cudnn(q, k, v, window, scale)
                 warn_of_slow_path("Attention over a long prompt", reason)
-            offset = jnp.broadcast_to(jnp.arange(time, dtype=jnp.int32), (batch, time))
-        if time == 1 and mask is None and not on_mesh:
+            # No token sees a prompt's padding, so it may be stored like any other token.
+            offset, mask = _from_the_start(q), None
+        if time == 1 and (reason := _why_not_the_kernel(on_mesh, mask, sinks)) is None:
             qkv = jnp.concatenate([q, k, v], axis=2)[:, 0]
             if implementation == "mosaic_gpu" and not has_attention_kernel(qkv, self.keys):
                 implementation = None  # The products can still use theirs, so warn and go on.
@@ -75,7 +76,6 @@ class ContiguousCache(NamedTuple):
             )
             return mixed[:, None], ContiguousCache(keys, values)
         if time == 1 and implementation != "xla":
-            reason = "does not run on a mesh" if on_mesh else "takes no attention_mask"
             warn_of_slow_path("decode_attention", f"the kernel {reason}")
 
         slots = offset if mask is None else jnp.where(mask, offset, self.max_length)
@@ -83,7 +83,22 @@ class ContiguousCache(NamedTuple):
         cache = ContiguousCache(
             write_cache(self.keys, k, slots), write_cache(self.values, v, slots)
         )
-        return cache._by_jnp(q, offset, window, scale), cache
+        return cache._by_jnp(q, offset, first, scores), cache
+
+    def read(
+        self,
+        q: jax.Array,
+        positions: Positions,
+        scores: Scores,
+        implementation: Implementation | None,
+    ) -> jax.Array:
+        """As `attend`, for tokens whose keys and values another layer has just appended."""
+        if q.shape[1] == 1 and implementation != "xla":
+            warn_of_slow_path("decode_attention", "the kernel does not read another layer's cache")
+        offset = _from_the_start(q) if positions.offset is None else positions.offset
+        return self._by_jnp(
+            rotate(q, positions.cos, positions.sin), offset, positions.first, scores
+        )
 
     def _by_cudnn(
         self, q: jax.Array, k: jax.Array, v: jax.Array, window: int | None, scale: float
@@ -101,30 +116,55 @@ class ContiguousCache(NamedTuple):
         return mixed, ContiguousCache(keys, values)
 
     def _by_jnp(
-        self, q: jax.Array, offset: jax.Array, window: int | None, scale: float
+        self, q: jax.Array, offset: jax.Array, first: jax.Array | None, scores: Scores
     ) -> jax.Array:
         (batch, time, heads, head_dim), kv_heads = q.shape, self.keys.shape[1]
+        scale, window, sinks = scores
 
-        def mix(q: jax.Array, offset: jax.Array) -> jax.Array:
+        def mix(q: jax.Array, offset: jax.Array, first: jax.Array | None) -> jax.Array:
             grouped = q.reshape(*q.shape[:2], kv_heads, heads // kv_heads, head_dim)
             scores = einsum("btkgd,bksd->bktgs", grouped, self.keys) * scale
-            weights = jax.nn.softmax(hide_unseen(scores, offset[:, None, :, None, None], window))
+            scores = hide_unseen(scores, offset[:, None, :, None, None], window)
+            if first is not None:
+                is_own = jnp.arange(self.max_length) >= first[:, None, :, None, None]
+                scores = jnp.where(is_own, scores, jnp.finfo(jnp.float32).min)
+            weights = jax.nn.softmax(scores)
+            if sinks is not None:  # The keys keep the share of the mass that the sink leaves.
+                mass = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+                weights *= jax.nn.sigmoid(mass - sinks.reshape(kv_heads, 1, -1, 1))
             mixed = einsum("bktgs,bksd->bktgd", weights.astype(q.dtype), self.values)
             return mixed.swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
 
         block = max(1, _MOST_SCORES // max(1, batch * heads * self.max_length))
         if time <= block:
-            return mix(q, offset)
-        by_block = [_split_time(array, -(-time // block)) for array in (q, offset)]
+            return mix(q, offset, first)
+        by_block = jax.tree.map(lambda x: _split_time(x, -(-time // block)), (q, offset, first))
         # Without the checkpoint, a gradient would keep every block's scores.
         mixed = lax.map(jax.checkpoint(lambda inputs: mix(*inputs)), by_block)
         return mixed.swapaxes(0, 1).reshape(batch, -1, heads, head_dim)[:, :time]
 
 
-def _why_not_cudnn(q: jax.Array, on_mesh: bool) -> str | None:
+def _from_the_start(q: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(jnp.arange(q.shape[1], dtype=jnp.int32), q.shape[:2])
+
+
+def _why_not_the_kernel(
+    on_mesh: bool, mask: jax.Array | None, sinks: jax.Array | None
+) -> str | None:
+    """Why `decode_attention` cannot take this token; None if it can."""
+    if on_mesh:
+        return "does not run on a mesh"
+    if mask is not None:
+        return "takes no attention_mask"
+    return None if sinks is None else "takes no sinks"
+
+
+def _why_not_cudnn(q: jax.Array, on_mesh: bool, sinks: jax.Array | None) -> str | None:
     """Why cuDNN cannot read this prompt; None if it can."""
     if on_mesh:
         return "cuDNN is not used on a mesh"
+    if sinks is not None:
+        return "cuDNN takes no sinks"
     if compute_capability() not in SINCE_AMPERE:
         return f"cuDNN is not used on sm_{compute_capability()}"
     if q.dtype not in (jnp.float16, jnp.bfloat16):

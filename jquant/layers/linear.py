@@ -20,6 +20,14 @@ class Linear(NamedTuple):
     bias: jax.Array | None = None
 
 
+class Adapted(NamedTuple):
+    """A layer with a LoRA adapter beside it, which adds ``x @ a.T @ b.T``."""
+
+    base: Linear
+    a: jax.Array
+    b: jax.Array
+
+
 class Compute(NamedTuple):
     """How a model's operations run: see `jquant.matmul`."""
 
@@ -29,12 +37,17 @@ class Compute(NamedTuple):
 
 def linear(
     x: jax.Array,
-    layer: Linear,
+    layer: Linear | Adapted,
     compute: Compute,
     norm: jax.Array | None = None,
     **options: Any,
 ) -> jax.Array:
     """``x @ weight.T + bias`` in the dtype of x, with `norm` and `options` as for `matmul`."""
+    if isinstance(layer, Adapted):
+        fusion = Fusion(norm, **options)
+        change = _dense_product(_dense_product(fusion.before(x), layer.a), layer.b)
+        y = linear(x, layer.base, compute, norm, epsilon=fusion.epsilon, residual=change)
+        return fusion.after(y)
     weight, bias = layer
     if isinstance(weight, QuantizedArray):
         return matmul(x, weight.T, norm=norm, bias=bias, **options, **compute._asdict())

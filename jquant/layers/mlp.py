@@ -1,52 +1,65 @@
-"""The gated MLP (SwiGLU), as a `Sublayer`."""
+"""The gated MLP, as a `Sublayer`."""
 
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import jax
+import jax.numpy as jnp
 
 from jquant.layers.cache import LayerCache
-from jquant.layers.linear import Compute, Linear, linear
+from jquant.layers.linear import Compute
+from jquant.layers.module import Block, Module
+from jquant.layers.norm import Norm
 from jquant.layers.rope import Positions
-from jquant.layers.sublayer import Block, Module
 from jquant.packed.weight import INPUTS
+
+_ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}  # JAX's GELU is the tanh form.
 
 
 @dataclasses.dataclass(frozen=True)
 class GatedMLP:
-    """``down(silu(gate(x)) * up(x))`` with `width` units, after an RMSNorm with `epsilon`."""
+    """``down(activation(gate(x)) * up(x))`` with `width` units.
+
+    Attributes:
+        path: Of its modules in a block.
+        output_gate: The path of a layer with one output, whose sigmoid multiplies the result.
+    """
 
     hidden_size: int
-    epsilon: float
+    norm: Norm
     width: int
     bias: bool = False
+    activation: Literal["silu", "gelu"] = "silu"
+    post_norm: Norm | None = None
+    path: str = "mlp"
+    output_gate: str | None = None
 
-    norm: ClassVar[str] = "post_attention_layernorm"
     readers: ClassVar[tuple[str, ...]] = "gate_proj", "up_proj"
     joined: ClassVar[str] = "gate_up_proj"
     writer: ClassVar[str] = "down_proj"
 
     def modules(self) -> list[Module]:
         shape = self.width, self.hidden_size
-        return [
-            Module(self.norm, (self.hidden_size,)),
-            *(Module(f"mlp.{name}", shape, "linear", bias=self.bias) for name in self.readers),
-            Module("mlp.down_proj", shape[::-1], "linear", INPUTS, self.bias),
+        modules = [
+            self.norm.module(self.hidden_size),
+            *(Module(f"{self.path}.{n}", shape, "linear", bias=self.bias) for n in self.readers),
+            Module(f"{self.path}.down_proj", shape[::-1], "linear", INPUTS, self.bias),
         ]
+        if self.output_gate is not None:
+            shape = 1, self.hidden_size
+            modules.append(Module(self.output_gate, shape, "dense_linear", alias="mlp_output_gate"))
+        return modules
 
     def writer_input(
-        self,
-        block: Block,
-        x: jax.Array,
-        cache: LayerCache,
-        positions: Positions,
-        compute: Compute,
+        self, block: Block, x: jax.Array, cache: LayerCache, positions: Positions, compute: Compute
     ) -> tuple[jax.Array, LayerCache]:
-        def project(layer: Linear, gated: bool = False) -> jax.Array:
-            norm = block.post_attention_layernorm
-            return linear(x, layer, compute, norm, epsilon=self.epsilon, gated=gated)
-
-        if len(block.gate_up_proj) == 1:
-            return project(block.gate_up_proj[0], gated=True), cache
-        gate, up = map(project, block.gate_up_proj)
-        return jax.nn.silu(gate) * up, cache
+        layers = block.gate_up_proj
+        if len(layers) == 1 and self.activation == "silu":
+            units = self.norm.then_linear(block, x, layers[0], compute, gated=True)
+        else:
+            parts = [self.norm.then_linear(block, x, layer, compute) for layer in layers]
+            gate, up = jnp.split(parts[0], 2, axis=-1) if len(parts) == 1 else parts
+            units = _ACTIVATIONS[self.activation](gate) * up
+        if self.output_gate is not None:  # One factor for a token, so it may come before `down`.
+            units *= jax.nn.sigmoid(self.norm.then_linear(block, x, block.mlp_output_gate, compute))
+        return units, cache

@@ -8,9 +8,9 @@ import functools
 import jax
 
 from jquant.layers.cache import LayerCache
-from jquant.layers.linear import Compute, Linear, linear
+from jquant.layers.linear import Compute
+from jquant.layers.module import Block
 from jquant.layers.rope import Positions
-from jquant.layers.sublayer import Block
 from jquant.models import parallel
 from jquant.models.programs import program
 from jquant.models.spec import BlockSpec
@@ -29,18 +29,11 @@ def _block(
     def stage(
         block: Block, x: jax.Array, cache: LayerCache, positions: Positions
     ) -> tuple[jax.Array, LayerCache]:
-        for part in spec.sublayers:
-            y, cache = part.writer_input(block, x, cache, positions, compute)
-            x = _add(x, y, getattr(block, part.writer), spec.residual_scale, compute)
-        return x, cache
+        for residual in spec.residuals:
+            x, cache = residual(block, x, cache, positions, compute)
+        return x * block.layer_scalar if spec.output_scale else x, cache
 
     return parallel.automatically(stage, block, x, cache, positions, like=(x, cache))
-
-
-def _add(x: jax.Array, y: jax.Array, writer: Linear, scale: float, compute: Compute) -> jax.Array:
-    if scale == 1:
-        return linear(y, writer, compute, residual=x)  # The kernel adds it.
-    return x + linear(y, writer, compute) * scale
 
 
 _jit_block = functools.partial(program, static_from=4, result_like=lambda *args: args[1:3])

@@ -16,10 +16,14 @@ from jquant.packed import meshes
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class KVCache:
-    """A pytree. Row b holds its ``lengths[b]`` tokens in its first slots: padding takes no room."""
+    """A pytree. Row b has read ``lengths[b]`` tokens: padding takes no room.
+
+    `planned` has the length that each row will reach, if the model's rope depends on that.
+    """
 
     layers: tuple[LayerCache, ...]
     lengths: jax.Array
+    planned: jax.Array | None = None
 
     @property
     def batch(self) -> int:
@@ -53,7 +57,7 @@ def grow_cache(cache: KVCache, max_length: int) -> KVCache:
     for layer in cache.layers:
         layers.append(grow_layer(layer, max_length))
         jax.tree.map(lambda array: array.delete(), layer)
-    return KVCache(tuple(layers), cache.lengths)
+    return dataclasses.replace(cache, layers=tuple(layers))
 
 
 def stack_caches(caches: Sequence[KVCache]) -> KVCache:
@@ -62,7 +66,8 @@ def stack_caches(caches: Sequence[KVCache]) -> KVCache:
     for parts in zip(*(cache.layers for cache in caches), strict=True):
         layers.append(_stack_layers(parts))
         jax.tree.map(lambda array: array.delete(), parts)
-    return KVCache(tuple(layers), jnp.concatenate([cache.lengths for cache in caches]))
+    counts = [(cache.lengths, cache.planned) for cache in caches]
+    return KVCache(tuple(layers), *jax.tree.map(lambda *rows: jnp.concatenate(rows), *counts))
 
 
 @jax.jit

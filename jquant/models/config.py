@@ -4,18 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from jquant.layers.rope import Frequencies
-
-_MOST, _MOST_LAYERS = 2**31 - 1, 4096
+MOST, _MOST_LAYERS = 2**31 - 1, 4096
 
 
 class Config(dict[str, Any]):
     """config.json, over the defaults of its family."""
 
     def count(
-        self, key: str, *, default: int | None = None, least: int = 1, most: int = _MOST
+        self, key: str, *, default: int | None = None, least: int = 1, most: int = MOST
     ) -> int:
         value = default if self.get(key) is None else self[key]
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
@@ -24,8 +20,8 @@ class Config(dict[str, Any]):
             )
         return value
 
-    def positive(self, key: str) -> float:
-        value = self.get(key)
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = default if self.get(key) is None else self[key]
         if type(value) is bool or not isinstance(value, int | float) or not 0 < value < math.inf:
             raise ValueError(f"config.json: {key} must be a positive number; got {value!r}.")
         return float(value)
@@ -39,12 +35,15 @@ class Config(dict[str, Any]):
     def layers(self) -> int:
         return self.count("num_hidden_layers", most=_MOST_LAYERS)
 
-    @property
-    def context_limit(self) -> int:
-        """Linear scaling stretches the limit, as in vLLM. A llama3 config gives it stretched."""
-        limit, rope = self.count("max_position_embeddings"), self._rope()
-        factor = rope.positive("factor") if rope.get("rope_type") == "linear" else 1
-        return int(min(limit * max(factor, 1), _MOST))
+    def section(self, key: str) -> "Config":
+        """The settings under `key`; none if it is absent."""
+        if not isinstance(value := self.get(key) or {}, Mapping):
+            raise ValueError(f"config.json: {key} must be an object; got {value!r}.")
+        return Config(value)
+
+    def without(self, *keys: str) -> "Config":
+        """For a family that has read these itself, where Llama's parts would refuse them."""
+        return Config({key: value for key, value in self.items() if key not in keys})
 
     def require(self, supported: Mapping[str, tuple[Any, ...]]) -> None:
         """Refuses a key whose value is not null and not among those that are listed for it."""
@@ -71,46 +70,6 @@ class Config(dict[str, Any]):
         if not enabled or self.get("sliding_window") is None:
             return [None] * self.layers
         return [self.count("sliding_window") if kind == kinds[1] else None for kind in given]
-
-    def frequencies(self, head_dim: int) -> Frequencies:
-        rope = self._rope()
-        rope.require({"rope_type": ("default", "linear", "llama3")})
-        plain = rope.positive("rope_theta") ** -(np.arange(0, head_dim, 2) / head_dim)
-        if rope.get("rope_type") in (None, "default"):
-            return tuple(plain.tolist())
-        stretched = plain / rope.positive("factor")
-        if rope["rope_type"] == "linear":
-            return tuple(stretched.tolist())
-        # llama3 leaves the pairs that turn often within the original context as they are,
-        # stretches those that turn seldom, and blends those between.
-        low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
-        turns = plain * rope.positive("original_max_position_embeddings") / (2 * math.pi)
-        share = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns > low
-        return tuple((share * plain + (1 - share) * stretched).tolist())
-
-    def _rope(self) -> "Config":
-        """Both dialects as one. The older `rope_scaling` wins: people add it to turn scaling on."""
-        rope = Config(
-            rope_theta=self["rope_theta"],
-            original_max_position_embeddings=self["max_position_embeddings"],
-        )
-        for key in ("rope_parameters", "rope_scaling"):
-            given = self.get(key) or {}
-            if not isinstance(given, Mapping) or any(
-                isinstance(v, Mapping) for v in given.values()
-            ):
-                raise ValueError(
-                    f"config.json: {key} must be one set of settings for all layers; got {given!r}."
-                )
-            rope.update(given)
-            if "type" in given and "rope_type" not in given:
-                rope["rope_type"] = given["type"]
-        if "factor" in rope and not rope.get("rope_type"):
-            raise ValueError("config.json gives a rope scaling factor but no rope_type.")
-        rope.require(
-            {"partial_rotary_factor": (1,), "mrope_section": (), "llama_4_scaling_beta": ()}
-        )
-        return rope
 
 
 def _unimplemented(key: str, value: Any, supported: tuple[Any, ...]) -> ValueError:

@@ -8,21 +8,23 @@ XLA would copy each layer's weights out of the stack before a kernel could read 
 import dataclasses
 import functools
 import warnings
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jquant.array import QuantizedArray
 from jquant.layers.cache import LayerCache
-from jquant.layers.linear import Compute, Linear, Matrix, embed, linear
-from jquant.layers.rope import Frequencies, Positions, locate
-from jquant.layers.sublayer import Block
+from jquant.layers.linear import Adapted, Compute, Linear, Matrix, embed, linear
+from jquant.layers.module import Block
+from jquant.layers.rope import Positions, Rope, locate
 from jquant.models import parallel
 from jquant.models.block import run_block, run_block_in_place
 from jquant.models.cache import KVCache, empty_cache
 from jquant.models.programs import program
 from jquant.models.spec import ModelSpec
-from pallas_kernels import Activations, Implementation, rms_norm, suits_fp8
+from pallas_kernels import Activations, Implementation, suits_fp8
 
 
 @jax.tree_util.register_dataclass
@@ -43,21 +45,41 @@ class Decoder:
         """The type of the activations and the cache."""
         return self.norm.dtype
 
+    @property
+    def has_adapter(self) -> bool:
+        nodes = jax.tree.leaves(self.blocks, is_leaf=lambda node: isinstance(node, Adapted))
+        return any(isinstance(node, Adapted) for node in nodes)
+
     def cache_shapes(self, batch: int, max_length: int) -> tuple[LayerCache, ...]:
         shapes = functools.cache(lambda mixer: mixer.cache_shapes(batch, max_length, self.dtype))
         return tuple(shapes(block.mixer) for block in self.spec.blocks)
 
-    def empty_cache(self, batch: int, max_length: int, shared: bool = False) -> KVCache:
-        """On the weights' devices. If `shared`, like layers share buffers: never donate those."""
+    def empty_cache(
+        self, batch: int, max_length: int, shared: bool = False, planned: ArrayLike | None = None
+    ) -> KVCache:
+        """On the weights' devices. If `shared`, like layers share buffers: never donate those.
+
+        `planned` is the length that each row will reach; by default `max_length`.
+        """
         shapes = self.cache_shapes(batch, max_length)
         made = tuple(dict.fromkeys(shapes)) if shared else shapes
         cache = empty_cache(self.norm, made, parallel.replicated_like(self.norm))
         layers = tuple(cache.layers[made.index(s)] for s in shapes) if shared else cache.layers
-        return KVCache(layers, cache.lengths)
+        if not self.spec.has_length_dependent_rope:
+            return KVCache(layers, cache.lengths)
+        planned = jnp.full(batch, max_length if planned is None else planned, jnp.int32)
+        return KVCache(layers, cache.lengths, parallel.replicate(planned, self.norm))
 
     def embed(self, ids: jax.Array) -> jax.Array:
-        x = embed(self.embedding, ids, self.dtype, self.implementation)
-        return x if self.spec.embedding_scale == 1 else x * self.spec.embedding_scale
+        return _scaled(
+            embed(self.embedding, ids, self.dtype, self.implementation), self.spec.embedding_scale
+        )
+
+    def inputs(
+        self, ids: jax.Array, embeds: jax.Array | None = None
+    ) -> tuple[jax.Array, list[jax.Array] | None]:
+        """The first block's input, from `embeds` if given; and any embeddings for each layer."""
+        return _scaled(self.embed(ids) if embeds is None else embeds, self.spec.input_scale), None
 
     def with_activations(self, activations: Activations) -> "Decoder":
         """Warns if that changes nothing."""
@@ -76,6 +98,24 @@ class Decoder:
         return dataclasses.replace(self, blocks=())
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class LayerEmbeddingDecoder(Decoder):
+    """Has the weights of `LayerEmbeddings` too.
+
+    One more field in `Decoder`, even if None, would not fit the pytree checkpoints of other models.
+    """
+
+    layer_embeddings: Block = dataclasses.field(kw_only=True)
+
+    def inputs(
+        self, ids: jax.Array, embeds: jax.Array | None = None
+    ) -> tuple[jax.Array, list[jax.Array] | None]:
+        x, make = super().inputs(ids, embeds)[0], self.spec.layer_embeddings
+        assert make is not None
+        return x, make(self.layer_embeddings, ids, x, Compute(self.implementation))
+
+
 def hidden_states(
     decoder: Decoder,
     ids: jax.Array,
@@ -84,6 +124,9 @@ def hidden_states(
     *,
     donate: bool = False,
     is_prompt: bool = False,
+    embeds: jax.Array | None = None,
+    first: jax.Array | None = None,
+    remat: bool = False,
 ) -> tuple[jax.Array, KVCache]:
     """Runs every block on `ids` ``[batch, time]``, which follow the tokens in `cache`.
 
@@ -94,57 +137,77 @@ def hidden_states(
         cache: The earlier tokens.
         donate: Whether to write into the buffers of `cache`, which must not be used again.
         is_prompt: Promises that `cache` is empty and has room, and that any padding comes last.
+        embeds: Takes the place of the embedding's rows.
+        first: As in `Positions`, for packed sequences and an empty cache.
+        remat: Whether a gradient computes each block again, and keeps only its input.
 
     Returns:
         ``[batch, time, hidden]``, NaN for a token that the cache has no room for; and the cache.
     """
-    specs, layers = decoder.spec.blocks, []
-    ropes = tuple(dict.fromkeys(spec.mixer.frequencies for spec in specs))
-    x, positions, lengths = embed_tokens(
-        decoder.without_blocks(), ids, mask, cache.lengths, cache.max_length, ropes
+    specs, layers = decoder.spec.blocks, list(cache.layers)
+    ropes = tuple(dict.fromkeys(spec.mixer.rope for spec in specs))
+    tokens = _Tokens(ids, mask, embeds, first, cache.planned)
+    x, positions, embeddings, lengths = embed_tokens(
+        decoder.without_blocks(), tokens, cache.lengths, cache.max_length, ropes
     )
     positions = [each.as_prompt() if is_prompt else each for each in positions]
     compute = Compute(decoder.implementation, decoder.activations)
     run = run_block_in_place if donate else run_block
-    for block, layer, spec in zip(decoder.blocks, cache.layers, specs, strict=True):
-        at = positions[ropes.index(spec.mixer.frequencies)]
-        x, layer = run(block, x, layer, at, spec, compute)
-        layers.append(layer)
-    return x, KVCache(tuple(layers), lengths)
+    run = jax.checkpoint(run, static_argnums=(4, 5)) if remat else run
+    for index, (block, spec) in enumerate(zip(decoder.blocks, specs, strict=True)):
+        at = positions[ropes.index(spec.mixer.rope)]
+        at = at if embeddings is None else at._replace(embedding=embeddings[index])
+        owner = index if spec.mixer.cache_of is None else spec.mixer.cache_of
+        x, layers[owner] = run(block, x, layers[owner], at, spec, compute)
+    return x, dataclasses.replace(cache, layers=tuple(layers), lengths=lengths)
 
 
-@program(static_from=4)
+class _Tokens(NamedTuple):
+    ids: jax.Array
+    mask: jax.Array | None
+    embeds: jax.Array | None
+    first: jax.Array | None
+    planned: jax.Array | None
+
+
+_Embedded = tuple[jax.Array, list[Positions], list[jax.Array] | None, jax.Array]
+
+
+@program(static_from=3)
 def embed_tokens(
-    decoder: Decoder,
-    ids: jax.Array,
-    mask: jax.Array | None,
-    lengths: jax.Array,
-    max_length: int,
-    ropes: tuple[Frequencies, ...],
-) -> tuple[jax.Array, list[Positions], jax.Array]:
-    """The first block's input, the positions for each rope, and the rows' lengths afterwards."""
+    decoder: Decoder, tokens: _Tokens, lengths: jax.Array, max_length: int, ropes: tuple[Rope, ...]
+) -> _Embedded:
+    """`Decoder.inputs`, with the positions for each rope between them; and the new lengths."""
 
-    def stage(
-        decoder: Decoder, ids: jax.Array, mask: jax.Array | None, lengths: jax.Array
-    ) -> tuple[jax.Array, list[Positions], jax.Array]:
+    def stage(decoder: Decoder, tokens: _Tokens, lengths: jax.Array) -> _Embedded:
+        ids, mask, embeds, first, planned = tokens
         is_token = jnp.ones(ids.shape, bool) if mask is None else mask
-        x = decoder.embed(jnp.where(is_token, ids, 0))
+        embeds = None if embeds is None else jnp.where(is_token[..., None], embeds, 0)
+        x, embeddings = decoder.inputs(jnp.where(is_token, ids, 0), embeds)
         offset = lengths[:, None] + jnp.cumsum(is_token, axis=1, dtype=jnp.int32) - is_token
         x = jnp.where((is_token & (offset >= max_length))[..., None], jnp.nan, x)
-        positions = [locate(offset, mask, frequencies) for frequencies in ropes]
-        return x, positions, lengths + is_token.sum(axis=1, dtype=jnp.int32)
+        positions = [locate(offset, mask, rope, planned, first) for rope in ropes]
+        return x, positions, embeddings, lengths + is_token.sum(axis=1, dtype=jnp.int32)
 
-    x, positions, lengths = parallel.automatically(
-        stage, decoder, ids, mask, lengths, like=(ids, ids, lengths)
+    like = tokens.ids, tokens.ids, tokens.ids, lengths
+    x, positions, embeddings, lengths = parallel.automatically(
+        stage, decoder, tokens, lengths, like=like
     )
-    return x, positions, parallel.replicate(lengths, decoder.norm)
+    return x, positions, embeddings, parallel.replicate(lengths, decoder.norm)
 
 
 @jax.jit
 def logits(decoder: Decoder, x: jax.Array) -> jax.Array:
     """``[..., vocab]`` from the last block's output ``[..., hidden]``."""
     head, spec = decoder.embedding if decoder.head is None else decoder.head, decoder.spec
-    x = rms_norm(x, decoder.norm, spec.norm_epsilon)
+    x = spec.norm.apply(decoder.norm, x)
     compute = Compute(decoder.implementation)  # The head's input is never rounded.
     y = parallel.to_logits(x, head, lambda x, w: linear(x, Linear(w), compute))
-    return y if spec.logits_divisor == 1 else y / spec.logits_divisor
+    y = y if spec.logits_divisor == 1 else y / spec.logits_divisor
+    if spec.logits_cap is None:
+        return y
+    return (spec.logits_cap * jnp.tanh(y.astype(jnp.float32) / spec.logits_cap)).astype(y.dtype)
+
+
+def _scaled(x: jax.Array, scale: float) -> jax.Array:
+    return x if scale == 1 else x * scale

@@ -11,7 +11,7 @@ from jquant.layers.cache import LayerCache
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder
 from jquant.models.spec import ModelSpec
-from pallas_kernels import AnyArray, as_array, check_shape, is_integer, is_traced
+from pallas_kernels import AnyArray, as_array, check_floats, check_shape, is_integer, is_traced
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -30,7 +30,8 @@ def default_dtype(spec: ModelSpec) -> np.dtype:
     """float32 on a CPU, where 16-bit arithmetic is slow; elsewhere the model's own 16-bit type."""
     if jax.default_backend() == "cpu":
         return jnp.dtype("float32")
-    return jnp.dtype("float16" if spec.stored_dtype == "float16" else "bfloat16")
+    is_float16 = spec.stored_dtype == "float16" and not spec.overflows_float16
+    return jnp.dtype("float16" if is_float16 else "bfloat16")
 
 
 def check_size(name: str, value: Any) -> int:
@@ -57,6 +58,38 @@ def check_tokens(input_ids: Any, attention_mask: Any, spec: ModelSpec) -> tuple[
                 f"input_ids holds {wrong[0]}, outside the vocabulary of {spec.vocab_size}."
             )
     return ids.astype(np.int32), mask
+
+
+def check_like(name: str, value: Any, ids: AnyArray) -> Any:
+    """An integer for each token."""
+    array = _as_array(name, value)
+    check_shape(name, array, ids.shape, "[batch, time]")
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers; got {array.dtype}.")
+    return array.astype(np.int32)
+
+
+def check_labels(labels: Any, ids: AnyArray, spec: ModelSpec) -> Any:
+    labels = check_like("labels", labels, ids)
+    if not is_traced(labels) and (most := np.max(labels)) >= spec.vocab_size:
+        raise ValueError(f"labels holds {most}, outside the vocabulary of {spec.vocab_size}.")
+    return labels
+
+
+def check_embeds(inputs_embeds: Any, with_ids: bool, spec: ModelSpec) -> jax.Array:
+    if with_ids != (spec.layer_embeddings is not None):
+        raise ValueError(
+            "Give input_ids or inputs_embeds, not both."
+            if with_ids
+            else "This model has embeddings for each layer too, so give input_ids as well."
+        )
+    embeds = jnp.asarray(inputs_embeds)
+    if embeds.ndim != 3 or embeds.shape[2] != spec.hidden_size:
+        raise ValueError(
+            f"inputs_embeds must be [batch, time, {spec.hidden_size}]; got {list(embeds.shape)}."
+        )
+    check_floats("inputs_embeds", embeds)
+    return embeds
 
 
 def check_cache(cache: Any, decoder: Decoder, shape: tuple[int, ...], mask: Any) -> None:

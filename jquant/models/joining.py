@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jquant.array import QuantizedArray, concatenate
+from jquant.array import QuantizedArray
 from jquant.layers.linear import Linear
-from jquant.layers.sublayer import Block
+from jquant.layers.module import Block
+from jquant.models import rows
 from jquant.models.spec import BlockSpec
 from jquant.packed import joining, meshes
 
@@ -25,7 +24,7 @@ _STORED_NAMES += ["gate_up_proj", "down_proj", "q_norm", "k_norm"]
 def to_block(modules: Modules, spec: BlockSpec, *, join: bool = True) -> Block:
     """With `join`, layers that read the same input become one wherever they can."""
     fields = {**dict.fromkeys(_STORED_NAMES), **modules}
-    for part in spec.sublayers:
+    for part in spec.branches:
         layers = tuple(fields.pop(name) for name in part.readers)
         fields[part.joined] = (_join(layers),) if join and _can_join(layers) else layers
     return Block(**fields)
@@ -34,8 +33,8 @@ def to_block(modules: Modules, spec: BlockSpec, *, join: bool = True) -> Block:
 def to_modules(block: Block, spec: BlockSpec) -> Modules:
     """Undoes `to_block`. Layers that were joined are copied."""
     fields, modules = dict(vars(block)), spec.modules()
-    for part in spec.sublayers:
-        layers, sizes = fields[part.joined], [modules[name].shape[0] for name in part.readers]
+    for part in spec.branches:
+        layers, sizes = fields[part.joined], [rows.count(modules[name]) for name in part.readers]
         layers = _split(layers[0], sizes) if len(layers) == 1 else layers
         fields.update(zip(part.readers, layers, strict=True))
     return {name: fields[name] for name in modules}
@@ -45,23 +44,19 @@ def _can_join(layers: Sequence[Linear]) -> bool:
     """On a mesh they stay apart, so that each device keeps whole heads and matching units."""
     if meshes.find_mesh(*jax.tree.leaves(layers)) is not None:
         return False
-    quantized = [w.packed for w, _ in layers if isinstance(w, QuantizedArray)]
-    if len(quantized) < len(layers):
-        return not quantized
-    return all(map(joining.is_whole_tiles, quantized)) and not joining.why_not_joinable(quantized)
+    weights = [layer.weight for layer in layers]
+    aligned = (joining.is_whole_tiles(w.packed) for w in weights if isinstance(w, QuantizedArray))
+    return all(aligned) and rows.can_concatenate(weights)
 
 
 def _join(layers: Sequence[Linear]) -> Linear:
     weights, biases = zip(*layers, strict=True)
-    join = concatenate if isinstance(weights[0], QuantizedArray) else jnp.concatenate
-    joined = Linear(join(weights), None if biases[0] is None else jnp.concatenate(biases))
-    return jax.block_until_ready(joined)  # The parts can then be freed before the next are joined.
+    bias = None if biases[0] is None else rows.concatenate(biases, is_bias=True)
+    # The parts can then be freed before the next are joined.
+    return jax.block_until_ready(Linear(rows.concatenate(weights), bias))
 
 
 def _split(layer: Linear, sizes: Sequence[int]) -> list[Linear]:
-    (weight, bias), cuts = layer, np.cumsum(sizes[:-1])
-    biases = [None] * len(sizes) if bias is None else jnp.split(bias, cuts)
-    if isinstance(weight, QuantizedArray):
-        parts = map(QuantizedArray.from_packed, joining.split(weight.packed, sizes))
-        return list(map(Linear, parts, biases))
-    return list(map(Linear, jnp.split(weight, cuts), biases))
+    weight, bias = layer
+    biases = [None] * len(sizes) if bias is None else rows.split(bias, sizes, is_bias=True)
+    return list(map(Linear, rows.split(weight, sizes), biases))

@@ -1,5 +1,7 @@
 """From a source to a decoder, refusing what can be refused before any weight is read."""
 
+import contextlib
+import pathlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -12,11 +14,12 @@ from jquant.checkpoint.placement import Placement, Tensor
 from jquant.checkpoint.reader import Reader
 from jquant.checkpoint.source import SourceLike
 from jquant.layers.linear import Matrix
+from jquant.models import rearranging
 from jquant.models.decoder import Decoder
 from jquant.models.families import read_spec
+from jquant.models.spec import ModelSpec
 from jquant.models.weights import build_decoder
 from jquant.packed import meshes
-from jquant.packed.weight import OUTPUTS
 from jquant.quantization.global_scale import fit_global_scale
 from jquant.quantization.recipe import Recipe
 from jquant.text.assets import Assets
@@ -41,9 +44,9 @@ class StoredModel:
 
     def load(self, recipe: Recipe, dtype: DTypeLike, cache: bool, placement: Placement) -> Decoder:
         """See `LanguageModel.from_pretrained`."""
-        placement.check_names(self._table)
+        placement.check_names(list(map(self.spec.naming.write, self._table)))
         recipe = self.spec.settle(recipe)
-        tensors = self._tensors(recipe, cache, placement)
+        tensors = rearranging.from_stored(self.spec, self._tensors(recipe, cache, placement))
         global_scales: dict[str, jax.Array] = {}
         if recipe.encoding == "nvfp4":
             tensors = self._share_global_scales(tensors, global_scales)
@@ -67,17 +70,17 @@ class StoredModel:
         """
         sets = {name: names for names in self.spec.reader_sets() for name in names}
         waiting: dict[tuple[str, ...], list[tuple[str, Any]]] = {}
-        for stored_name, tensor in tensors:
-            name = self.spec.full_name(stored_name)
+        for name, tensor in tensors:
             is_dense = name in sets and not isinstance(tensor, QuantizedArray)
             if not is_dense or tensor.shape != self._table[name].shape:
-                yield stored_name, tensor
+                yield name, tensor
                 continue
             names = sets[name]
-            waiting.setdefault(names, []).append((stored_name, tensor))
+            waiting.setdefault(names, []).append((name, tensor))
             if len(waiting[names]) == len(names):
-                scale = fit_global_scale([meshes.replicated(w) for _, w in waiting[names]])
-                found.update(dict.fromkeys(names, scale))
+                weights = [meshes.replicated(w) for _, w in waiting[names]]
+                fit = fit_global_scale if tensor.ndim == 2 else jax.vmap(fit_global_scale)
+                found.update(dict.fromkeys(names, fit(weights)))
                 yield from waiting.pop(names)
         for incomplete in waiting.values():  # `build_decoder` then names what is missing.
             yield from incomplete
@@ -87,26 +90,57 @@ class StoredModel:
     ) -> Iterator[tuple[str, Matrix]]:
         """A dense checkpoint comes a tensor at a time, so that it is never held whole."""
 
-        def place_if_final(name: str, tensor: Tensor) -> Tensor:
-            """A dense tensor that the recipe may yet round waits on the host."""
+        naming = self.spec.naming
+
+        def place_if_final(stored_name: str, tensor: Tensor) -> Tensor:
+            """What may yet be rounded waits on the host. So do parts of what will be sharded."""
+            if (name := naming.read(stored_name)) not in self._table or ".experts." in name:
+                return jax.device_get(tensor) if placement.is_given else tensor
             is_final = isinstance(tensor, QuantizedArray) or recipe.embedding_bits is None
-            return self._place(placement, self.spec.full_name(name), tensor) if is_final else tensor
+            return self._place(placement, name, tensor) if is_final else tensor
 
         if isinstance(self._stored, Checkpoint):
             yield from self._stored.items()
         elif self.format is None:
-            yield from self._stored.tensors()
+            yield from self._stored.tensors(keep=naming.is_used)
         elif recipe.bits is not None:
             _refuse(recipe, f"its format is {self.format.name}")
         else:
             # Drop each as it is handed over, since the decoder replaces some by joined copies.
-            tensors = dict(self._stored.load(cache, place_if_final))
+            tensors = dict(self._stored.load(cache, place_if_final, keep=naming.is_used))
             yield from ((name, tensors.pop(name)) for name in list(tensors))
 
+    def unused_tensors(self) -> dict[str, Matrix]:
+        """Reads those that `load` skips, such as a vision tower."""
+        is_used = self.spec.naming.is_used
+        if isinstance(self._stored, Checkpoint):
+            return {name: tensor for name, tensor in self._stored.items() if not is_used(name)}
+        return dict(self._stored.tensors(keep=lambda name: not is_used(name)))
+
     def _place(self, placement: Placement, name: str, tensor: Tensor) -> Any:
-        """Splits the axis that the spec names or, if that does not divide, the other."""
-        axis = self._table[name].split if name in self._table else OUTPUTS
-        return placement(name, tensor, (axis, 1 - axis))
+        """Splits the axis that the spec names or, if that does not divide, the other.
+
+        A stack is split by expert if it can be. Small layers are whole on every device.
+        """
+        _, shape, role, axis, *_ = self._table[name]
+        sides = (axis, 1 - axis) if len(shape) == 2 else (0, 1 + axis)
+        is_large = role in ("linear", "embedding")
+        return placement(self.spec.naming.write(name), tensor, sides if is_large else ())
+
+
+def check_nothing_is_lost(spec: ModelSpec, folder: pathlib.Path) -> None:
+    """Refuses to save a model over a checkpoint with tensors that it never loaded."""
+    if not spec.naming.skipped:
+        return
+    names: list[str] = []
+    # What is no checkpoint is for `jquant.save` to judge.
+    with contextlib.suppress(OSError, ValueError), Reader(folder).open(headers_only=True) as found:
+        names = list(found.entries)
+    if lost := next((name for name in names if not spec.naming.is_used(name)), None):
+        raise ValueError(
+            f"{folder} holds tensors that a text model does not load, such as {lost}. They would "
+            "be lost: choose another folder."
+        )
 
 
 def _refuse(recipe: Recipe, evidence: str) -> NoReturn:

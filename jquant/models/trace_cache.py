@@ -10,10 +10,12 @@ the program.
 
 import contextlib
 import hashlib
+import inspect
 import io
 import json
 import pathlib
 import pickle
+import sys
 import time
 import zlib
 from collections.abc import Callable
@@ -40,6 +42,14 @@ from pallas_kernels import (
 
 FOLDER = "jquant-traced"
 _IMPORTED_AT = time.time()
+_COVERED = {
+    "jquant",
+    "pallas_kernels",
+    "jax",
+    "jaxlib",
+    "numpy",
+    "ml_dtypes",
+} | sys.stdlib_module_names
 
 
 def platform_for(arrays: Any) -> str | None:
@@ -75,7 +85,10 @@ def call(
 
     if meshes.find_mesh(*leaves) is not None or (source := _source_digest()) is None:
         return flat(*leaves)
-    digest = _digest(f.__module__, tree, repr(types), static, platform, source, _surroundings())
+    try:
+        digest = _digest(f.__module__, tree, repr(types), static, platform, source, _surroundings())
+    except _ForeignCode:
+        return flat(*leaves)
     path = pathlib.Path(str(_root()), FOLDER, f"{f.__name__.strip('_')}-{digest}")
     if (program := _read(path)) is None:
         # JAX does not promise cuDNN's call to its later versions, but none of them reads the file.
@@ -113,9 +126,21 @@ def _surroundings() -> str:
     return repr((*card, jax.__version__, jaxlib.__version__, sorted(jax.config.values.items())))
 
 
+class _ForeignCode(Exception):
+    """The program depends on a user's own class or function, whose source the digest would miss."""
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        is_code = isinstance(obj, type) or inspect.isfunction(obj)
+        if is_code and obj.__module__.partition(".")[0] not in _COVERED:
+            raise _ForeignCode
+        return NotImplemented
+
+
 def _digest(*facts: Any) -> str:
     """Of every field: a `repr` may leave some out."""
-    pickler = pickle.Pickler(stream := io.BytesIO())
+    pickler = _Pickler(stream := io.BytesIO())
     pickler.fast = True  # Else the bytes depend on which equal objects are the same object.
     pickler.dump(facts)
     return hashlib.sha256(stream.getvalue()).hexdigest()

@@ -13,7 +13,9 @@ from jquant.array import QuantizedArray
 from jquant.formats.activation_scales import is_activation_scale
 from jquant.formats.survey import is_transposed_embedding
 from jquant.layers.linear import Linear, Matrix
-from jquant.models.decoder import Decoder
+from jquant.layers.module import Block, Module
+from jquant.models import rearranging
+from jquant.models.decoder import Decoder, LayerEmbeddingDecoder
 from jquant.models.joining import Modules, to_block, to_modules
 from jquant.models.spec import EMBEDDING, HEAD, NORM, ModelSpec
 
@@ -26,45 +28,62 @@ def build_decoder(
     dtype: DTypeLike,
     convert: Callable[[str, Matrix], Matrix],
 ) -> Decoder:
-    """Checks that `tensors` make a whole model of this architecture, and arranges them.
+    """Checks that `tensors`, named as in the spec's table, make a whole model, and arranges them.
 
     Each goes through ``convert(name, tensor)`` as it arrives, so that only the results are held.
     Those that are dense are cast to `dtype`.
     """
-    shapes, found = {name: row.shape for name, row in spec.tensors().items()}, {}
-    for stored_name, tensor in tensors:
-        if (name := spec.full_name(stored_name)) in found:
-            raise ValueError(f"The checkpoint holds {name} twice: with and without 'model.'.")
-        if name not in shapes:
-            _check_unused(name, tensor, shapes, spec)
+    table, found = spec.tensors(), {}
+    for name, tensor in tensors:
+        if name in found:
+            raise ValueError(f"The checkpoint holds {name} twice: alone and in a fused tensor.")
+        if name not in table:
+            _check_unused(name, tensor, table, spec)
             continue
-        _check_tensor(name, tensor, shapes[name])
+        rearranging.check_tensor(spec.naming.write(name), tensor, table[name].shape)
         if isinstance(tensor, QuantizedArray) and is_transposed_embedding(name, tensor):
             tensor = tensor.dequantize(jnp.float32)  # A lookup cannot read it by columns.
-        tensor = convert(name, tensor)
-        found[name] = tensor if isinstance(tensor, QuantizedArray) else jnp.asarray(tensor, dtype)
+        tensor, own = convert(name, tensor), jnp.float32 if table[name].float32 else dtype
+        found[name] = tensor if isinstance(tensor, QuantizedArray) else jnp.asarray(tensor, own)
     if spec.tied:
         _tie(found)
-    if missing := [n for n in shapes if n not in found and not (spec.tied and n == HEAD)]:
+    if missing := [n for n in table if n not in found and not (spec.tied and n == HEAD)]:
         more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
         raise ValueError(
-            f"The checkpoint lacks {', '.join(missing[:3])}{more}, which the "
-            f"{spec.model_type} model in its config.json needs."
+            f"The checkpoint lacks {', '.join(map(spec.naming.write, missing[:3]))}{more}, which "
+            f"the {spec.model_type} model in its config.json needs."
         )
-    blocks = tuple(to_block(_pop_block(found, spec, i), b) for i, b in enumerate(spec.blocks))
-    return Decoder(found[EMBEDDING], blocks, jnp.asarray(found[NORM]), found.get(HEAD), spec, None)
+    blocks = tuple(
+        to_block(_pop_modules(found, spec.prefix(layer), block.modules().values()), block)
+        for layer, block in enumerate(spec.blocks)
+    )
+    fields = found[EMBEDDING], blocks, jnp.asarray(found[NORM]), found.get(HEAD), spec, None
+    if spec.layer_embeddings is None:
+        return Decoder(*fields)
+    modules = _pop_modules(found, "model.", spec.layer_embeddings.modules())
+    return LayerEmbeddingDecoder(*fields, layer_embeddings=Block(**modules))
 
 
 def named_tensors(decoder: Decoder) -> dict[str, Matrix]:
-    """The decoder's weights by their torch names. A tied head has no entry."""
+    """The decoder's weights as its family's files name them. A tied head has no entry."""
+    if decoder.has_adapter:
+        raise ValueError(
+            "A checkpoint cannot hold this model's adapter. Save that with adapter.save, and the "
+            "rest from model.with_adapter(None); or use merge_adapter on a dense model."
+        )
+    spec = decoder.spec
     tensors = {EMBEDDING: decoder.embedding, NORM: decoder.norm, HEAD: decoder.head}
-    for layer, (block, spec) in enumerate(zip(decoder.blocks, decoder.spec.blocks, strict=True)):
-        modules = to_modules(block, spec).values()
-        for module, value in zip(spec.modules().values(), modules, strict=True):
-            path = decoder.spec.path(layer, module)
-            pair = value if isinstance(value, Linear) else (value, None)
-            tensors[f"{path}.weight"], tensors[f"{path}.bias"] = pair
-    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+    def add(prefix: str, modules: Iterable[Module], values: Modules) -> None:
+        for module in modules:
+            pair = values[module.name] if module.is_linear else (values[module.name], None)
+            tensors.update(zip(module.tensor_names(prefix), pair, strict=True))
+
+    if isinstance(decoder, LayerEmbeddingDecoder) and spec.layer_embeddings is not None:
+        add("model.", spec.layer_embeddings.modules(), vars(decoder.layer_embeddings))
+    for layer, (block, own) in enumerate(zip(decoder.blocks, spec.blocks, strict=True)):
+        add(spec.prefix(layer), own.modules().values(), to_modules(block, own))
+    return rearranging.to_stored(spec, {n: t for n, t in tensors.items() if t is not None})
 
 
 def as_stored(tensor: Matrix, spec: ModelSpec) -> Matrix:
@@ -75,41 +94,33 @@ def as_stored(tensor: Matrix, spec: ModelSpec) -> Matrix:
     return narrowed if jnp.array_equal(narrowed.astype(tensor.dtype), tensor) else tensor
 
 
-def _pop_block(found: dict[str, Matrix], spec: ModelSpec, layer: int) -> Modules:
-    """Takes a block's tensors out of `found`, so that those that get joined are not held twice."""
-    modules: dict[str, Any] = {}
-    for name, module in spec.blocks[layer].modules().items():
-        path = spec.path(layer, module)
-        weight, bias = found.pop(f"{path}.weight"), found.pop(f"{path}.bias", None)
-        bias = None if bias is None else jnp.asarray(bias)
-        modules[name] = Linear(weight, bias) if module.role == "linear" else weight
-    return modules
+def _pop_modules(found: dict[str, Matrix], prefix: str, modules: Iterable[Module]) -> Modules:
+    """Takes their tensors out of `found`, so that those that get joined are not held twice."""
+    values: dict[str, Any] = {}
+    for module in modules:
+        weight, bias = module.tensor_names(prefix)
+        layer = Linear(found.pop(weight), jnp.asarray(found.pop(bias)) if module.bias else None)
+        values[module.name] = layer if module.is_linear else layer.weight
+    return values
 
 
-def _check_tensor(name: str, tensor: Matrix, shape: tuple[int, ...]) -> None:
-    if tuple(tensor.shape) != shape:
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}."
-        )
-    if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize < 2:
-        raise TypeError(f"{name} must be float16, bfloat16 or float32; got {tensor.dtype}.")
-
-
-def _check_unused(
-    name: str, tensor: Matrix, shapes: Mapping[str, tuple[int, ...]], spec: ModelSpec
-) -> None:
+def _check_unused(name: str, tensor: Matrix, table: Mapping[str, Module], spec: ModelSpec) -> None:
     """Refuses a tensor that the model has no place for, unless it cannot affect the logits."""
     # Old transformers saved the rope's table. Stored scales for activations are not applied.
     if name.endswith("rotary_emb.inv_freq") or is_activation_scale(name):
         return
     # AutoGPTQ stores a zero bias for every quantized module.
-    is_bias = name.endswith(".bias") and name.removesuffix("bias") + "weight" in shapes
+    weight = name.removesuffix("bias") + "weight"
+    is_bias = name.endswith(".bias") and (
+        weight in table or ".experts." in name or spec.naming.fused
+    )
     if is_bias and not np.asarray(tensor).any():
         return
     if name.startswith(("model.", "lm_head.")):
+        stored, remark = spec.naming.write(name), ", and this bias is not zero" * is_bias
         raise ValueError(
-            f"The checkpoint holds {name}, but the {spec.model_type} model in its config.json "
-            f"has no such tensor{', and this bias is not zero' if is_bias else ''}. "
+            f"The checkpoint holds {stored}, but the {spec.model_type} model in its config.json "
+            f"has no such tensor{remark}. "
             "Ignoring it would give wrong logits: check that the config belongs to these weights."
         )
     warnings.warn(f"{name} is no part of a {spec.model_type} model; ignored.", stacklevel=2)

@@ -15,8 +15,9 @@ from jquant.packed.checks import EncodingName
 from jquant.quantization.rounding import GroupSize, check_dense, round_matrix
 from pallas_kernels import BITS, is_traced
 
-# "embedding" includes the output head. "dense" is never quantized: norms and biases.
-Role = Literal["linear", "embedding", "dense"]
+# "embedding" includes the output head. The last two are never rounded: norms and biases, and small
+# layers that much depends on, such as routers.
+Role = Literal["linear", "embedding", "dense", "dense_linear"]
 _AUTO_GROUP_SIZES = (128, 64, 32)
 
 
@@ -49,7 +50,7 @@ class Recipe:
             object.__setattr__(self, "bits", bits)
 
     def bits_for(self, role: Role) -> int | None:
-        return {"linear": self.bits, "embedding": self.embedding_bits, "dense": None}[role]
+        return {"linear": self.bits, "embedding": self.embedding_bits}.get(role)
 
     def for_inputs(self, in_features: Collection[int]) -> Self:
         """Makes "auto" the largest usual group size that divides them all, or else 32.
@@ -94,10 +95,7 @@ class Recipe:
         scheme: tuple[EncodingName, int, int | None],
         global_scale: jax.Array | None = None,
     ) -> QuantizedArray:
-        if dense.ndim > 2:
-            layers = [self._round(layer, scheme) for layer in dense]
-            return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
-        w = round_matrix(check_dense(dense), *scheme, self.symmetric, global_scale)
+        w = round_matrix(check_dense(dense, or_stack=True), *scheme, self.symmetric, global_scale)
         if not self.float16_scales or w.encoding != "int" or w.dtype == jnp.float16:
             return w
         scales = np.asarray(w.to_codes().scales, np.float32)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jquant.array import QuantizedArray
 from jquant.language_model import LanguageModel
 from jquant.models.calibration import BlockReport, calibrate
-from jquant.models.decoder import Decoder
+from jquant.models.decoder import Decoder, LayerEmbeddingDecoder
 from jquant.models.spec import EMBEDDING, HEAD
 from jquant.packed import checks
 from jquant.packed.checks import EncodingName
@@ -93,6 +93,8 @@ def _check_dense(model: LanguageModel) -> None:
             f"model must be a LanguageModel; got {type(model).__name__}. "
             "Load one with jquant.LanguageModel.from_pretrained."
         )
+    if model.decoder.has_adapter:
+        raise ValueError("The model has an adapter: use merge_adapter first, or add it afterwards.")
     for tensor in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, QuantizedArray)):
         if isinstance(tensor, QuantizedArray):
             raise ValueError(
@@ -106,8 +108,13 @@ def _round_embeddings(decoder: Decoder, recipe: Recipe, scale_dtype: DTypeLike) 
         return decoder
     # Rounding takes its scales' type from the weight's.
     dtype = jnp.bfloat16 if scale_dtype == jnp.bfloat16 else jnp.float32
-    embedding, head = (
-        None if table is None else recipe.round(name, "embedding", jnp.asarray(table, dtype))
-        for name, table in ((EMBEDDING, decoder.embedding), (HEAD, decoder.head))
-    )
-    return dataclasses.replace(decoder, embedding=embedding, head=head)  # type: ignore[arg-type]
+
+    def rounded(name: str, table: Any) -> Any:
+        return None if table is None else recipe.round(name, "embedding", jnp.asarray(table, dtype))
+
+    if isinstance(decoder, LayerEmbeddingDecoder):
+        table = rounded("embed_tokens_per_layer", decoder.layer_embeddings.embed_tokens_per_layer)
+        more = decoder.layer_embeddings._replace(embed_tokens_per_layer=table)
+        decoder = dataclasses.replace(decoder, layer_embeddings=more)
+    embedding, head = rounded(EMBEDDING, decoder.embedding), rounded(HEAD, decoder.head)
+    return dataclasses.replace(decoder, embedding=embedding, head=head)

@@ -155,6 +155,8 @@ def _generate(model: LanguageModel, samples: int, length: int, seed: int) -> lis
     if new <= 0:
         return rows
     unfiltered: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    unfiltered |= {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+    unfiltered |= {"logit_bias": {}}
     with progress.bar("Generating text", samples * new, " tokens") as bar:
         for start in range(0, samples, _GENERATION_BATCH):
             batch, key = rows[start : start + _GENERATION_BATCH], int(random.integers(2**63))

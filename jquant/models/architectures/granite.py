@@ -1,10 +1,10 @@
 """Granite 3: Llama with constant factors on the embeddings, scores, residuals and logits."""
 
-import dataclasses
+from typing import Any
 
 from jquant.models.architectures import llama
 from jquant.models.config import Config
-from jquant.models.spec import ModelSpec
+from jquant.models.spec import BlockSpec, ModelSpec
 
 CLASS = "GraniteForCausalLM"
 DEFAULTS = llama.DEFAULTS | {
@@ -16,11 +16,16 @@ DEFAULTS = llama.DEFAULTS | {
 
 
 def spec(config: Config) -> ModelSpec:
-    block = llama.block(config, scale=config.positive("attention_multiplier"))
-    block = dataclasses.replace(block, residual_scale=config.positive("residual_multiplier"))
+    return model(config, llama.block(config))
+
+
+def model(config: Config, block: BlockSpec, **changes: Any) -> ModelSpec:
+    block = block.with_mixer(scale=config.positive("attention_multiplier"))
+    block = block.replace(residual_scale=config.positive("residual_multiplier"))
     return llama.model(
         config,
         [block] * config.layers,
-        embedding_scale=config.positive("embedding_multiplier"),
+        input_scale=config.positive("embedding_multiplier"),
         logits_divisor=config.positive("logits_scaling"),
+        **changes,
     )

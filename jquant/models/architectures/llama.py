@@ -1,10 +1,13 @@
 """Llama, and the parts that its relatives start from."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 from jquant.layers.attention import Attention
 from jquant.layers.mlp import GatedMLP
+from jquant.layers.norm import Norm
+from jquant.models import rope_config
 from jquant.models.config import Config
 from jquant.models.spec import BlockSpec, ModelSpec
 
@@ -14,7 +17,6 @@ DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_position_embedding
 # Settings that would change the logits, with the values that are implemented.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "rope_traditional": (False,),
     "is_causal": (True,),
@@ -36,6 +38,12 @@ def spec(config: Config) -> ModelSpec:
 
 def block(config: Config, mlp_bias: bool | None = None, **changes: Any) -> BlockSpec:
     """Llama's block, with `changes` to the fields of its `Attention`."""
+    mixer = attention(config, **changes)
+    bias = config.flag("mlp_bias") if mlp_bias is None else mlp_bias
+    return BlockSpec(mixer, mlp(config, bias=bias))
+
+
+def attention(config: Config, **changes: Any) -> Attention:
     config.require(_IMPLEMENTED)
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", default=heads)
@@ -47,25 +55,34 @@ def block(config: Config, mlp_bias: bool | None = None, **changes: Any) -> Block
         )
     if head_dim % 2:
         raise ValueError(f"config.json: head_dim must be even, for rope; got {head_dim}.")
-    epsilon, bias = config.positive("rms_norm_eps"), config.flag("attention_bias")
-    sizes, frequencies = (heads, kv_heads, head_dim), config.frequencies(head_dim)
-    mixer = Attention(hidden, epsilon, *sizes, head_dim**-0.5, frequencies, None, bias, bias)
-    mlp_bias = config.flag("mlp_bias") if mlp_bias is None else mlp_bias
-    mlp = GatedMLP(hidden, epsilon, config.count("intermediate_size"), mlp_bias)
-    return BlockSpec(mixer, mlp).with_mixer(**changes)
+    sizes, bias = (heads, kv_heads, head_dim), config.flag("attention_bias")
+    rope, first = rope_config.read_rope(config, head_dim), norm(config, "input_layernorm")
+    mixer = Attention(hidden, first, *sizes, head_dim**-0.5, rope, None, bias, bias)
+    return dataclasses.replace(mixer, **changes)
+
+
+def mlp(config: Config, width: str = "intermediate_size", **changes: Any) -> GatedMLP:
+    """`width` is the key that gives it."""
+    before = norm(config, "post_attention_layernorm")
+    usual = GatedMLP(config.count("hidden_size"), before, config.count(width))
+    return dataclasses.replace(usual, **changes)
+
+
+def norm(config: Config, path: str, adds_one: bool = False) -> Norm:
+    return Norm(path, config.positive("rms_norm_eps"), adds_one)
 
 
 def model(config: Config, blocks: Iterable[BlockSpec], **changes: Any) -> ModelSpec:
     """Llama's embedding, norm and head around `blocks`, with `changes` to the `ModelSpec`."""
     dtype = config.get("dtype") or config.get("torch_dtype")
-    return ModelSpec(
+    usual = ModelSpec(
         model_type=config["model_type"],
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
-        context_limit=config.context_limit,
-        norm_epsilon=config.positive("rms_norm_eps"),
+        context_limit=rope_config.context_limit(config),
+        norm=norm(config, "norm"),
         blocks=tuple(blocks),
         tied=config.flag("tie_word_embeddings"),
         stored_dtype=dtype if isinstance(dtype, str) else None,
-        **changes,
     )
+    return dataclasses.replace(usual, **changes)

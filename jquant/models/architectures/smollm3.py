@@ -1,5 +1,6 @@
 """SmolLM3: Llama with no rope in some layers, by default every fourth. Those layers may slide."""
 
+from jquant.layers.rope import Rope
 from jquant.models.architectures import llama
 from jquant.models.config import Config
 from jquant.models.spec import ModelSpec
@@ -15,7 +16,7 @@ DEFAULTS = llama.DEFAULTS | {
 
 def spec(config: Config) -> ModelSpec:
     with_rope = llama.block(config)
-    without = with_rope.with_mixer(frequencies=(0.0,) * len(with_rope.mixer.frequencies))
+    without = with_rope.with_mixer(rope=Rope((0.0,) * len(with_rope.mixer.rope.frequencies)))
     interval = config.count("no_rope_layer_interval", default=4)
     usual = [(layer + 1) % interval != 0 for layer in range(config.layers)]
     has_rope = config.per_layer("no_rope_layers", (0, 1), usual)  # Despite its name, 1 means rope.

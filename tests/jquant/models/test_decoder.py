@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jquant.layers import contiguous_cache, rope
+from jquant.layers.cache import Scores
 from tests.support import reference_model, tiny
 from tests.support.reference_model import relative_error
 
@@ -120,7 +119,8 @@ def test_a_full_cache_raises_or_gives_nan_under_jit(model, expected):
     _, cache = model.decode(IDS, model.init_cache(2, 20))
     with pytest.raises(ValueError, match="max_length 20, but 21"):
         model.decode(IDS[:, :1], cache)
-    nearly_full = dataclasses.replace(cache, lengths=np.array([20, 19], np.int32))
+    mask = np.arange(20) < np.array([[20], [19]])
+    _, nearly_full = model.decode(IDS, model.init_cache(2, 20), attention_mask=mask)
     logits, _ = jax.jit(type(model).decode)(model, IDS[:, -1:], nearly_full)
     assert np.isnan(logits[0]).all()
     assert relative_error(logits[1], expected[1, -1:]) < 1e-5
@@ -132,8 +132,8 @@ def test_long_inputs_attend_in_blocks(monkeypatch):
 
     def run(q, k, v):
         cache = contiguous_cache.ContiguousCache(*jnp.zeros((2, 1, 2, 50, 8)))
-        positions = rope.locate(jnp.arange(50)[None], None, (0.0,) * 4)
-        return cache.attend(q, k, v, positions, 20, 8**-0.5, None)[0]
+        positions = rope.locate(jnp.arange(50)[None], None, rope.Rope((0.0,) * 4))
+        return cache.attend(q, k, v, positions, Scores(8**-0.5, 20), None)[0]
 
     assert "50,1,50]" not in str(jax.make_jaxpr(run)(q, k, v))
     assert (

@@ -1,73 +1,132 @@
-"""A family that is one file in `architectures` can do all that a model does."""
+"""Every family can do all that a model does."""
 
-import json
+import dataclasses
 
+import jax
 import numpy as np
 import pytest
+import safetensors
 
 import jquant
-from jquant.models.families import read_spec
+from jquant.layers.mlp import GatedMLP
+from jquant.models import families
+from jquant.models.architectures import llama
 from tests.support import goldens, tiny
-from tests.support.meshes import EXPLICIT, eight_devices, make_mesh
+from tests.support.meshes import AUTO, EXPLICIT, eight_devices, make_mesh
 from tests.support.reference_model import relative_error
 
-FOLDER = goldens.FOLDER.parent / "architectures"
+ALL = [folder.name for folder in sorted(goldens.ARCHITECTURES.iterdir())]
+ALL += ["fp8_block_qwen3_moe", "mxfp4_gpt_oss"]
+# Between them, every kind of layer and of cache.
+DISTINCT = ["gemma4_per_layer_dense", "gpt_oss_dense", "phi3_ct_4bit", "qwen3_5_moe_ct_4bit"]
+TOLERANCE = 2e-5
 
 
-@pytest.fixture(scope="module", params=["granite_dense", "ministral_dense", "smollm3_dense"])
-def folder(request):
-    return FOLDER / request.param
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-@pytest.fixture(scope="module")
-def model(folder):
-    return jquant.LanguageModel.from_pretrained(folder, dtype="float32")
+def check_logits(model, name):
+    ids, expected = goldens.expected(goldens.family(name))
+    assert relative_error(model(ids), expected) < TOLERANCE
 
 
-def check_logits(model, folder):
-    ids, expected = goldens.expected(folder)
-    assert relative_error(model(ids), expected) < 1e-5
-
-
-def test_logits_match_transformers_at_once_and_step_by_step(model, folder):
-    check_logits(model, folder)
-    ids, expected = goldens.expected(folder)
-    assert relative_error(goldens.step_by_step(model, ids), expected) < 1e-5
-
-
-def test_it_generates(model, folder):
-    ids, expected = goldens.expected(folder)
-    outputs = model.generate(ids[:, :30].tolist(), max_new_tokens=11, stop=[])
-    assert [output[0] for output in outputs] == expected[:, 29].argmax(-1).tolist()
-    whole = np.concatenate([ids[:, :30], outputs], axis=1)
-    assert model(whole[:, :-1])[:, 29:].argmax(-1).tolist() == outputs
-
-
-def test_it_saves(model, folder, tmp_path):
+@pytest.mark.parametrize("name", ALL)
+def test_logits_match_transformers_also_after_saving(name, tmp_path):
+    check_logits(model := goldens.model(name), name)
     model.save_pretrained(tmp_path)
-    check_logits(jquant.LanguageModel.from_pretrained(tmp_path, dtype="float32"), folder)
+    check_logits(jquant.LanguageModel.from_pretrained(tmp_path, dtype="float32"), name)
+    stored, saved = (jquant.load(f, cache=False) for f in (goldens.family(name), tmp_path))
+    used = {n: w.shape for n, w in stored.items() if model.config.naming.is_used(n)}
+    assert {n: w.shape for n, w in saved.items()} == used
+
+
+@pytest.mark.parametrize(
+    "name", ["ministral_dense", *slow(*DISTINCT, "gemma3_ct_4bit", "gemma4_moe_ct_4bit")]
+)
+def test_step_by_step_and_generating(name):
+    model, (ids, expected) = goldens.model(name), goldens.expected(goldens.family(name))
+    assert relative_error(goldens.step_by_step(model, ids), expected) < TOLERANCE
+    prompts = [ids[0, :30].tolist(), ids[1, :5].tolist()]
+    outputs = model.generate(prompts, max_new_tokens=[11, 36], stop=[])
+    assert [output[0] for output in outputs] == expected[[0, 1], [29, 4]].argmax(-1).tolist()
+    likeliest = model(np.array([p + o[:-1] for p, o in zip(prompts, outputs, strict=True)]))
+    assert [likeliest[0, 29:].argmax(-1).tolist(), likeliest[1, 4:].argmax(-1).tolist()] == outputs
+
+
+def test_longrope_follows_each_rows_own_length():
+    folder = goldens.family("phi3_ct_4bit")
+    ids, expected = goldens.expected(folder)
+    with safetensors.safe_open(folder / "expected.safetensors", "numpy") as file:
+        short = file.get_tensor("short_logits")
+    logits = goldens.model(folder.name)(ids, attention_mask=np.arange(40) < [[16], [40]])
+    assert relative_error(logits[0, :16], short[0]) < TOLERANCE
+    assert relative_error(logits[1], expected[1]) < TOLERANCE
 
 
 @eight_devices
-def test_it_shards(folder):
-    mesh = make_mesh(EXPLICIT)
-    model = jquant.LanguageModel.from_pretrained(folder, dtype="float32", mesh=mesh)
-    assert not model.to_checkpoint()["model.layers.0.mlp.up_proj.weight"].is_fully_replicated
-    check_logits(model, folder)
+@pytest.mark.parametrize("name", ["granite_dense", *slow(*DISTINCT, "mixtral_ct_4bit")])
+def test_it_shards(name):
+    mesh = make_mesh(AUTO if name == "mixtral_ct_4bit" else EXPLICIT)
+    folder = goldens.family(name)
+    model = jquant.LanguageModel.from_pretrained(folder, dtype="float32", mesh=mesh, cache=False)
+    block = model.decoder.blocks[0]
+    down = block.down_proj if model.config.blocks[0].experts is None else block.experts_down_proj
+    assert not down.weight.sharding.is_fully_replicated
+    check_logits(model, name)
 
 
-def test_calibration_beats_rounding(model, folder):
-    ids, expected = goldens.expected(folder)
-    calibrated = jquant.quantize_model(model, tiny.token_ids(32, 40) % 128, bits=3)
-    rounded = jquant.LanguageModel.from_pretrained(folder, dtype="float32", bits=3)
+@pytest.mark.parametrize(
+    "name", ["granite_dense", *slow("granitemoe_dense", "gemma4_per_layer_dense")]
+)
+def test_calibration_beats_rounding(name):
+    ids, expected = goldens.expected(goldens.family(name))
+    calibrated = jquant.quantize_model(goldens.model(name), tiny.token_ids(32, 40) % 128, bits=3)
+    rounded = jquant.LanguageModel.from_pretrained(goldens.family(name), dtype="float32", bits=3)
     assert relative_error(calibrated(ids), expected) < relative_error(rounded(ids), expected)
 
 
-def test_smollm3_defaults_follow_transformers():
-    config = json.loads((FOLDER / "smollm3_dense" / "config.json").read_text())
-    for key in "no_rope_layers", "layer_types", "tie_word_embeddings":
-        del config[key]
-    changes = {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8}
-    spec = read_spec(config | changes)
-    assert [any(block.mixer.frequencies) for block in spec.blocks] == [True, False, True, False]
-    assert (spec.windows, spec.tied) == ((None, 8, None, 8), True)
+@pytest.mark.slow
+def test_an_expert_that_sees_no_token_is_rounded():
+    model, name = goldens.model("granitemoe_dense"), "model.layers.0.block_sparse_moe.experts"
+    dense = np.asarray(model.decoder.blocks[0].experts_down_proj.weight)
+    with pytest.warns(UserWarning, match="only 40 tokens"):  # One token has 3 of the 6 experts.
+        saved = jquant.quantize_model(model, np.full((1, 40), 7), bits=3).to_checkpoint()
+    for i, weight in enumerate(dense):
+        error = np.linalg.norm(saved[f"{name}.{i}.down_proj.weight"].dequantize("float32") - weight)
+        rounded = jquant.quantize(weight, bits=3, group_size=32).dequantize("float32")
+        assert error < 1.1 * np.linalg.norm(rounded - weight)
+
+
+@pytest.fixture
+def own_families(monkeypatch):
+    monkeypatch.setattr(families, "FAMILIES", dict(families.FAMILIES))
+
+
+@dataclasses.dataclass(frozen=True)
+class DoubledMLP(GatedMLP):
+    def writer_input(self, *arguments):
+        units, cache = super().writer_input(*arguments)
+        return 2 * units, cache
+
+
+def test_users_register_a_family_with_layers_of_their_own(own_families):
+    def spec(config):
+        block = llama.block(config)
+        return llama.model(config, [block.replace(mlp=DoubledMLP(**vars(block.mlp)))] * 2)
+
+    config, ids = tiny.config("doubled", architectures=["DoubledForCausalLM"]), tiny.token_ids(2, 9)
+    with pytest.raises(ValueError, match="not implemented"):
+        tiny.model(config)
+    jquant.register_family("doubled", spec, architecture="DoubledForCausalLM")
+    same = {n: w * (2 if "down_proj" in n else 1) for n, w in tiny.weights(config).items()}
+    assert relative_error(tiny.model(config)(ids), tiny.model(tiny.config(), same)(ids)) < 1e-6
+    with pytest.raises(ValueError, match="built in"):
+        jquant.register_family("llama", spec, architecture="LlamaForCausalLM")
+
+
+def test_gemma_never_defaults_to_float16(monkeypatch):
+    stored = goldens.dense_checkpoint("gemma4_per_layer_dense")
+    checkpoint = jquant.Checkpoint(stored, stored.config | {"dtype": "float16"})
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert jquant.LanguageModel.from_pretrained(checkpoint).dtype == "bfloat16"

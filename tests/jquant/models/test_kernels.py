@@ -52,7 +52,7 @@ def test_a_fused_block_is_four_products_and_attention():
     config = CONFIG | {"num_attention_heads": 2, "head_dim": 64, "intermediate_size": 256}
     model = tiny.model(config, **QUANTIZED, dtype="bfloat16", implementation="mosaic_gpu")
     x, layer = np.zeros((1, 1, 128), model.dtype), model.init_cache(1, 256).layers[0]
-    at = rope.locate(np.zeros((1, 1), np.int32), None, model.config.frequencies)
+    at = rope.locate(np.zeros((1, 1), np.int32), None, model.config.blocks[0].mixer.rope)
 
     def run(weights, *arrays):
         return block.run_block(weights, *arrays, model.config.blocks[0], Compute("mosaic_gpu"))

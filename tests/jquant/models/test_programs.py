@@ -50,7 +50,7 @@ def test_a_later_process_traces_no_block_and_gives_the_same(folder, monkeypatch)
     names = sorted(path.name.partition("-")[0] for path in folder.iterdir())
     assert names == ["block", "decode_steps", "draw_tokens", "last_logits"]
     restart()
-    monkeypatch.setattr(block, "linear", None)
+    monkeypatch.setattr(block, "parallel", None)
     assert is_right()
 
 
@@ -69,7 +69,7 @@ def test_kernels_and_cudnn_are_kept(folder, monkeypatch):
     model, prompt = tiny.model(config, bits=4, dtype="float16"), tiny.token_ids(1100).tolist()
     first = model.generate(prompt, max_new_tokens=6, stop=[])
     restart()
-    monkeypatch.setattr(block, "linear", None)
+    monkeypatch.setattr(block, "parallel", None)
     assert model.generate(prompt, max_new_tokens=6, stop=[]) == first
 
 
@@ -138,7 +138,7 @@ def test_a_later_process_gets_the_warnings_of_tracing(folder, monkeypatch):
         with pytest.warns(notices.SlowPathWarning):  # The kernels take no float32.
             assert is_right()
         restart()
-        monkeypatch.setattr(block, "linear", None)
+        monkeypatch.setattr(block, "parallel", None)
 
 
 def test_a_gpu_compiles_every_program_before_it_runs_the_first(tmp_path, monkeypatch):

@@ -1,0 +1,162 @@
+"""The gated delta net, as a `Sublayer`: a mixer whose cache is a state of fixed size."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jquant.layers import delta_rule
+from jquant.layers.linear import Compute, Linear
+from jquant.layers.module import Block, Module
+from jquant.layers.norm import Norm
+from jquant.layers.rope import Positions, Rope
+from jquant.packed.weight import INPUTS
+from pallas_kernels import rms_norm, warn_of_slow_path
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RecurrentCache:
+    """A `LayerCache`.
+
+    Attributes:
+        state: float32 ``[batch, value_heads, key_dim, value_dim]``.
+        recent: ``[batch, channels, taps - 1]``: the convolution's last inputs.
+    """
+
+    state: jax.Array
+    recent: jax.Array
+    max_length: int = dataclasses.field(metadata={"static": True})
+
+    def grow(self, max_length: int) -> "RecurrentCache":
+        return dataclasses.replace(self, max_length=max_length)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaNet:
+    """A causal convolution of `taps` tokens on q, k and v, the `delta_rule`, and a gated norm."""
+
+    hidden_size: int
+    norm: Norm
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    taps: int
+    post_norm: Norm | None = None
+
+    readers: ClassVar[tuple[str, ...]] = "in_proj_qkv", "in_proj_z"
+    joined: ClassVar[str] = "in_proj"
+    writer: ClassVar[str] = "out_proj"
+    # As `Attention` has them.
+    rope: ClassVar[Rope] = Rope(())
+    window: ClassVar[None] = None
+    cache_of: ClassVar[None] = None
+    shares_cache: ClassVar[bool] = False
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    def modules(self) -> list[Module]:
+        hidden, heads = self.hidden_size, self.value_heads
+        own = [
+            Module("in_proj_qkv", (self.channels, hidden), "linear"),
+            Module("in_proj_z", (heads * self.value_dim, hidden), "linear"),
+            *(Module(f"in_proj_{name}", (heads, hidden), "dense_linear") for name in "ab"),
+            Module("conv1d", (self.channels, 1, self.taps)),
+            *(Module(n, (heads,), is_parameter=True, float32=True) for n in ("A_log", "dt_bias")),
+            Module("norm", (self.value_dim,), alias="output_norm", float32=True),
+            Module("out_proj", (hidden, heads * self.value_dim), "linear", INPUTS),
+        ]
+        return [self.norm.module(hidden), *(m._replace(path=f"linear_attn.{m.path}") for m in own)]
+
+    def cache_shapes(self, batch: int, max_length: int, dtype: DTypeLike) -> RecurrentCache:
+        shape: Any = jax.ShapeDtypeStruct
+        state = shape((batch, self.value_heads, self.key_dim, self.value_dim), jnp.float32)
+        return RecurrentCache(
+            state, shape((batch, self.channels, self.taps - 1), dtype), max_length
+        )
+
+    def writer_input(
+        self,
+        block: Block,
+        x: jax.Array,
+        cache: RecurrentCache,
+        positions: Positions,
+        compute: Compute,
+    ) -> tuple[jax.Array, RecurrentCache]:
+        batch, time, _ = x.shape
+        if time == 1 and compute.implementation != "xla":
+            warn_of_slow_path("The delta net's decode step", "it has no kernel")
+        offset, mask = positions.offset, positions.fitting(cache.max_length).mask
+        mask = jnp.ones((batch, time), bool) if mask is None else mask
+        # With packed sequences, how many tokens of its own come before each.
+        earlier = None if positions.first is None or offset is None else offset - positions.first
+        # The convolution must not see padding between tokens, so the padding is moved to the end.
+        order = None if offset is None or time == 1 else jnp.argsort(~mask, axis=1, stable=True)
+        x, mask, earlier = jax.tree.map(lambda a: _reorder(a, order), (x, mask, earlier))
+        x = jnp.where(mask[..., None], x, 0)
+
+        def project(layer: Linear) -> jax.Array:
+            return self.norm.then_linear(block, x, layer, compute)
+
+        parts = [project(layer) for layer in block.in_proj]
+        qkv, z = jnp.split(parts[0], [self.channels], axis=-1) if len(parts) == 1 else parts
+        qkv, recent = _convolve(qkv, cache.recent, block.conv1d[:, 0], mask, earlier)
+        a, b = (project(p).astype(jnp.float32).mT for p in (block.in_proj_a, block.in_proj_b))
+        decay = -jnp.exp(block.A_log)[:, None] * jax.nn.softplus(a + block.dt_bias[:, None])
+        restart = jnp.zeros_like(mask) if earlier is None else mask & (earlier == 0)
+        tokens = delta_rule.Tokens(
+            *self._to_heads(jax.nn.silu(qkv)),
+            decay * mask[:, None],
+            jax.nn.sigmoid(b) * mask[:, None],
+            jnp.broadcast_to(restart[:, None], decay.shape),
+        )
+        rule = delta_rule.one_token if time == 1 else delta_rule.by_chunks
+        y, state = rule(cache.state, tokens)
+        y = rms_norm(y.swapaxes(1, 2), block.output_norm, self.norm.epsilon).reshape(z.shape)
+        y = (y * jax.nn.silu(z.astype(jnp.float32))).astype(x.dtype)
+        y = y if order is None else _reorder(y, jnp.argsort(order, axis=1))
+        return y, RecurrentCache(state, recent, cache.max_length)
+
+    def _to_heads(self, qkv: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """q, k and v for each value head, from ``[batch, time, channels]``."""
+
+        def heads(x: jax.Array, size: int) -> jax.Array:
+            return x.reshape(*x.shape[:2], -1, size).swapaxes(1, 2)
+
+        def unit_heads(x: jax.Array) -> jax.Array:
+            x = heads(x, self.key_dim)
+            x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+            return jnp.repeat(x, self.value_heads // self.key_heads, axis=1)
+
+        keys = self.key_heads * self.key_dim
+        q, k, v = jnp.split(qkv, [keys, 2 * keys], axis=-1)
+        return unit_heads(q) * self.key_dim**-0.5, unit_heads(k), heads(v, self.value_dim)
+
+
+def _convolve(
+    x: jax.Array, recent: jax.Array, weight: jax.Array, mask: jax.Array, earlier: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """The float32 outputs for x ``[batch, time, channels]``, and its last inputs but padding.
+
+    `weight` is ``[channels, taps]``, and its last tap is for the token itself.
+    """
+    time, reach = x.shape[1], recent.shape[2]
+    inputs = jnp.concatenate([recent.mT, x], axis=1)
+    y = jnp.zeros(x.shape, jnp.float32)
+    for tap in range(reach + 1):
+        term = inputs[:, tap : tap + time].astype(jnp.float32) * weight[:, tap].astype(jnp.float32)
+        y += term if earlier is None else jnp.where(earlier[..., None] >= reach - tap, term, 0)
+    return y, _reorder(inputs, mask.sum(axis=1, keepdims=True) + jnp.arange(reach)).mT
+
+
+def _reorder(x: jax.Array, order: jax.Array | None) -> jax.Array:
+    """The tokens `order` ``[batch, count]`` of x ``[batch, time, ...]``; all of them for None."""
+    if order is None:
+        return x
+    return jnp.take_along_axis(x, order.reshape(*order.shape, *[1] * (x.ndim - 2)), 1, mode="clip")

@@ -1,0 +1,86 @@
+"""The gated delta rule, for one token and for many, in float32.
+
+Each head has a state S ``[key_dim, value_dim]``. For each token in turn:
+
+    S = exp(decay) * S
+    S = S + outer(k, beta * (v - k S))
+    output = q S
+
+A token with ``decay = beta = 0`` leaves the state as it is.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import pad_to_multiple
+
+CHUNK = 64
+einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+class Tokens(NamedTuple):
+    """q, k and v are ``[batch, heads, time, size]``, and the others ``[batch, heads, time]``.
+
+    `restart` is True where the state is emptied before the token.
+    """
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    decay: jax.Array
+    beta: jax.Array
+    restart: jax.Array
+
+
+def one_token(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+    """The outputs, shaped as v, and the new state, where time is 1."""
+    q, k, v, decay, beta, restart = tokens
+    state *= jnp.where(restart, 0, jnp.exp(decay))[..., None]
+    # Sums of products, which XLA fuses into passes over the state, as it would not a dot.
+    state += k.mT * (beta[..., None] * (v - jnp.sum(k.mT * state, axis=2, keepdims=True)))
+    return jnp.sum(q.mT * state, axis=2, keepdims=True), state
+
+
+def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+    """As `one_token`, for any time. Only the state passes from one chunk of tokens to the next.
+
+    Within a chunk, what each token writes, ``beta * (v - k S)``, is linear in what the earlier ones
+    wrote. One triangular solve gives it for all of them.
+    """
+    time = tokens.q.shape[2]
+    size = min(time, CHUNK)
+
+    def chunked(x: jax.Array) -> jax.Array:
+        x = pad_to_multiple(x, size, 2)
+        return jnp.moveaxis(x.reshape(*x.shape[:2], -1, size, *x.shape[3:]), 2, 0)
+
+    q, k, v, decay, beta, restart = map(chunked, tokens)
+    total, sequence = jnp.cumsum(decay, axis=-1), jnp.cumsum(restart, axis=-1)
+    # What is left, at each token, of the chunk's first state and of each earlier token's write.
+    of_state = jnp.where(sequence == 0, jnp.exp(total), 0)[..., None]
+    sees = jnp.tri(size, dtype=bool) & (sequence[..., :, None] == sequence[..., None, :])
+    of_write = jnp.exp(jnp.where(sees, total[..., :, None] - total[..., None, :], -jnp.inf))
+
+    solved = lax.linalg.triangular_solve(
+        beta[..., None] * einsum("...id,...jd->...ij", k, k) * of_write,
+        beta[..., None] * jnp.concatenate([v, k * of_state], axis=-1),
+        left_side=True,
+        lower=True,
+        unit_diagonal=True,
+    )
+    scores = einsum("...id,...jd->...ij", q, k) * of_write
+
+    def read_chunk(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        solved, scores, q, k, left = chunk
+        values, keys = jnp.split(solved, [state.shape[-1]], axis=-1)
+        writes = values - einsum("bhtk,bhkv->bhtv", keys, state)
+        outputs = einsum("bhtk,bhkv->bhtv", q, state) + einsum("bhts,bhsv->bhtv", scores, writes)
+        return left * state + einsum("bhtk,bhtv->bhkv", k, writes), outputs
+
+    chunks = solved, scores, q * of_state, k * of_write[..., -1, :, None], of_state[..., -1:, :]
+    state, outputs = lax.scan(read_chunk, state, chunks)
+    return lax.collapse(jnp.moveaxis(outputs, 0, 2), 2, 4)[:, :, :time], state

@@ -1,0 +1,92 @@
+"""A mixture of experts: a router chooses a few gated MLPs for each token."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jquant.layers.linear import Compute, linear
+from jquant.layers.module import Block, Module
+from jquant.layers.norm import Norm
+from jquant.ops.experts import Activation, moe
+from jquant.packed.weight import INPUTS, OUTPUTS
+from pallas_kernels import rms_norm
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """`count` gated MLPs of `width` units, of which each token takes the `chosen` likeliest.
+
+    Attributes:
+        normalize: Whether the chosen experts' probabilities are divided by their sum.
+        bias: Whether the router and the experts have biases.
+        path, router: Of the experts and of the router in a block.
+        router_scales: Whether the router has a norm of its own and a factor for each expert.
+    """
+
+    hidden_size: int
+    norm: Norm
+    width: int
+    count: int
+    chosen: int
+    normalize: bool = True
+    bias: bool = False
+    activation: Activation = "silu"
+    post_norm: Norm | None = None
+    path: str = "mlp.experts"
+    router: str = "mlp.gate"
+    router_scales: bool = False
+
+    # As for a `Sublayer`, but each is a stack.
+    readers: ClassVar[tuple[str, ...]] = "experts_gate_proj", "experts_up_proj"
+    joined: ClassVar[str] = "experts_gate_up_proj"
+    writer: ClassVar[str] = "experts_down_proj"
+
+    def modules(self) -> list[Module]:
+        def stack(alias: str, shape: tuple[int, int], split: int) -> Module:
+            path = f"{self.path}.{alias.removeprefix('experts_')}"
+            return Module(path, (self.count, *shape), "linear", split, self.bias, True, alias)
+
+        hidden, shape = self.hidden_size, (self.width, self.hidden_size)
+        modules = [
+            self.norm.module(hidden),
+            Module(
+                self.router, (self.count, hidden), "dense_linear", bias=self.bias, alias="router"
+            ),
+            *(stack(name, shape, OUTPUTS) for name in self.readers),
+            stack(self.writer, shape[::-1], INPUTS),
+        ]
+        if self.router_scales:
+            modules += [
+                Module("router.scale", (hidden,), is_parameter=True, alias="router_norm"),
+                Module("router.per_expert_scale", (self.count,), is_parameter=True),
+            ]
+        return modules
+
+    def route(self, block: Block, x: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
+        """The experts of each token of x ``[tokens, hidden]``, and their float32 weights."""
+        if self.router_scales:
+            x = rms_norm(x, block.router_norm, self.norm.epsilon) * self.hidden_size**-0.5
+        else:
+            x = self.norm(block, x)
+        logits = linear(x, block.router, Compute(compute.implementation))
+        weights, ids = jax.lax.top_k(jax.nn.softmax(logits.astype(jnp.float32)), self.chosen)
+        if self.normalize:
+            weights /= weights.sum(axis=-1, keepdims=True)
+        return ids, weights * block.per_expert_scale[ids] if self.router_scales else weights
+
+    def __call__(self, block: Block, x: jax.Array, compute: Compute) -> jax.Array:
+        tokens, down = x.reshape(-1, self.hidden_size), block.experts_down_proj
+        stacks, biases = zip(*block.experts_gate_up_proj, strict=True)
+        y = moe(
+            self.norm(block, tokens),
+            stacks[0] if len(stacks) == 1 else stacks,
+            down.weight,
+            *self.route(block, tokens, compute),
+            activation=self.activation,
+            gate_up_bias=jnp.concatenate(biases, axis=-1) if self.bias else None,
+            down_bias=down.bias,
+            implementation=compute.implementation,
+        )
+        return y.reshape(x.shape)

@@ -1,0 +1,97 @@
+"""A cache for a sliding window, whose size does not grow past it.
+
+The first ``window - 1`` slots are a ring: token p lies in slot ``p % (window - 1)``. Keys are
+stored after rope, so their order does not matter. The last slot is where a decode step puts its new
+token while it attends. So the step is that of a `ContiguousCache`, and runs on the same kernel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jquant.layers.cache import Scores
+from jquant.layers.contiguous_cache import ContiguousCache
+from jquant.layers.rope import Positions
+from pallas_kernels import Implementation, rotate, write_cache
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WindowCache:
+    """An `AttentionCache` with ``min(window, max_length)`` slots."""
+
+    slots: ContiguousCache
+    window: int = dataclasses.field(metadata={"static": True})
+    max_length: int = dataclasses.field(metadata={"static": True})
+
+    def grow(self, max_length: int) -> WindowCache:
+        return WindowCache(self.slots.grow(min(max_length, self.window)), self.window, max_length)
+
+    def attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        positions: Positions,
+        scores: Scores,
+        implementation: Implementation | None,
+    ) -> tuple[jax.Array, WindowCache]:
+        if self.max_length < self.window:  # The ring never wraps around.
+            attend = self.slots.attend
+        else:
+            attend = self._step if q.shape[1] == 1 and positions.offset is not None else self._many
+        mixed, slots = attend(q, k, v, positions, scores, implementation)
+        return mixed, dataclasses.replace(self, slots=slots)
+
+    def _step(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        positions: Positions,
+        scores: Scores,
+        implementation: Implementation | None,
+    ) -> tuple[jax.Array, ContiguousCache]:
+        """Attends with the new token after the others, and then writes it over the oldest."""
+        ring, offset, mask = self.window - 1, positions.offset, positions.mask
+        assert offset is not None
+        after_the_others = positions._replace(offset=offset.clip(max=ring))
+        mixed, (keys, values) = self.slots.attend(q, k, v, after_the_others, scores, implementation)
+        oldest = offset % ring if mask is None else jnp.where(mask, offset % ring, self.window)
+        keys = write_cache(keys, rotate(k, positions.cos, positions.sin), oldest)
+        return mixed, ContiguousCache(keys, write_cache(values, v, oldest))
+
+    def _many(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        positions: Positions,
+        scores: Scores,
+        implementation: Implementation | None,
+    ) -> tuple[jax.Array, ContiguousCache]:
+        """Unrolls the ring, attends with the new tokens after it, and rolls the newest up again."""
+        ring, (batch, time) = self.window - 1, q.shape[:2]
+        positions = positions.fitting(self.max_length)
+        if positions.offset is None:
+            before = dropped = jnp.zeros((batch, 1), jnp.int32)
+            unrolled = ContiguousCache(*(jnp.zeros_like(x.swapaxes(1, 2)) for x in (k, v)))
+        else:
+            before = positions.offset[:, :1]
+            dropped = (before - ring).clip(0)
+            unrolled = _take(self.slots, (dropped + jnp.arange(ring)) % ring).grow(ring + time)
+            positions = positions._replace(offset=positions.offset - dropped)
+        mixed, unrolled = unrolled.attend(q, k, v, positions, scores, implementation)
+        added = time if positions.mask is None else positions.mask.sum(axis=1, keepdims=True)
+        newest = before + added - 1
+        tokens = newest - (newest - jnp.arange(self.window)) % ring
+        return mixed, _take(unrolled, tokens - dropped)
+
+
+def _take(cache: ContiguousCache, slots: jax.Array) -> ContiguousCache:
+    """The slots ``[batch, count]`` of each row. One that does not exist gets the nearest."""
+    index = slots.clip(0, cache.max_length - 1)[:, None, :, None]
+    return ContiguousCache(*(jnp.take_along_axis(x, index, 2, mode="clip") for x in cache))
