@@ -10,16 +10,19 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jquant.adapters import applying
+from jquant.adapters.adapter import Adapter
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.writer import check_destination, save
 from jquant.generation import scoring, warm_up
 from jquant.generation.answers import Token
 from jquant.generation.job import Job
-from jquant.models import inputs, weights
+from jquant.models import forward, inputs, weights
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder, hidden_states, logits
-from jquant.models.loading import StoredModel
+from jquant.models.families import untied
+from jquant.models.loading import StoredModel, check_nothing_is_lost
 from jquant.models.spec import ModelSpec
 from jquant.packed.checks import EncodingName
 from jquant.quantization.recipe import Recipe
@@ -123,17 +126,81 @@ class LanguageModel:
         decoder = dataclasses.replace(self.decoder, implementation=implementation)
         return dataclasses.replace(self, decoder=decoder)
 
+    def with_adapter(self, adapter: Adapter | str | os.PathLike[str] | None) -> Self:
+        """The same weights, not copied, with a LoRA adapter beside them in place of any other.
+
+        It takes an `Adapter`, or what `Adapter.load` does, or None for no adapter. It may be
+        called under `jit` and differentiated. Another adapter of the same shapes compiles nothing.
+        """
+        decoder = applying.attach(self.decoder, None if adapter is None else _as_adapter(adapter))
+        return dataclasses.replace(self, decoder=decoder)
+
+    def merge_adapter(self, adapter: Adapter | str | os.PathLike[str]) -> Self:
+        """A copy with the adapter added into its weights, which must be dense."""
+        return dataclasses.replace(self, decoder=applying.merge(self.decoder, _as_adapter(adapter)))
+
     def __call__(
-        self, input_ids: ArrayLike, *, attention_mask: ArrayLike | None = None
+        self,
+        input_ids: ArrayLike | None = None,
+        *,
+        attention_mask: ArrayLike | None = None,
+        inputs_embeds: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        remat: bool = False,
     ) -> jax.Array:
         """The logits ``[batch, time, vocab]`` for `input_ids` ``[batch, time]``.
 
-        `attention_mask` has the same shape, with 0 for padding, on either side. A padded row gets
-        the logits that it would get alone; those at the padding are finite and mean nothing.
+        Args:
+            input_ids: Token ids.
+            attention_mask: 0 for padding, on either side. A padded row gets the logits that it
+                would get alone; those at the padding are finite and mean nothing.
+            inputs_embeds: ``[batch, time, hidden]``, in place of ``model.embed(input_ids)``.
+            segment_ids: Integers that pack several sequences in a row: a new one begins wherever
+                they change, and gets the logits that it would get alone.
+            remat: Whether a gradient computes each block again, and keeps only its input.
         """
-        ids, mask = inputs.check_tokens(input_ids, attention_mask, self.config)
-        x = hidden_states(self.decoder, ids, mask, self.init_cache(*ids.shape))[0]
+        arrays = input_ids, attention_mask, inputs_embeds, segment_ids
+        x = forward.last_outputs(self.decoder, forward.check(self.decoder, *arrays), remat)
         return logits(self.decoder.without_blocks(), x)
+
+    def hidden_states(
+        self,
+        input_ids: ArrayLike | None = None,
+        *,
+        attention_mask: ArrayLike | None = None,
+        inputs_embeds: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        remat: bool = False,
+    ) -> jax.Array:
+        """As calling the model, but gives ``[batch, time, hidden]`` after the last norm."""
+        arrays = input_ids, attention_mask, inputs_embeds, segment_ids
+        x = forward.last_outputs(self.decoder, forward.check(self.decoder, *arrays), remat)
+        return self.config.norm.apply(self.decoder.norm, x)
+
+    def loss(
+        self,
+        input_ids: ArrayLike | None = None,
+        *,
+        labels: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        inputs_embeds: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        remat: bool = False,
+    ) -> jax.Array:
+        """The mean cross-entropy of each token given those before it, from few logits at a time.
+
+        `labels` is by default `input_ids`. As in transformers it is not shifted, and a negative
+        label is left out. So are padding and each sequence's first token. The other arguments are
+        those of calling the model.
+        """
+        if labels is None and input_ids is None:
+            raise TypeError("loss needs input_ids, or labels beside inputs_embeds.")
+        batch = forward.check(self.decoder, input_ids, attention_mask, inputs_embeds, segment_ids)
+        return forward.loss(self.decoder, batch, labels, remat)
+
+    def embed(self, input_ids: ArrayLike) -> jax.Array:
+        """The embeddings ``[batch, time, hidden]`` that `inputs_embeds` takes."""
+        return self.decoder.embed(inputs.check_tokens(input_ids, None, self.config)[0])
 
     def init_cache(self, batch: int, max_length: int) -> KVCache:
         """An empty cache for `batch` rows of up to `max_length` tokens each."""
@@ -256,14 +323,13 @@ class LanguageModel:
         """The weights by their torch names, with the config and the tokenizer's files."""
         named = weights.named_tensors(self.decoder)
         tensors = {name: weights.as_stored(tensor, self.config) for name, tensor in named.items()}
-        config = dict(self.assets.config)
-        if self.config.tied and self.decoder.head is not None:
-            config["tie_word_embeddings"] = False
+        has_own_head = self.config.tied and self.decoder.head is not None
+        config = (untied if has_own_head else dict)(self.assets.config)
         return Checkpoint(tensors, config=config, files=self.assets.files)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, format: str = "jquant") -> None:
         """Writes a folder that `from_pretrained` opens, in any format of `jquant.save`."""
-        check_destination(folder, format)
+        check_nothing_is_lost(self.config, check_destination(folder, format))
         save(self.to_checkpoint(), folder, format=format)
 
     def __repr__(self) -> str:
@@ -273,3 +339,7 @@ class LanguageModel:
         if all(hasattr(leaf, "dtype") for leaf in leaves):  # jax.tree.map may put anything there.
             facts += [str(self.dtype), f"{self.nbytes / 1e6:,.1f} MB"]
         return f"LanguageModel({', '.join(facts)})"
+
+
+def _as_adapter(adapter: Adapter | str | os.PathLike[str]) -> Adapter:
+    return adapter if isinstance(adapter, Adapter) else Adapter.load(adapter)

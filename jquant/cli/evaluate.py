@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--window", type=int, metavar="N", help="tokens in a window (default: 512)")
     add("--max-tokens", type=int, metavar="N", help="read only the first N tokens")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, 16 bits on a GPU")
+    add("--adapter", metavar="SOURCE", help="a LoRA adapter for MODEL, in PEFT's format")
     add("--json", action="store_true", help="print the results as JSON")
 
     add = parser.add_argument_group("rounding", "These apply to MODEL alone.").add_argument

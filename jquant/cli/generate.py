@@ -9,6 +9,7 @@ from typing import Any, get_args
 import jax
 
 from jquant import sampling
+from jquant.adapters.adapter import Adapter
 from jquant.cli import prompt_files
 from jquant.generation.answers import Token
 from jquant.generation.job import Job
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bits", type=int, choices=BITS, help="quantize a dense model's linear layers")
     add_rounding_flags(add)
     add("--activations", choices=["fp8"], help="round them too, in products with many rows")
+    add("--adapter", metavar="SOURCE", help="a LoRA adapter in PEFT's format: a folder or a Hub id")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU, 16 bits on a GPU")
     add("--implementation", choices=get_args(Implementation), help="default: the fastest")
 
@@ -146,7 +148,8 @@ def load_model(
     args: argparse.Namespace, implementation: Implementation | None = None
 ) -> LanguageModel:
     """MODEL, as the flags that `generate` and `evaluate` share describe it."""
-    return LanguageModel.from_pretrained(
+    adapter = None if args.adapter is None else Adapter.load(args.adapter)  # Its faults show first.
+    model = LanguageModel.from_pretrained(
         args.model,
         bits=args.bits,
         encoding=args.encoding,
@@ -157,6 +160,7 @@ def load_model(
         implementation=implementation,
         revision=args.revision,
     )
+    return model.with_adapter(adapter)
 
 
 def add_rounding_flags(add: Callable[..., object]) -> None:

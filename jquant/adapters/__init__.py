@@ -1,0 +1,1 @@
+"""LoRA adapters for a `LanguageModel`: their values, PEFT's files, and their place in a decoder."""
