@@ -76,14 +76,19 @@ class Experts:
             weights /= weights.sum(axis=-1, keepdims=True)
         return ids, weights * block.per_expert_scale[ids] if self.router_scales else weights
 
-    def __call__(self, block: Block, x: jax.Array, compute: Compute) -> jax.Array:
+    def __call__(
+        self, block: Block, x: jax.Array, mask: jax.Array | None, compute: Compute
+    ) -> jax.Array:
+        """For x ``[batch, time, hidden]``. Where `mask` is False, no expert is read."""
         tokens, down = x.reshape(-1, self.hidden_size), block.experts_down_proj
         stacks, biases = zip(*block.experts_gate_up_proj, strict=True)
+        ids, weights = self.route(block, tokens, compute)
         y = moe(
             self.norm(block, tokens),
             stacks[0] if len(stacks) == 1 else stacks,
             down.weight,
-            *self.route(block, tokens, compute),
+            ids if mask is None else jnp.where(mask.reshape(-1, 1), ids, -1),
+            weights,
             activation=self.activation,
             gate_up_bias=jnp.concatenate(biases, axis=-1) if self.bias else None,
             down_bias=down.bias,

@@ -42,7 +42,7 @@ class Residual:
         outputs = []
         for part in self.branches:
             if isinstance(part, Experts):
-                y = part(block, x, compute)
+                y = part(block, x, positions.mask, compute)
             else:
                 y, cache = part.writer_input(block, x, cache, positions, compute)
                 writer = getattr(block, part.writer)

@@ -120,10 +120,12 @@ class StoredModel:
     def _place(self, placement: Placement, name: str, tensor: Tensor) -> Any:
         """Splits the axis that the spec names or, if that does not divide, the other.
 
-        A stack is split by expert if it can be. Small layers are whole on every device.
+        A quantized stack is split by expert if it can be. A dense one is not: under `jit`, `moe`
+        could not tell. Small layers are whole on every device.
         """
         _, shape, role, axis, *_ = self._table[name]
-        sides = (axis, 1 - axis) if len(shape) == 2 else (0, 1 + axis)
+        by_expert = (0,) * isinstance(tensor, QuantizedArray)
+        sides = (axis, 1 - axis) if len(shape) == 2 else (*by_expert, 1 + axis)
         is_large = role in ("linear", "embedding")
         return placement(self.spec.naming.write(name), tensor, sides if is_large else ())
 
