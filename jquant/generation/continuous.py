@@ -5,17 +5,19 @@ other, so joining is only a copy into a row, and needs no program for logits or 
 """
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant.generation import answers, prefill, steps
+from jquant.generation import answers, prefill, steps, warm_up
 from jquant.generation.answers import Answer, Token
 from jquant.generation.edits import bias_entries
+from jquant.generation.prefill import without_layers
 from jquant.generation.requests import Request
 from jquant.generation.steps import Draw, Logprobs, Sampler
 from jquant.layers.cache import LayerCache
@@ -43,8 +45,11 @@ def run(
 ) -> Iterator[tuple[Answer, Token]]:
     """Decodes requests that have the same processor. ``start(i)`` makes the answer to number i."""
     width, *narrower = widths(len(requests), most_rows)
+    planned = [r.length if decoder.spec.has_length_dependent_rope else 0 for r in requests]
+    passes = list(prefill.plan([request.ids[:-1] for request in requests], planned, width))
+    _compile_ahead(decoder, requests, passes, [width, *narrower], logprobs)
     rows = Rows(decoder, requests, width, logprobs)
-    reads = prefill.read_prompts(decoder, [request.ids[:-1] for request in requests], width)
+    reads = zip(prefill.read(decoder, passes), passes, strict=True)
     source, places, waiting = None, collections.deque[tuple[int, int]](), len(requests)
     # An accelerator has a call queued while the host reads the one before.
     ahead = 0 if jax.default_backend() == "cpu" else 1
@@ -53,8 +58,8 @@ def run(
         rows.release()
         while waiting and (free := rows.free()):
             if not places:
-                source, found = next(reads)
-                places.extend(found)
+                source, one = next(reads)
+                places.extend(one.places)
             joining = [places.popleft() for _ in range(min(free, len(places), prefill.ROWS[-1]))]
             assert source is not None
             rows.join([(start(i), row) for i, row in joining], source)
@@ -70,6 +75,27 @@ def run(
                 yield from answers.read(draw, owners)
         if not active:
             return
+
+
+def _compile_ahead(
+    decoder: Decoder,
+    requests: Sequence[Request],
+    passes: Sequence[prefill.Pass],
+    widths: Sequence[int],
+    logprobs: Logprobs,
+) -> None:
+    def read(one: prefill.Pass) -> None:
+        list(prefill.read(decoder, [one]))
+
+    def decode(width: int) -> None:
+        Rows(decoder, requests, width, logprobs).compile()
+
+    key = steps.cache_size(requests), warm_up.sampling_key(requests, logprobs)
+    work: dict[Hashable, Callable[[], None]] = {
+        **{(width, key): functools.partial(decode, width) for width in widths},
+        **{one.shape: functools.partial(read, one) for one in passes},
+    }
+    warm_up.side_by_side(decoder, work)
 
 
 class Rows:
@@ -110,7 +136,7 @@ class Rows:
             jax.device_put(moves),
         )
         layers = tuple(_copy_rows(layer, new, on_device, self._size) for layer, new in pairs)
-        self._cache, self._sampler = KVCache(layers, self._cache.lengths), None
+        self._cache, self._sampler = dataclasses.replace(self._cache, layers=layers), None
 
     def narrow(self, width: int) -> None:
         """Moves the requests into `width` rows, freeing the old cache layer by layer."""
@@ -119,20 +145,19 @@ class Rows:
         for layer in self._cache.layers:
             layers.append(prefill.take_rows(layer, rows))
             jax.tree.map(lambda array: array.delete(), layer)
-        self._last, lengths = prefill.take_rows((self._last, self._cache.lengths), rows)
-        self._cache, self._sampler = KVCache(tuple(layers), lengths), None
+        self._last, counts = prefill.take_rows((self._last, without_layers(self._cache)), rows)
+        self._cache, self._sampler = dataclasses.replace(counts, layers=tuple(layers)), None
         self.answers = [self.answers[row] for row in kept]
         self._started = [self._started[row] for row in kept]
 
     def advance(self) -> list[Draw]:
         """Starts a call's decode steps."""
         if self._sampler is None:
-            requests = [answer.request if answer else self._filler for answer in self.answers]
-            self._sampler = steps.gather_settings(self._decoder, requests, self._biases)
+            self._sampler = self._settings()
             # Free rows start over too, so that attention reads next to nothing for them.
-            old, goes_on = (self._last, self._cache.lengths), np.array(self._started) > 0
-            self._last, lengths = _choose_rows(goes_on, old, self._starting_state())
-            self._cache = KVCache(self._cache.layers, lengths)
+            old, goes_on = (self._last, without_layers(self._cache)), np.array(self._started) > 0
+            self._last, counts = _choose_rows(goes_on, old, self._starting_state())
+            self._cache = dataclasses.replace(counts, layers=self._cache.layers)
         draws, self._cache = steps.advance(self._decoder, self._cache, self._last, self._sampler)
         for draw in draws:
             answers.fetch(draw)
@@ -141,8 +166,18 @@ class Rows:
         self._last = draws[-1]
         return draws
 
-    def _starting_state(self) -> tuple[Draw, jax.Array]:
-        """The last draw and the cache's lengths, for the rows that have had no step yet."""
+    def compile(self) -> None:
+        """For `warm_up.side_by_side`."""
+        steps.advance(self._decoder, self._cache, self._last, self._settings())
+
+    def _requests(self) -> list[Request]:
+        return [answer.request if answer else self._filler for answer in self.answers]
+
+    def _settings(self) -> Sampler:
+        return steps.gather_settings(self._decoder, self._requests(), self._biases)
+
+    def _starting_state(self) -> tuple[Draw, KVCache]:
+        """The last draw and the cache's counts, for the rows that have had no step yet."""
         rows = zip(self.answers, self._started, strict=True)
         prompts = [answer.request.ids if answer and not count else [0] for answer, count in rows]
         lengths = np.array([len(prompt) - 1 for prompt in prompts], np.int32)
@@ -154,7 +189,9 @@ class Rows:
             zeros if self._logprobs == "both" else None,
             None if self._biases is None else steps.pad(prompts, self._size),
         )
-        return Draw(*jax.device_put(draw)), jax.device_put(lengths)
+        planned = np.array([request.length for request in self._requests()], np.int32)
+        counts = lengths, None if self._cache.planned is None else planned
+        return Draw(*jax.device_put(draw)), KVCache((), *jax.device_put(counts))
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)

@@ -1,7 +1,9 @@
 """Reads many prompts in batches of like length, and what they have in common only once."""
 
 import collections
-from collections.abc import Iterator, Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -10,6 +12,7 @@ import numpy as np
 from jquant.generation import prefixes, steps
 from jquant.models.cache import KVCache, grow_layer
 from jquant.models.decoder import Decoder, hidden_states
+from jquant.models.programs import program
 
 T = TypeVar("T")
 
@@ -25,11 +28,35 @@ class Batch(NamedTuple):
     size: int
 
 
-class Read(NamedTuple):
-    """A cache; and for each prompt that is in it, the prompt's index and its row."""
+class Pass(NamedTuple):
+    """One batch of prompts to read.
 
-    cache: KVCache
+    Attributes:
+        prefix: What they all begin with.
+        endings: The rest of each, and then empty rows up to the batch size.
+        size: What the endings are padded to.
+        planned: For `Decoder.empty_cache`.
+        places: For each prompt that it serves, the prompt's index and its row.
+    """
+
+    prefix: Sequence[int]
+    endings: list[Sequence[int]]
+    size: int
+    planned: int
     places: list[tuple[int, int]]
+
+    @property
+    def prefix_size(self) -> int:
+        return steps.bucket(len(self.prefix), steps.LEAST_PROMPT) if self.prefix else 0
+
+    @property
+    def cache_size(self) -> int:
+        return steps.bucket(len(self.prefix) + max(map(len, self.endings)), steps.LEAST_PROMPT)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Passes with the same shape run the same programs."""
+        return self.prefix_size, len(self.endings), self.size, self.cache_size
 
 
 def batches(lengths: Sequence[int], most_rows: int) -> Iterator[Batch]:
@@ -51,40 +78,52 @@ def padded(batch: Batch, sequences: Sequence[Sequence[int]]) -> list[Sequence[in
     return [sequences[i] for i in batch.members] + [()] * (batch.rows - len(batch.members))
 
 
-def read_prompts(
-    decoder: Decoder, prompts: Sequence[Sequence[int]], most_rows: int
-) -> Iterator[Read]:
-    """Starts to read each batch when it is asked for. Equal prompts share a row."""
-    copies = collections.defaultdict(list)
-    for index, prompt in enumerate(prompts):
-        copies[tuple(prompt)].append(index)
-    distinct = list(copies)
-    for shared, members in prefixes.families(distinct):
-        family = [distinct[i] for i in members]
-        endings = [prompt[shared:] for prompt in family]
-        prefix = None
-        if shared:
-            size = steps.bucket(shared, steps.LEAST_PROMPT)
-            prefix = steps.prefill(decoder, *steps.ids_and_mask([family[0][:shared]], size))[1]
-        for batch in batches(list(map(len, endings)), most_rows):
-            ids, mask = steps.ids_and_mask(padded(batch, endings), batch.size)
-            if prefix is None:
-                cache = steps.prefill(decoder, ids, mask)[1]
-            else:
-                size = steps.bucket(max(len(family[i]) for i in batch.members), steps.LEAST_PROMPT)
-                cache = _repeat(prefix, batch.rows, size)
-                cache = hidden_states(decoder, ids, mask, cache, donate=True)[1]
-            rows = enumerate(batch.members)
-            yield Read(cache, [(index, row) for row, i in rows for index in copies[family[i]]])
+def plan(
+    prompts: Sequence[Sequence[int]], planned: Sequence[int], most_rows: int
+) -> Iterator[Pass]:
+    """Equal prompts share a row. Prompts whose `planned` lengths differ share nothing."""
+    alike: dict[int, dict[tuple[int, ...], list[int]]] = collections.defaultdict(dict)
+    for index, (prompt, length) in enumerate(zip(prompts, planned, strict=True)):
+        alike[length].setdefault(tuple(prompt), []).append(index)
+    for length, copies in alike.items():
+        distinct = list(copies)
+        for shared, members in prefixes.families(distinct):
+            family = [distinct[i] for i in members]
+            prefix, endings = family[0][:shared], [prompt[shared:] for prompt in family]
+            for batch in batches(list(map(len, endings)), most_rows):
+                rows = enumerate(batch.members)
+                places = [(index, row) for row, i in rows for index in copies[family[i]]]
+                yield Pass(prefix, padded(batch, endings), batch.size, length, places)
+
+
+def read(decoder: Decoder, passes: Iterable[Pass]) -> Iterator[KVCache]:
+    """Starts each pass when its cache is asked for. Those in a row with one prefix read it once."""
+    for (prefix, planned), family in itertools.groupby(passes, lambda p: (p.prefix, p.planned)):
+        start = None
+        for one in family:
+            ids, mask = steps.ids_and_mask(one.endings, one.size)
+            if not prefix:
+                yield steps.prefill(decoder, ids, mask, planned)[1]
+                continue
+            if start is None:
+                arrays = steps.ids_and_mask([prefix], one.prefix_size)
+                start = steps.prefill(decoder, *arrays, planned)[1]
+            copies = _repeat(start, len(one.endings), one.cache_size)
+            yield hidden_states(decoder, ids, mask, copies, donate=True)[1]
 
 
 def _repeat(cache: KVCache, rows: int, size: int) -> KVCache:
     """Copies of a cache's one row, with room for `size` tokens."""
     first = jax.device_put(np.zeros(rows, np.int32))
     layers = tuple(take_rows(grow_layer(layer, size), first) for layer in cache.layers)
-    return KVCache(layers, take_rows(cache.lengths, first))
+    return dataclasses.replace(take_rows(without_layers(cache), first), layers=layers)
 
 
-@jax.jit
+def without_layers(cache: KVCache) -> KVCache:
+    """Its counts alone. Layers go through programs one by one, so that like ones share them."""
+    return dataclasses.replace(cache, layers=())
+
+
+@program(static_from=2)
 def take_rows(tree: T, rows: jax.Array) -> T:
     return jax.tree.map(lambda array: array[rows], tree)

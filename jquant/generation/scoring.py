@@ -108,8 +108,9 @@ def score_ids(decoder: Decoder, pairs: Sequence[Pair], most_rows: int, shown: bo
     inputs = [[*pairs[i][0], *pairs[i][1][:-1]] for i in wanted]
     with counting("Scoring", len(wanted), " completions", shown) as count:
         for batch in prefill.batches(list(map(len, inputs)), most_rows):
-            ids, mask = steps.ids_and_mask(prefill.padded(batch, inputs), batch.size)
-            x, indices = steps.prefill(decoder, ids, mask)[0], [wanted[i] for i in batch.members]
+            rows, indices = prefill.padded(batch, inputs), [wanted[i] for i in batch.members]
+            planned = np.array([len(row) + 1 for row in rows])
+            x = steps.prefill(decoder, *steps.ids_and_mask(rows, batch.size), planned)[0]
             found = _score_batch(decoder.without_blocks(), x, [pairs[i] for i in indices])
             for index, scores in zip(indices, found, strict=True):
                 if np.isnan(scores.logprobs).any():

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jquant.generation import seeds
 from jquant.generation.edits import Edits, bias_entries, edit_logits, gather_edits, remember
@@ -90,7 +91,8 @@ def first_draw(
 ) -> tuple[Draw, KVCache, Sampler]:
     """The prefill is started before anything else, since the device is idle until then."""
     prompts = [request.ids for request in requests]
-    x, cache = prefill(decoder, *ids_and_mask(prompts, prompt_size(requests)))
+    planned = np.array([request.length for request in requests])
+    x, cache = prefill(decoder, *ids_and_mask(prompts, prompt_size(requests)), planned)
     sampler = gather_settings(decoder, requests, bias_entries(requests))
     first, history = jax.device_put(np.int32(0)), None
     if sampler.edits is not None:
@@ -128,9 +130,11 @@ def steps_per_call() -> int:
     return 1 if jax.default_backend() == "cpu" else _STEPS_ON_GPU
 
 
-def prefill(decoder: Decoder, ids: jax.Array, mask: jax.Array) -> tuple[jax.Array, KVCache]:
-    """Reads right-padded prompts into a cache of just their size."""
-    cache = decoder.empty_cache(len(ids), ids.shape[1], shared=True)
+def prefill(
+    decoder: Decoder, ids: jax.Array, mask: jax.Array, planned: ArrayLike | None = None
+) -> tuple[jax.Array, KVCache]:
+    """Reads right-padded prompts into a cache of just their size. See `Decoder.empty_cache`."""
+    cache = decoder.empty_cache(len(ids), ids.shape[1], shared=True, planned=planned)
     return hidden_states(decoder, ids, mask, cache, is_prompt=True)
 
 

@@ -1,7 +1,9 @@
 """Shortens the wait for a GPU's first tokens, by compiling programs side by side."""
 
+import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,35 +16,49 @@ from jquant.generation import steps
 from jquant.generation.edits import bias_entries
 from jquant.generation.requests import Request
 from jquant.models import programs
-from jquant.models.cache import KVCache, grow_layer
+from jquant.models.cache import grow_layer
 from jquant.models.decoder import Decoder
 from jquant.packed import meshes
 from pallas_kernels import Implementation
 
-_compiled: set[Any] = set()
+_compiled: dict[Hashable, set[Hashable]] = collections.defaultdict(set)
 
 
 def compile_for(decoder: Decoder, requests: Sequence[Request], logprobs: steps.Logprobs) -> None:
-    """Compiles at once the programs that `steps.draws` would compile one after another.
+    """Compiles at once the programs that `steps.draws` would compile one after another."""
+    decodes, size = any(r.max_new_tokens > 1 for r in requests), steps.cache_size(requests)
+
+    def run() -> None:
+        draw, cache, sampler = steps.first_draw(decoder, requests, logprobs)
+        if decodes:
+            layers = tuple(grow_layer(layer, size) for layer in cache.layers)
+            steps.advance(decoder, dataclasses.replace(cache, layers=layers), draw, sampler)
+
+    shapes = len(requests), steps.prompt_size(requests), size if decodes else None
+    side_by_side(decoder, {(shapes, sampling_key(requests, logprobs)): run})
+
+
+def sampling_key(requests: Sequence[Request], logprobs: steps.Logprobs) -> Hashable:
+    """What, besides shapes, decides the programs that draw their tokens."""
+    return logprobs, bias_entries(requests), jax.tree.structure(requests[0].processor)
+
+
+def side_by_side(decoder: Decoder, work: Mapping[Hashable, Callable[[], object]]) -> None:
+    """Compiles the programs that each function calls, unless that was done under its key before.
 
     They are compiled for arrays that are on no device in particular, so a model that the user has
     placed gains nothing by it.
     """
-    count, size = steps.steps_per_call(), steps.cache_size(requests)
-    if count == 1 or not isinstance(decoder.norm, jax.Array) or decoder.norm.committed:
+    if steps.steps_per_call() == 1 or not isinstance(decoder.norm, jax.Array):
         return
-    decodes = any(request.max_new_tokens > 1 for request in requests)
-    shapes = len(requests), steps.prompt_size(requests), size if decodes else None
-    edits = bias_entries(requests), jax.tree.structure(requests[0].processor)
-    key = jax.tree.structure(decoder), decoder.dtype, shapes, logprobs, edits
-    if key in _compiled or meshes.find_mesh() is not None:
+    if decoder.norm.committed or meshes.find_mesh() is not None:
         return
-    with programs.compiling_only():
-        draw, cache, sampler = steps.first_draw(decoder, requests, logprobs)
-        if decodes:
-            layers = tuple(grow_layer(layer, size) for layer in cache.layers)
-            steps.advance(decoder, KVCache(layers, cache.lengths), draw, sampler)
-    _compiled.add(key)
+    done = _compiled[jax.tree.structure(decoder), decoder.dtype]
+    if new := [key for key in work if key not in done]:
+        with programs.compiling_only():
+            for key in new:
+                work[key]()
+        done.update(new)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from tests.jquant.generation.shared import (
     logprobs_of,
     tiny_model,
 )
-from tests.support import reference_model, tiny
+from tests.support import goldens, reference_model, tiny
 from tests.support.compiling import compilations
 from tests.support.meshes import both_meshes, make_mesh
 
@@ -63,7 +63,8 @@ def spy(monkeypatch):
     seen = types.SimpleNamespace(caches=[], read=[])
 
     def advance(decoder, cache, *others, advance=steps.advance):
-        seen.caches.append((cache.batch, cache.max_length))
+        if isinstance(cache.lengths, jax.Array):  # Else it is only being compiled.
+            seen.caches.append((cache.batch, cache.max_length))
         return advance(decoder, cache, *others)
 
     def ids_and_mask(rows, size, ids_and_mask=steps.ids_and_mask):
@@ -97,7 +98,7 @@ def test_samples_and_a_common_prefix_are_read_once(model, spy):
     assert [[sample.ids for sample in row] for row in found] == [
         [greedy(p, 3)] * 3 for p in prompts
     ]
-    assert [tokens for tokens, _ in spy.read] == [70, 0 + 1 + 2 + 3]
+    assert [tokens for tokens, _ in spy.read] == [0 + 1 + 2 + 3, 70]
 
 
 def test_other_counts_and_lengths_compile_nothing(model):
@@ -143,6 +144,23 @@ def test_an_accelerator_has_a_call_queued_while_rows_change_hands(model, monkeyp
 
 
 @pytest.mark.slow
+def test_an_accelerator_compiles_the_large_programs_first(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    model = tiny.model(CONFIG | {"rope_theta": 77.0, "intermediate_size": 32})
+    prompts = [SYSTEM + PROMPT, SYSTEM + PROMPTS[2], *PROMPTS * 6]
+
+    def join(*args, join=continuous.Rows.join):
+        compiled.append("running")
+        return join(*args)
+
+    monkeypatch.setattr(continuous.Rows, "join", join)
+    with compilations() as compiled:
+        model.complete(prompts, max_new_tokens=[9] + [1] * 19, repetition_penalty=1.1)
+    assert compiled.count("jit(decode_steps)") == 2  # For 32 rows, and for 16.
+    assert not {"jit(decode_steps)", "jit(_block)"} & set(compiled[compiled.index("running") :])
+
+
+@pytest.mark.slow
 @both_meshes
 def test_a_mesh_runs_fixed_batches_within_the_limits(model, kind, spy):
     sharded = tiny.model(CONFIG, mesh=make_mesh(kind))
@@ -156,6 +174,26 @@ def test_a_mesh_runs_fixed_batches_within_the_limits(model, kind, spy):
         np.testing.assert_allclose(ours[0].model_logprobs, expected, atol=1e-4)
     scores = sharded.score(PROMPTS, [[1, 2]] * 3)
     np.testing.assert_allclose(scores, [logprobs_of(p, [1, 2]) for p in PROMPTS], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["gemma4_per_layer_dense", "gpt_oss_dense", "phi3_ct_4bit", "qwen3_5_moe_ct_4bit"]
+)
+def test_every_kind_of_cache_can_join_share_and_leave(name):
+    """Layers with a window, a recurrent state or no cache, and a rope that follows the length."""
+    model, system = goldens.model(name), [i % 64 for i in SYSTEM]
+    prompts = [[*system, 1], [*system, 2, 3, 4], [5], system[:9], system[:9], system[:20], [6, 7]]
+    counts = [7, 5, 3, 4, 40, 2, 9]
+    options = {"max_new_tokens": counts, "max_batch": 4, "temperature": 1.0, "stop": []}
+    samples = [sample for [sample] in model.complete(prompts, **options)]
+    scores = model.score(prompts, [sample.ids for sample in samples])
+    ids = steps.pad([p + sample.ids for p, sample in zip(prompts, samples, strict=True)], 80)
+    logprobs = np.asarray(jax.nn.log_softmax(model(ids, attention_mask=ids >= 0)))
+    for prompt, sample, row, scored in zip(prompts, samples, logprobs, scores, strict=True):
+        expected = row[len(prompt) - 1 + np.arange(len(sample.ids)), sample.ids]
+        np.testing.assert_allclose(sample.model_logprobs, expected, atol=1e-4)
+        np.testing.assert_allclose(scored, expected, atol=1e-4)
 
 
 def test_by_default_the_cache_takes_what_there_is_room_for(model, monkeypatch):
