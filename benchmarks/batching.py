@@ -1,0 +1,118 @@
+"""What many requests in one call cost: unequal lengths, shared prompts, and very many of them.
+
+python -m benchmarks.batching [MODEL] [--suites mixed shared many] [--bits B] [--rounds R]
+"""
+
+import argparse
+import functools
+import resource
+import statistics
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import jquant
+from benchmarks.decode import in_new_process
+from benchmarks.generate import device_name
+from benchmarks.tables import grid
+
+RANDOM = np.random.default_rng(0)
+COUNTS = 1000, 10_000, 100_000
+
+
+def prompt(length: int) -> list[int]:
+    return RANDOM.integers(256, size=length).tolist()
+
+
+def medians(calls: list[Callable[[], object]], rounds: int) -> list[float]:
+    """Timed in turns, so that a slow spell falls on all alike. A first round compiles."""
+    seconds: list[list[float]] = [[] for _ in calls]
+    for _ in range(1 + rounds):
+        for call, spent in zip(calls, seconds, strict=True):
+            start = time.perf_counter()
+            call()
+            spent.append(time.perf_counter() - start)
+    return [statistics.median(spent[1:]) for spent in seconds]
+
+
+def mixed(model: jquant.LanguageModel, rounds: int) -> str:
+    """One long request and 15 of 16 tokens in and 8 out: in one call, and in two."""
+    short, lines = [prompt(16) for _ in range(15)], []
+    run = functools.partial(functools.partial, model.generate, stop=[], progress=False)
+    for length, count in (500, 64), (16, 128):
+        long = prompt(length)
+        calls = [
+            run(long, max_new_tokens=count),
+            run(short, max_new_tokens=8),
+            run([long, *short], max_new_tokens=[count] + [8] * 15),
+        ]
+        seconds = medians(calls, rounds)
+        ratio = f"{seconds[2] / (seconds[0] + seconds[1]):.2f}×"
+        lines.append([f"{length} in, {count} out", *(f"{s:.2f}" for s in seconds), ratio])
+    return grid(["the long request", "alone, s", "the 15, s", "together, s", "of the sum"], lines)
+
+
+def shared(model: jquant.LanguageModel, rounds: int) -> str:
+    """The time to one new token for each request, where 2048 tokens are common to all."""
+    long = prompt(2048)
+    run = functools.partial(functools.partial, model.complete, max_new_tokens=1, progress=False)
+    calls = {
+        "1 sample": run(long),
+        "16 samples": run(long, n=16),
+        "16 endings of 16 tokens": run([long + prompt(16) for _ in range(16)]),
+    }
+    seconds = medians(list(calls.values()), rounds)
+    lines = ([n, f"{s:.2f}", f"{s / seconds[0]:.2f}×"] for n, s in zip(calls, seconds, strict=True))
+    return grid(["of a 2048-token prompt", "s", "of one"], lines)
+
+
+def many(count: int) -> list[str]:
+    """In a new process, with a model so small that the host's share of the work shows."""
+    config = {"model_type": "llama", "vocab_size": 256, "hidden_size": 16, "num_hidden_layers": 1}
+    config |= {"intermediate_size": 16, "num_attention_heads": 1}
+    linears = [f"self_attn.{n}" for n in "qkvo"] + [f"mlp.{n}" for n in ("gate", "up", "down")]
+    shapes = {f"model.layers.0.{name}_proj": (16, 16) for name in linears}
+    shapes |= {f"model.layers.0.{n}_layernorm": (16,) for n in ("input", "post_attention")}
+    shapes |= {"model.embed_tokens": (256, 16), "lm_head": (256, 16), "model.norm": (16,)}
+    weights = {f"{n}.weight": RANDOM.standard_normal(s, np.float32) for n, s in shapes.items()}
+    model = jquant.LanguageModel.from_pretrained(jquant.Checkpoint(weights, config=config))
+
+    def run(count: int) -> float:
+        prompts = [prompt(length) for length in RANDOM.integers(1, 33, count)]
+        counts, start = RANDOM.integers(1, 9, count), time.perf_counter()
+        model.complete(prompts, max_new_tokens=counts, temperature=1.0, progress=False)
+        return time.perf_counter() - start
+
+    def peak_megabytes() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3  # Linux counts in kB.
+
+    for _ in range(3):
+        run(COUNTS[0])  # Compiles.
+    before, seconds = peak_megabytes(), run(count)
+    figures = f"{seconds:.1f}", f"{1e3 * seconds / count:.2f}", f"{peak_megabytes() - before:.0f}"
+    return [f"{count:,}", *figures]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    suites = ["mixed", "shared", "many"]
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
+    parser.add_argument("--bits", type=int)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    print(f"{device_name()}, jax {jax.__version__}; medians of {args.rounds} rounds", end="\n\n")
+    if timed := [suite for suite in (mixed, shared) if suite.__name__ in args.suites]:
+        model = jquant.LanguageModel.from_pretrained(args.model, bits=args.bits)
+        for suite in timed:
+            print(suite(model, args.rounds), end="\n\n", flush=True)
+    if "many" in args.suites:
+        lines = [in_new_process(many, count) for count in COUNTS]
+        print(grid(["prompts", "s", "ms each", "peak memory grew, MB"], lines))
+
+
+if __name__ == "__main__":
+    main()
