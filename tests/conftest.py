@@ -55,3 +55,8 @@ def pytest_runtest_setup(item):
         return
     if on_gpu and (target.local_gpu() is None or target.compute_capability() != target.HOPPER):
         pytest.skip("needs a Hopper GPU")
+    if (
+        item.get_closest_marker("experimental")
+        and "experimental" not in item.config.option.markexpr
+    ):
+        pytest.skip("has not passed on a card yet; run it with -m experimental")

@@ -138,7 +138,9 @@ def _encode(models: list[LanguageModel], text: str) -> list[int]:
 
 def _window_sums(models: list[LanguageModel], window: Windows) -> np.ndarray:
     ids = jnp.asarray(window.ids)
-    states = [hidden_states(m.decoder, ids, None, m.init_cache(*ids.shape))[0][0] for m in models]
+    caches = [m.decoder.empty_cache(1, ids.shape[1], planned=window.tokens) for m in models]
+    both = zip(models, caches, strict=True)
+    states = [hidden_states(m.decoder, ids, None, cache)[0][0] for m, cache in both]
     targets, scored = np.roll(window.ids[0], -1), np.append(window.mask[0, 1:], False)
     sums = []
     for start in range(0, window.tokens - 1, _LOGIT_ROWS):

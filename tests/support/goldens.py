@@ -14,6 +14,8 @@ CASES = [pytest.param(folder, id=folder.name) for folder in sorted(FOLDER.iterdi
 FLOATS, ARCHITECTURES = FOLDER.parent / "floats", FOLDER.parent / "architectures"
 FLOAT_CASES = [pytest.param(folder, id=folder.name) for folder in sorted(FLOATS.iterdir())]
 FLOAT_MODELS = [case for case in FLOAT_CASES if not case.id.endswith(("_moe", "_oss"))]
+FAMILIES = [folder.name for folder in sorted(ARCHITECTURES.iterdir())]
+FAMILIES += ["fp8_block_qwen3_moe", "mxfp4_gpt_oss"]
 
 
 def expected(folder):

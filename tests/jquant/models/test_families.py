@@ -15,8 +15,6 @@ from tests.support import goldens, tiny
 from tests.support.meshes import AUTO, EXPLICIT, eight_devices, make_mesh
 from tests.support.reference_model import relative_error
 
-ALL = [folder.name for folder in sorted(goldens.ARCHITECTURES.iterdir())]
-ALL += ["fp8_block_qwen3_moe", "mxfp4_gpt_oss"]
 # Between them, every kind of layer and of cache.
 DISTINCT = ["gemma4_per_layer_dense", "gpt_oss_dense", "phi3_ct_4bit", "qwen3_5_moe_ct_4bit"]
 TOLERANCE = 2e-5
@@ -31,7 +29,7 @@ def check_logits(model, name):
     assert relative_error(model(ids), expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", goldens.FAMILIES)
 def test_logits_match_transformers_also_after_saving(name, tmp_path):
     check_logits(model := goldens.model(name), name)
     model.save_pretrained(tmp_path)

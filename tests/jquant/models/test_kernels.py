@@ -94,6 +94,20 @@ def test_goldens_step_by_step(folder, dtype="float16"):
 
 
 @pytest.mark.gpu
+@pytest.mark.experimental
+@pytest.mark.parametrize("name", goldens.FAMILIES)
+def test_families_whole_and_step_by_step(name):
+    ids, expected = goldens.expected(goldens.family(name))
+    options = {"dtype": "float16", "cache": False, "implementation": "mosaic_gpu"}
+    model = jquant.LanguageModel.from_pretrained(goldens.family(name), **options)
+    # Float16 logits are off by more than roundoff alone where layers scale their errors up.
+    rounding = relative_error(model.with_implementation("xla")(ids), expected)
+    assert rounding < TOLERANCE["bfloat16"]
+    assert relative_error(model(ids), expected) < 2 * rounding
+    assert relative_error(goldens.step_by_step(model, ids[:1]), expected[:1]) < 2 * rounding
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("implementation", [None, "mosaic_gpu"])
 @pytest.mark.parametrize("embedding_bits", [None, 4])
 def test_a_request_gets_the_same_bits_in_any_batch(embedding_bits, implementation):

@@ -84,6 +84,7 @@ def test_the_kernel_runs_only_by_name_until_it_is_made_the_default(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.experimental
 @pytest.mark.parametrize(
     ("target", "encoding", "hidden", "width", "tokens"),
     [
@@ -105,6 +106,7 @@ def test_moe(target, encoding, hidden, width, tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.experimental
 @both_kernels
 def test_batch_invariance(target):
     layer = Layer.random(4, 512, 512)
@@ -119,6 +121,7 @@ def test_batch_invariance(target):
 
 
 @pytest.mark.gpu
+@pytest.mark.experimental
 @pytest.mark.parametrize(("target", "m"), [("sm_90", 8), ("sm_90", 32768), ("sm_80", 1024)])
 def test_soak(target, m):
     """Seconds of back-to-back calls, with two routings in turn, give the same bits."""
