@@ -107,3 +107,19 @@ def test_a_command_takes_the_flags_that_it_took(line, capsys):
     with pytest.raises(SystemExit):
         cli.main([command, "--help"])
     assert set(flags) <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+def test_a_converted_flax_model_whose_einsum_and_lora_layers_stayed_dense():
+    nnx = pytest.importorskip("flax.nnx")
+    rngs = nnx.Rngs(0)
+    dense = nnx.Sequential(
+        nnx.Linear(32, 8, rngs=rngs),
+        nnx.Einsum("bi,io->bo", (8, 8), rngs=rngs),
+        nnx.LoRALinear(8, 4, lora_rank=2, rngs=rngs),
+    )
+    model = jquant.nn.quantize_model(
+        dense, where=lambda _, layer: not isinstance(layer, nnx.Einsum | nnx.LoRALinear)
+    )
+    nnx.update(model, restore(FOLDER / "flax" / "orbax", nnx.state(model)))
+    stored = safetensors.numpy.load_file(FOLDER / "flax" / "expected.safetensors")
+    assert relative_error(model(stored["x"]), stored["y"]) < 1e-5
