@@ -1,52 +1,55 @@
-"""A JAX key for each request, held on the host as its words."""
+"""A seed for each request, held on the host as the two words that `jquant.sample` draws from."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
+Key: TypeAlias = np.ndarray  # uint32[2]
+
+_KEY_TYPE = "threefry2x32"
 _KEYS_PER_CALL = 64  # A fixed number, so that one program serves any count.
-
-
-class Key(NamedTuple):
-    words: np.ndarray
-    impl: Any
 
 
 def for_prompts(keys: jax.Array, count: int) -> list[Key]:
     """From one key for each prompt; or from a shared key, which the first prompt uses as it is."""
-    words, impl = np.asarray(jax.random.key_data(keys)), jax.random.key_impl(keys)
-    if keys.ndim > 0:
-        return [Key(row, impl) for row in words]
-    return [Key(words, impl), *_fold_in([Key(words, impl)] * (count - 1), range(1, count))]
+    words, kind = np.asarray(jax.random.key_data(keys)), jax.random.key_impl(keys)
+    numbers = np.arange(count) if keys.ndim == 0 else np.zeros(count)
+    return _derive(np.broadcast_to(words, (count, words.shape[-1])), kind, numbers)
 
 
 def for_samples(keys: Sequence[Key], n: int) -> list[Key]:
     """`n` keys for each of `keys`, starting with itself."""
     # These count down, and prompts count up, so that no sample has another prompt's key.
-    numbers = [2**32 - i for i in range(1, n)]
-    later = iter(_fold_in([key for key in keys for _ in numbers], numbers * len(keys)))
-    return [next(later) if i else key for key in keys for i in range(n)]
+    numbers = np.tile(-np.arange(n) % 2**32, len(keys))
+    return _derive(np.repeat(keys, n, axis=0), _KEY_TYPE, numbers)
 
 
 def on_device(keys: Sequence[Key]) -> jax.Array:
     # Stacked on the host, since jnp.stack would compile a program for each number of keys.
-    words = jax.device_put(np.stack([key.words for key in keys]))
-    return jax.random.wrap_key_data(words, impl=keys[0].impl)
+    return jax.random.wrap_key_data(jax.device_put(np.stack(keys)), impl=_KEY_TYPE)
 
 
-def _fold_in(keys: Sequence[Key], numbers: Sequence[int]) -> list[Key]:
-    folded: list[Key] = []
-    for start in range(0, len(keys), _KEYS_PER_CALL):
-        places = [min(start + i, len(keys) - 1) for i in range(_KEYS_PER_CALL)]
-        data = np.array([numbers[i] for i in places], np.uint32)
-        words = np.asarray(_fold_each(on_device([keys[i] for i in places]), data))
-        folded += [Key(row, keys[0].impl) for row in words]
-    return folded[: len(keys)]
+def _derive(words: np.ndarray, kind: Any, numbers: np.ndarray) -> list[Key]:
+    """Folds each number but 0 into its key."""
+    if words.shape[1] == 2 and not numbers.any():
+        return list(words)
+    derived: list[Key] = []
+    for start in range(0, len(words), _KEYS_PER_CALL):
+        rows = np.minimum(start + np.arange(_KEYS_PER_CALL), len(words) - 1)
+        keys = jax.random.wrap_key_data(jax.device_put(words[rows]), impl=kind)
+        derived.extend(np.asarray(_derive_on_device(keys, numbers[rows].astype(np.uint32))))
+    return derived[: len(words)]
 
 
 @jax.jit
-def _fold_each(keys: jax.Array, data: jax.Array) -> jax.Array:
-    # Under vmap, keys of the type "unsafe_rbg" would come out differently.
-    return jax.lax.map(lambda pair: jax.random.key_data(jax.random.fold_in(*pair)), (keys, data))
+def _derive_on_device(keys: jax.Array, numbers: jax.Array) -> jax.Array:
+    def derive(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+        key, number = pair
+        key = jax.lax.select(number == 0, key, jax.random.fold_in(key, number))
+        words = jax.random.key_data(key)
+        return words if len(words) == 2 else jax.random.bits(key, (2,), np.uint32)
+
+    # Not vmap, under which keys of the type "rbg" all draw from the first.
+    return jax.lax.map(derive, (keys, numbers))

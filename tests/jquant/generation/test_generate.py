@@ -134,13 +134,14 @@ def test_seeds(model):
     assert draw(PROMPT, 1) == first != second != third
 
 
-@pytest.mark.parametrize("impl", ["threefry2x32", "unsafe_rbg"])
-def test_a_shared_key_is_folded_with_the_prompts_index(impl):
-    key = jax.random.key(7, impl=impl)
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_a_request_draws_from_its_own_key_alone(impl):
+    key, uniform = jax.random.key(7, impl=impl), np.zeros(5000, np.float32)
     keys = seeds.for_prompts(key, 70)
-    for i in 1, 64, 69:
-        assert keys[i].words.tolist() == jax.random.key_data(jax.random.fold_in(key, i)).tolist()
-    assert len({key.words.tobytes() for key in seeds.for_samples(keys, 3)}) == 3 * 70
+    for i in 0, 1, 69:
+        own = jax.random.fold_in(key, i) if i else key
+        assert jquant.sample(uniform, seeds.on_device([keys[i]])[0]) == jquant.sample(uniform, own)
+    assert len({words.tobytes() for words in seeds.for_samples(keys, 3)}) == 3 * 70
 
 
 def test_each_step_draws_afresh(model):
