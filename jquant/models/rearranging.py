@@ -67,8 +67,12 @@ def to_stored(spec: ModelSpec, tensors: Mapping[str, Matrix]) -> dict[str, Matri
             experts = left.pop(name)
             stored.update({_of_expert(name, i): experts[i] for i in range(len(experts))})
             continue
-        fused, parts = _fused_with(name, left) if is_stack or naming.fused else (name, [name])
-        tensor = rows.concatenate([left.pop(part) for part in parts], _is_bias(name))
+        fused, parts = _fused_with(name) if is_stack or naming.fused else (name, [name])
+        pieces = [left.pop(part) for part in parts]
+        tensor = rows.fuse(pieces, _is_bias(name)) if len(parts) > 1 else pieces[0]
+        if tensor is None:  # Their act-orders differ, say.
+            stored.update(zip(parts, pieces, strict=True))
+            continue
         if is_stack and naming.experts == "interleaved":
             if len(parts) > 1:
                 order = np.arange(rows.count(tensor, _is_bias(name))).reshape(2, -1).T.ravel()
@@ -152,12 +156,11 @@ def _stays_stacked(spec: ModelSpec, name: str, tensors: Mapping[str, Matrix]) ->
     return encodings == {None} and spec.naming.experts != "separate"
 
 
-def _fused_with(name: str, tensors: Mapping[str, Matrix]) -> tuple[str, list[str]]:
+def _fused_with(name: str) -> tuple[str, list[str]]:
     """The fused tensor that begins with `name`, and its parts; else `name`, as its only part."""
-    for fused, (first, *others) in FUSED.items():
-        parts = [name, *(name.replace(f".{first}", f".{other}") for other in others)]
-        if f".{first}" in name and rows.can_concatenate([tensors[part] for part in parts]):
-            return name.replace(f".{first}", f".{fused}"), parts
+    for fused, parts in FUSED.items():
+        if (first := f".{parts[0]}") in name:
+            return name.replace(first, f".{fused}"), [name.replace(first, f".{p}") for p in parts]
     return name, [name]
 
 

@@ -6,12 +6,13 @@ They are the last axis of a bias, and the last but one of a weight.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jquant import array
 from jquant.array import QuantizedArray
-from jquant.packed import joining
+from jquant.packed import joining, meshes, sharding
 
 
 def count(tensor: Any, is_bias: bool = False) -> int:
@@ -31,6 +32,16 @@ def concatenate(tensors: Sequence[Any], is_bias: bool = False) -> Any:
     if isinstance(tensors[0], QuantizedArray):
         return array.concatenate(tensors)
     return jnp.concatenate(tensors, _axis(is_bias))
+
+
+def fuse(tensors: Sequence[Any], is_bias: bool = False) -> Any | None:
+    """`concatenate`, or None if it cannot. Quantized weights on a mesh are joined on the host."""
+    is_packed = all(isinstance(w, QuantizedArray) for w in tensors)
+    if is_packed and meshes.find_mesh(*jax.tree.leaves(tensors)) is not None:
+        whole = jax.device_get([sharding.unsharded(w.packed) for w in tensors])
+        with jax.set_mesh(None):
+            return fuse(list(map(QuantizedArray.from_packed, whole)))
+    return concatenate(tensors, is_bias) if can_concatenate(tensors) else None
 
 
 def split(tensor: Any, sizes: Sequence[int], is_bias: bool = False) -> list[Any]:

@@ -72,6 +72,7 @@ def test_it_shards(name):
     down = block.down_proj if model.config.blocks[0].experts is None else block.experts_down_proj
     assert not down.weight.sharding.is_fully_replicated
     check_logits(model, name)
+    assert model.to_checkpoint().keys() == goldens.model(name).to_checkpoint().keys()
 
 
 @pytest.mark.parametrize(
