@@ -83,6 +83,7 @@ def test_requests_wait_for_a_row_and_the_last_one_runs_alone(model, spy):
     assert spy.caches == [(4, 256)] * 3 + [(1, 256)] * 6
 
 
+@pytest.mark.slow
 def test_a_long_request_pads_no_short_one(spy):
     config = CONFIG | {"max_position_embeddings": 512}
     prompts = [tiny.token_ids(n, seed=n).tolist() for n in (5, 257, 6, 7, 8)]
