@@ -55,7 +55,7 @@ def split(tensor: Any, sizes: Sequence[int], is_bias: bool = False) -> list[Any]
 def take(tensor: Any, order: np.ndarray, is_bias: bool = False) -> Any:
     if isinstance(tensor, QuantizedArray):
         return QuantizedArray.from_packed(joining.take_rows(tensor.packed, order))
-    return jnp.take(tensor, order, _axis(is_bias))
+    return jnp.take(meshes.replicated(tensor), order, _axis(is_bias))
 
 
 def _axis(is_bias: bool) -> int:

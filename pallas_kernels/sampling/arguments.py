@@ -85,7 +85,8 @@ def seed_words(seed: AnyArray) -> AnyArray:
         if words.shape[-1] == 2:
             return words
         two_words = functools.partial(jax.random.bits, shape=(2,), dtype=jnp.uint32)
-        return jnp.vectorize(two_words, signature="()->(2)")(seed)
+        # Not vmap, under which keys of the type "rbg" all draw from the first.
+        return jax.lax.map(two_words, seed.reshape(-1)).reshape(*seed.shape, 2)
     wide = seed if seed.dtype.itemsize >= 4 else seed.astype(jnp.int32)
     return jnp.stack([wide >> 16 >> 16, wide], axis=-1).astype(jnp.uint32)
 

@@ -111,6 +111,12 @@ def test_other_kinds_of_key_are_taken():
     assert oracle.independence(*(np.asarray(t) % 8 for t in tokens)) > 1e-3
 
 
+def test_a_row_with_a_key_of_another_kind_draws_as_it_does_alone():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 4)
+    alone = [jquant.sample(FLAT[:1], keys[i : i + 1])[0] for i in range(4)]
+    np.testing.assert_array_equal(jquant.sample(FLAT[:4], keys), alone)
+
+
 def test_traced_settings_are_clamped_and_never_recompile(sample):
     traces = []
 
