@@ -1,6 +1,8 @@
+import gc
 import importlib.metadata
 import importlib.util
 import os
+import pathlib
 
 import hypothesis
 import pytest
@@ -43,6 +45,17 @@ def repack_cache_away_from_the_users(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_more_programs():
+    """Linux gives a process 65530 memory mappings, and each compiled CPU kernel keeps a few."""
+    import jax
+
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_runtest_setup(item):

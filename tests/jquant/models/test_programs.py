@@ -106,6 +106,15 @@ def test_all_that_tracing_reads_is_in_the_key(folder, monkeypatch):
     assert [run(), run()] == [7, 7]
 
 
+class OwnFactor(float):
+    """Stands for a layer of a user's own family."""
+
+
+def test_a_program_with_a_users_own_code_is_not_kept(folder):
+    run = Counted()
+    assert [run(factor=OwnFactor(2)), run(factor=OwnFactor(2))] == [1, 2]
+
+
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:99] + b"!" + b[100:]])
 def test_a_damaged_file_is_replaced(folder, damage):
     run = Counted()

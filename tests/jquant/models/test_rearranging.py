@@ -62,6 +62,7 @@ def test_stacked_experts_are_those_that_were_stored_one_by_one():
     assert_same_weights(load(saved, saved.config), model)
 
 
+@pytest.mark.slow
 def test_each_expert_keeps_its_own_act_order(tmp_path):
     checkpoint, rng = stored("qwen3_moe_gptq_4bit"), np.random.default_rng(0)
     tensors = dict(checkpoint)
@@ -95,6 +96,7 @@ def test_a_faulty_expert_is_named(change, message):
         load({name: w for name, w in tensors.items() if w is not None}, checkpoint.config)
 
 
+@pytest.mark.slow
 def test_quantize_carries_the_towers_over_and_no_save_drops_them(tmp_path):
     folder, out = goldens.family("gemma4_per_layer_dense"), tmp_path / "out"
     assert main(["quantize", str(folder), str(out), "--format", "compressed-tensors"]) == 0
