@@ -138,7 +138,7 @@ class ContiguousCache(NamedTuple):
         block = max(1, _MOST_SCORES // max(1, batch * heads * self.max_length))
         if time <= block:
             return mix(q, offset, first)
-        by_block = jax.tree.map(lambda x: _split_time(x, -(-time // block)), (q, offset, first))
+        by_block = jax.tree.map(lambda x: split_time(x, -(-time // block)), (q, offset, first))
         # Without the checkpoint, a gradient would keep every block's scores.
         mixed = lax.map(jax.checkpoint(lambda inputs: mix(*inputs)), by_block)
         return mixed.swapaxes(0, 1).reshape(batch, -1, heads, head_dim)[:, :time]
@@ -174,6 +174,6 @@ def _why_not_cudnn(q: jax.Array, on_mesh: bool, sinks: jax.Array | None) -> str 
     return None
 
 
-def _split_time(x: jax.Array, blocks: int) -> jax.Array:
+def split_time(x: jax.Array, blocks: int) -> jax.Array:
     """``[batch, time, ...]`` as ``[blocks, batch, time / blocks, ...]``, padded with zeros."""
     return pad_to_multiple(x, blocks, 1).reshape(len(x), blocks, -1, *x.shape[2:]).swapaxes(0, 1)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jquant.layers.contiguous_cache import split_time
 from jquant.models import inputs, parallel
 from jquant.models.decoder import Decoder, hidden_states, logits
-from pallas_kernels import pad_to_multiple
 
 _MOST_LOGITS = 2**25  # That the loss holds at a time: 128 MiB of float32.
 
@@ -108,12 +108,8 @@ def _mean_loss(decoder: Decoder, x: jax.Array, batch: Sequences, labels: jax.Arr
         rows, time = labels.shape
         chunks = -(-time // max(1, _MOST_LOGITS // (rows * decoder.spec.vocab_size)))
 
-        def chunked(a: jax.Array) -> jax.Array:
-            return (
-                pad_to_multiple(a, chunks, 1).reshape(rows, chunks, -1, *a.shape[2:]).swapaxes(0, 1)
-            )
-
-        total = lax.map(summed, tuple(map(chunked, (x, labels, counts)))).sum()
+        by_chunk = tuple(split_time(array, chunks) for array in (x, labels, counts))
+        total = lax.map(summed, by_chunk).sum()
         return total / counts.sum().clip(1)
 
     return parallel.automatically(stage, decoder, x, batch, labels, like=jnp.float32(0))
