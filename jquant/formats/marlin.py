@@ -85,7 +85,7 @@ class Marlin(WritableFormat):
         codes, scales, _, _ = host_codes(w, float16=True)
         n, k = codes.shape
         nibbles = codes.reshape(n // 64, 4, 2, 8, k // 16, 2, 4, 2).transpose(
-            np.argsort(_TO_MATRIX)
+            np.argsort(_TO_MATRIX).tolist()
         )
         return {
             "B": bitstream.pack(nibbles.reshape(k // 16, 16 * n), 4),

@@ -9,6 +9,7 @@ Here codes are decoded in jnp. `mosaic/decoders.py` does the same in registers, 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -104,7 +105,7 @@ e2m1 = functools.partial(_small_float, exponent_bits=2, mantissa_bits=1)
 
 def _nf4(codes: jax.Array) -> jax.Array:
     """Each bit of a code, from the lowest, halves the levels that it may stand for."""
-    levels = list(NF4_LEVELS)
+    levels: list[Any] = list(NF4_LEVELS)
     for bit in 1, 2, 4, 8:
         is_set = codes & bit != 0
         levels = [jnp.where(is_set, levels[i + 1], levels[i]) for i in range(0, len(levels), 2)]
