@@ -10,7 +10,10 @@ from pallas_kernels import Implementation
 
 
 class LayerCache(Protocol):
-    """A pytree whose arrays start with the axes ``[batch, heads]``, which a mesh may split."""
+    """A pytree whose arrays start with the axes ``[batch, heads]``, which a mesh may split.
+
+    A `PagedCache` has pages in place of the batch.
+    """
 
     @property
     def max_length(self) -> int:

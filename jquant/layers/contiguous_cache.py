@@ -56,7 +56,7 @@ class ContiguousCache(NamedTuple):
     ) -> tuple[jax.Array, ContiguousCache]:
         """Uses cuDNN for a long prompt, our kernel for one token, and jnp for the rest."""
         time, (scale, window, sinks) = q.shape[1], scores
-        offset, mask, cos, sin, first, _ = positions
+        offset, mask, cos, sin = positions[:4]
         on_mesh = meshes.find_mesh(q, self.keys) is not None
         if offset is None:
             if time >= _LONG_PROMPT and implementation != "xla" and has_gpu():
@@ -67,14 +67,9 @@ class ContiguousCache(NamedTuple):
             # No token sees a prompt's padding, so it may be stored like any other token.
             offset, mask = _from_the_start(q), None
         if time == 1 and (reason := _why_not_the_kernel(on_mesh, mask, sinks)) is None:
-            qkv = jnp.concatenate([q, k, v], axis=2)[:, 0]
-            if implementation == "mosaic_gpu" and not has_attention_kernel(qkv, self.keys):
-                implementation = None  # The products can still use theirs, so warn and go on.
-            arrays = qkv, self.keys, self.values, offset[:, 0], cos[:, 0], sin[:, 0]
-            mixed, keys, values = decode_attention(
-                *arrays, window=window, scale=scale, implementation=implementation
-            )
-            return mixed[:, None], ContiguousCache(keys, values)
+            at = positions._replace(offset=offset)
+            mixed, keys, values = attend_one_token(q, k, v, *self, at, scores, implementation)
+            return mixed, ContiguousCache(keys, values)
         if time == 1 and implementation != "xla":
             warn_of_slow_path("decode_attention", f"the kernel {reason}")
 
@@ -83,7 +78,7 @@ class ContiguousCache(NamedTuple):
         cache = ContiguousCache(
             write_cache(self.keys, k, slots), write_cache(self.values, v, slots)
         )
-        return cache._by_jnp(q, offset, first, scores), cache
+        return cache._by_jnp(q, offset, positions, scores), cache
 
     def read(
         self,
@@ -96,9 +91,7 @@ class ContiguousCache(NamedTuple):
         if q.shape[1] == 1 and implementation != "xla":
             warn_of_slow_path("decode_attention", "the kernel does not read another layer's cache")
         offset = _from_the_start(q) if positions.offset is None else positions.offset
-        return self._by_jnp(
-            rotate(q, positions.cos, positions.sin), offset, positions.first, scores
-        )
+        return self._by_jnp(rotate(q, positions.cos, positions.sin), offset, positions, scores)
 
     def _by_cudnn(
         self, q: jax.Array, k: jax.Array, v: jax.Array, window: int | None, scale: float
@@ -116,18 +109,22 @@ class ContiguousCache(NamedTuple):
         return mixed, ContiguousCache(keys, values)
 
     def _by_jnp(
-        self, q: jax.Array, offset: jax.Array, first: jax.Array | None, scores: Scores
+        self, q: jax.Array, offset: jax.Array, positions: Positions, scores: Scores
     ) -> jax.Array:
         (batch, time, heads, head_dim), kv_heads = q.shape, self.keys.shape[1]
-        scale, window, sinks = scores
+        (scale, window, sinks), first, shared = scores, positions.first, positions.shared
 
         def mix(q: jax.Array, offset: jax.Array, first: jax.Array | None) -> jax.Array:
             grouped = q.reshape(*q.shape[:2], kv_heads, heads // kv_heads, head_dim)
             scores = einsum("btkgd,bksd->bktgs", grouped, self.keys) * scale
-            scores = hide_unseen(scores, offset[:, None, :, None, None], window)
-            if first is not None:
-                is_own = jnp.arange(self.max_length) >= first[:, None, :, None, None]
-                scores = jnp.where(is_own, scores, jnp.finfo(jnp.float32).min)
+            newest = offset[:, None, :, None, None]
+            if first is not None and shared is not None:
+                # A packed token sees its own sequence, and the shared tokens as if just before it.
+                own, end = (x[:, None, :, None, None] for x in (first, shared))
+                slots = jnp.arange(self.max_length)
+                newest = jnp.where(slots < end, newest - own + end, newest)
+                newest = jnp.where((slots >= end) & (slots < own), -1, newest)
+            scores = hide_unseen(scores, newest, window)
             weights = jax.nn.softmax(scores)
             if sinks is not None:  # The keys keep the share of the mass that the sink leaves.
                 mass = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
@@ -142,6 +139,31 @@ class ContiguousCache(NamedTuple):
         # Without the checkpoint, a gradient would keep every block's scores.
         mixed = lax.map(jax.checkpoint(lambda inputs: mix(*inputs)), by_block)
         return mixed.swapaxes(0, 1).reshape(batch, -1, heads, head_dim)[:, :time]
+
+
+def attend_one_token(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    positions: Positions,
+    scores: Scores,
+    implementation: Implementation | None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`decode_attention`, for the arguments of `attend` and a cache's arrays."""
+    assert positions.offset is not None
+    qkv = jnp.concatenate([q, k, v], axis=2)[:, 0]
+    if implementation == "mosaic_gpu" and not has_attention_kernel(qkv, keys):
+        implementation = None  # The products can still use theirs, so warn and go on.
+    mixed, keys, values = decode_attention(
+        *(qkv, keys, values, positions.offset[:, 0], positions.cos[:, 0], positions.sin[:, 0]),
+        pages=positions.pages,
+        window=scores.window,
+        scale=scores.scale,
+        implementation=implementation,
+    )
+    return mixed[:, None], keys, values
 
 
 def _from_the_start(q: jax.Array) -> jax.Array:

@@ -53,6 +53,8 @@ class Positions(NamedTuple):
         cos, sin: float32 ``[batch, time, pairs]``, of the rotary angles.
         first: Where a row packs several sequences, the offset at which each token's own begins.
         embedding: ``[batch, time, size]``, if the model has an embedding for each layer.
+        shared: With `first`, ``[batch, 1]``: the row's earlier tokens, which each sequence follows.
+        pages: The page table ``[batch, count]``, for the layers with a `PagedCache`.
     """
 
     offset: jax.Array | None
@@ -61,6 +63,8 @@ class Positions(NamedTuple):
     sin: jax.Array
     first: jax.Array | None = None
     embedding: jax.Array | None = None
+    shared: jax.Array | None = None
+    pages: jax.Array | None = None
 
     def as_prompt(self) -> "Positions":
         return self._replace(offset=None)
@@ -81,12 +85,13 @@ def locate(
     first: jax.Array | None = None,
 ) -> Positions:
     """`lengths` are those that the sequences will reach: one for each row, or for each token."""
-    place = offset if first is None else offset - first
+    shared = None if first is None else offset[:, :1]
+    place = offset if first is None or shared is None else offset - first + shared
     angles = place.astype(jnp.float32)[..., None] * rope.frequencies_for(lengths)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     if rope.scale != 1:
         cos, sin = cos * rope.scale, sin * rope.scale
-    return Positions(offset, mask, cos, sin, first)
+    return Positions(offset, mask, cos, sin, first, shared=shared)
 
 
 def rotate_partly(

@@ -19,15 +19,18 @@ class KVCache:
     """A pytree. Row b has read ``lengths[b]`` tokens: padding takes no room.
 
     `planned` has the length that each row will reach, if the model's rope depends on that.
+    `pages` is the page table, if any layer is a `PagedCache`.
     """
 
     layers: tuple[LayerCache, ...]
     lengths: jax.Array
     planned: jax.Array | None = None
+    pages: jax.Array | None = None
 
     @property
     def batch(self) -> int:
-        return jax.tree.leaves(self.layers[0])[0].shape[0]
+        rows = jax.tree.leaves(self.layers[0])[0] if self.pages is None else self.pages
+        return rows.shape[0]
 
     @property
     def max_length(self) -> int:

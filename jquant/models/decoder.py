@@ -18,6 +18,7 @@ from jquant.array import QuantizedArray
 from jquant.layers.cache import LayerCache
 from jquant.layers.linear import Adapted, Compute, Linear, Matrix, embed, linear
 from jquant.layers.module import Block
+from jquant.layers.paged_cache import PagedCache
 from jquant.layers.rope import Positions, Rope, locate
 from jquant.models import parallel
 from jquant.models.block import run_block, run_block_in_place
@@ -138,7 +139,7 @@ def hidden_states(
         donate: Whether to write into the buffers of `cache`, which must not be used again.
         is_prompt: Promises that `cache` is empty and has room, and that any padding comes last.
         embeds: Takes the place of the embedding's rows.
-        first: As in `Positions`, for packed sequences and an empty cache.
+        first: As in `Positions`, for packed sequences. Each follows the tokens in `cache`.
         remat: Whether a gradient computes each block again, and keeps only its input.
 
     Returns:
@@ -158,6 +159,7 @@ def hidden_states(
         at = positions[ropes.index(spec.mixer.rope)]
         at = at if embeddings is None else at._replace(embedding=embeddings[index])
         owner = index if spec.mixer.cache_of is None else spec.mixer.cache_of
+        at = at._replace(pages=cache.pages) if isinstance(layers[owner], PagedCache) else at
         x, layers[owner] = run(block, x, layers[owner], at, spec, compute)
     return x, dataclasses.replace(cache, layers=tuple(layers), lengths=lengths)
 

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels import checks, target
 from pallas_kernels.attention import plan, reference, xla
+from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.reference import Inputs, Results
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.shard_mapping import call_unvarying
@@ -27,6 +28,7 @@ def decode_attention(
     cos: ArrayLike,
     sin: ArrayLike,
     *,
+    pages: ArrayLike | None = None,
     window: int | None = None,
     scale: float | None = None,
     implementation: Implementation | None = None,
@@ -47,6 +49,10 @@ def decode_attention(
             whose slot lies outside the cache stores nothing, and its output means nothing.
         cos: float32 ``[batch, head_dim / 2]``, of the new token's rotary angles.
         sin: Like `cos`.
+        pages: A page table, int32 ``[batch, count]``: each row's pages, in order. `keys` and
+            `values` are then a pool ``[pages, kv_heads, 64, head_dim]``. Rows may share any page
+            but their new token's. Give -1 for a page that is not in use: its slots lie outside
+            the cache.
         window: How many tokens the new one sees, itself included; None for all. Static.
         scale: What the scores are multiplied by; None for ``head_dim ** -0.5``. Static.
         implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
@@ -55,8 +61,9 @@ def decode_attention(
         The output ``[batch, heads, head_dim]``, then `keys` and `values` with the new token.
     """
     inputs = Inputs(*map(jnp.asarray, (qkv, keys, values, lengths, cos, sin)))
+    inputs = inputs._replace(pages=None if pages is None else jnp.asarray(pages))
     _check(inputs)
-    window = _as_window(window, inputs.keys.shape[2])
+    window = _as_window(window, inputs.rows_shape[2])
     return _decode_attention(inputs, window, _as_scale(scale), implementation)
 
 
@@ -89,7 +96,7 @@ def _decode_attention(
     def on_kernel(inputs: Inputs) -> Results:
         from pallas_kernels.attention import kernel
 
-        chosen = plan.choose(inputs.keys.shape, window)
+        chosen = plan.choose(inputs.rows_shape, window)
         attend = functools.partial(kernel.decode_attention, plan=chosen, **options)
         return call_unvarying(attend, inputs)
 
@@ -102,10 +109,16 @@ def _decode_attention(
     @batchable.def_vmap
     def _(size: int, is_mapped: list[Inputs], inputs: Inputs) -> tuple[Any, Any]:
         """Under `vmap`, the mapped axis becomes more rows of one call."""
-        pairs = zip(inputs, is_mapped[0], strict=True)
-        stacks = [x if mapped else lax.broadcast(x, (size,)) for x, mapped in pairs]
-        results = batchable(Inputs(*(lax.collapse(x, 0, 2) for x in stacks)))
-        return tuple(y.reshape(*stacks[0].shape[:2], *y.shape[1:]) for y in results), (True,) * 3
+        stacks = jax.tree.map(
+            lambda x, mapped: x if mapped else lax.broadcast(x, (size,)), inputs, is_mapped[0]
+        )
+        if (pages := stacks.pages) is not None:  # The pools become one, so the pages move up.
+            count = stacks.keys.shape[1]
+            moved = pages + count * lax.broadcasted_iota(jnp.int32, pages.shape, 0)
+            stacks = stacks._replace(pages=jnp.where((pages >= 0) & (pages < count), moved, -1))
+        results = batchable(jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacks))
+        pairs = zip(results, stacks, strict=False)
+        return tuple(y.reshape(*x.shape[:2], *y.shape[1:]) for y, x in pairs), (True,) * 3
 
     # Neither the kernel nor a loop of unknown length can be differentiated, so the reference is.
     attend = jax.custom_jvp(lambda inputs: batchable(inputs))
@@ -115,13 +128,15 @@ def _decode_attention(
 
 
 def _check(inputs: Inputs) -> None:
-    qkv, keys, values, lengths, cos, sin = inputs
+    qkv, keys, values, lengths, cos, sin, pages = inputs
     if keys.ndim != 4 or 0 in keys.shape[1:] or values.shape != keys.shape:
         raise ValueError(
             "keys and values must both be [batch, kv_heads, max_length, head_dim], where only "
             f"batch may be 0; got {list(keys.shape)} and {list(values.shape)}."
         )
-    batch, kv_heads, _, head_dim = keys.shape
+    if pages is not None:
+        _check_pages(pages, keys)
+    batch, kv_heads, _, head_dim = inputs.rows_shape
     if head_dim % 2:
         raise ValueError(f"Rope turns pairs of features, so head_dim must be even; got {head_dim}.")
     heads = qkv.shape[1] - 2 * kv_heads if qkv.ndim == 3 else 0
@@ -139,6 +154,17 @@ def _check(inputs: Inputs) -> None:
         raise TypeError(
             "qkv, keys and values must share one floating-point dtype; "
             f"got {qkv.dtype}, {keys.dtype} and {values.dtype}."
+        )
+
+
+def _check_pages(pages: jax.Array, keys: jax.Array) -> None:
+    if pages.ndim != 2 or pages.shape[1] == 0:
+        raise ValueError(f"pages must be [batch, count], with count > 0; got {list(pages.shape)}.")
+    checks.check_dtype("pages", pages, ("int32",))
+    if keys.shape[0] == 0 or keys.shape[2] != PAGE_SIZE:
+        raise ValueError(
+            f"With pages, keys and values must be [pages, kv_heads, {PAGE_SIZE}, head_dim], with a "
+            f"page at least; got {list(keys.shape)}."
         )
 
 

@@ -36,8 +36,8 @@ def decode_attention(
     inputs: Inputs, plan: Plan, window: int | None, scale: float | None
 ) -> Results:
     """As `reference.decode_attention`."""
-    qkv, keys, values, lengths, cos, sin = inputs
-    batch, kv_heads, _, head_dim = keys.shape
+    qkv, keys, values, lengths, cos, sin, pages = inputs
+    batch, kv_heads, _, head_dim = inputs.rows_shape
     group = qkv.shape[1] // kv_heads - 2
     blocks = plan.splits, batch, kv_heads
     out_type = [jax.ShapeDtypeStruct((*blocks, group, head_dim), qkv.dtype)]
@@ -53,8 +53,10 @@ def decode_attention(
     }
 
     def kernel(cache_gmem: list[Any], *refs: Any, **scratch: Any) -> None:
-        qkv_gmem, lengths_gmem, cos_gmem, sin_gmem, means_gmem, *log_masses_gmem = refs
-        share = Share(lengths_gmem, keys.shape, plan.splits, window)
+        qkv_gmem, lengths_gmem, cos_gmem, sin_gmem, *others = refs
+        pages_gmem = None if pages is None else others.pop(0)
+        means_gmem, *log_masses_gmem = others
+        share = Share(lengths_gmem, pages_gmem, inputs.rows_shape, plan.splits, window)
         block = _Block(share, scale or head_dim**-0.5, cache_gmem, scratch)
         means, log_masses = block.attend(group, qkv_gmem, cos_gmem, sin_gmem).finish()
         at = share.split, share.row, share.kv_head
@@ -70,7 +72,7 @@ def decode_attention(
             grid=(math.prod(blocks),),
             grid_names=("block",),
             kernel_name="decode_attention",
-        )(qkv, lengths, cos, sin)
+        )(*jax.tree.leaves((qkv, lengths, cos, sin, pages)))
         for ref, result in zip(refs[2:], results, strict=True):
             ref[...] = result
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.attention.pages import PAGE_SIZE, read_pages, write_pages
+
 UNSEEN = np.finfo(np.float32).min
 einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 Results = tuple[jax.Array, jax.Array, jax.Array]  # The output, the keys and the values.
@@ -22,24 +24,37 @@ class Inputs(NamedTuple):
     lengths: jax.Array
     cos: jax.Array
     sin: jax.Array
+    pages: jax.Array | None = None
+
+    @property
+    def rows_shape(self) -> tuple[int, ...]:
+        """``[batch, kv_heads, max_length, head_dim]``, whether the cache is paged or not."""
+        if self.pages is None:
+            return self.keys.shape
+        (batch, count), (_, kv_heads, _, head_dim) = self.pages.shape, self.keys.shape
+        return batch, kv_heads, count * PAGE_SIZE, head_dim
 
 
 @functools.partial(jax.jit, static_argnames=("window", "scale"))
 def decode_attention(inputs: Inputs, window: int | None, scale: float | None) -> Results:
     """Stores the new key and value, and computes ``softmax(scale * q k) v``."""
     q, keys, values = append(inputs)
-    weights = jax.nn.softmax(score(q, keys, inputs.lengths, window, scale), axis=-1)
-    return lax.collapse(mix(weights, values), 1, 3).astype(q.dtype), keys, values
+    k, v = (x if inputs.pages is None else read_pages(x, inputs.pages) for x in (keys, values))
+    weights = jax.nn.softmax(score(q, k, inputs.lengths, window, scale), axis=-1)
+    return lax.collapse(mix(weights, v), 1, 3).astype(q.dtype), keys, values
 
 
 def append(inputs: Inputs) -> Results:
     """The queries after rope, ``[batch, kv_heads, group, head_dim]``, and the new cache."""
-    qkv, keys, values, lengths, cos, sin = inputs
-    batch, kv_heads, _, head_dim = keys.shape
+    qkv, keys, values, lengths, cos, sin, pages = inputs
+    batch, kv_heads, _, head_dim = inputs.rows_shape
     heads = qkv.shape[1] - 2 * kv_heads
     q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
     q = rotate(q, cos, sin).reshape(batch, kv_heads, heads // kv_heads, head_dim)
-    return q, write_cache(keys, rotate(k, cos, sin), lengths), write_cache(values, v, lengths)
+    k = rotate(k, cos, sin)
+    if pages is None:
+        return q, write_cache(keys, k, lengths), write_cache(values, v, lengths)
+    return q, write_pages(keys, pages, k, lengths), write_pages(values, pages, v, lengths)
 
 
 def score(

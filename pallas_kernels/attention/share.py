@@ -25,9 +25,15 @@ class Share:
     """The current block's part of the work."""
 
     def __init__(
-        self, lengths_gmem: Any, cache_shape: tuple[int, ...], splits: int, window: int | None
+        self,
+        lengths_gmem: Any,
+        pages_gmem: Any | None,
+        rows_shape: tuple[int, ...],
+        splits: int,
+        window: int | None,
     ) -> None:
-        _, kv_heads, max_length, _ = cache_shape
+        _, kv_heads, max_length, _ = rows_shape
+        self.pages_gmem = pages_gmem
         row_and_head, self.split = divide(lax.axis_index("block"), splits)
         self.row, self.kv_head = divide(row_and_head, kv_heads)
         self.splits, length = splits, lengths_gmem[self.row]
@@ -45,3 +51,15 @@ class Share:
             i = jnp.where(i == 0, 0, self.iterations - i)
         # Always traced: Pallas refuses a static slice that passes the end of a short cache.
         return (self._first_tile + i * self.splits + 0 * self.row) * TILE
+
+    def locate(self, cache_gmem: Any, slot: Index) -> tuple[Any, Index, Any]:
+        """The row or page ``[slots, head_dim]`` with `slot`, the place there, and if it exists.
+
+        A page that does not exist is clamped into the pool, so it is safe to read.
+        """
+        if self.pages_gmem is None:
+            return cache_gmem.at[self.row, self.kv_head], slot, self.fits
+        index, place = divide(slot, TILE)
+        listed = self.pages_gmem[self.row, jnp.minimum(index, self.pages_gmem.shape[1] - 1)]
+        page = jnp.minimum(jnp.maximum(listed, 0), cache_gmem.shape[0] - 1)
+        return cache_gmem.at[page, self.kv_head], place, self.fits & (page == listed)

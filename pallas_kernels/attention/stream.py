@@ -24,16 +24,16 @@ class Stream:
         return tma_buffer((stages, count, TILE, SLAB), cache.dtype), full
 
     def __init__(self, share: Share, cache_gmem: Any, buffer: Any, full: Any) -> None:
-        self.share, self.full = share, full
-        self.cache_gmem = cache_gmem.at[share.row, share.kv_head]
+        self.share, self.cache_gmem, self.full = share, cache_gmem, full
         self.smem, self._target = views(buffer)
         self.stages, self.slab_count = self.smem.shape[:2]
 
     def fetch(self, i: Index) -> None:
         """Starts an iteration's copies. Slots past the end of the cache arrive as zeros."""
-        stage, slots = divide(i, self.stages)[1], pl.ds(self.share.first_slot(i), TILE)
+        stage = divide(i, self.stages)[1]
+        slots_gmem, start, _ = self.share.locate(self.cache_gmem, self.share.first_slot(i))
         for slab in range(self.slab_count):
-            source = self.cache_gmem.at[slots, pl.ds(slab * SLAB, SLAB)]
+            source = slots_gmem.at[pl.ds(start, TILE), pl.ds(slab * SLAB, SLAB)]
             plgpu.copy_gmem_to_smem(source, self._target.at[stage, slab], self.full.at[stage])
 
     def wait(self, i: Index) -> Index:
@@ -63,4 +63,5 @@ class Stream:
             stored = plgpu.load(slab_smem, layout=VECTORS)
             slab_smem[...] = lax.select(index < offset, stored, repeat(features, TILE))
         plgpu.commit_smem()
-        pl.when(self.share.fits)(lambda: store(self.cache_gmem.at[self.share.newest], new))
+        slots_gmem, slot, exists = self.share.locate(self.cache_gmem, self.share.newest)
+        pl.when(exists)(lambda: store(slots_gmem.at[slot], new))

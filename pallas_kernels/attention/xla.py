@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.attention import reference
+from pallas_kernels.attention.pages import PAGE_SIZE, read_pages
 from pallas_kernels.attention.reference import Inputs, Results
 
 CHUNK = 128
@@ -19,7 +20,7 @@ CHUNK = 128
 def decode_attention(inputs: Inputs, window: int | None, scale: float | None) -> Results:
     """As `reference.decode_attention`."""
     whole = functools.partial(reference.decode_attention, window=window, scale=scale)
-    batch, _, max_length, _ = inputs.keys.shape
+    batch, _, max_length, _ = inputs.rows_shape
     is_symbolic = any(map(jax.export.is_symbolic_dim, (batch, max_length)))
     if is_symbolic or not batch or max_length <= CHUNK:
         return whole(inputs)
@@ -29,15 +30,21 @@ def decode_attention(inputs: Inputs, window: int | None, scale: float | None) ->
 
 def _by_chunks(inputs: Inputs, window: int | None, scale: float | None) -> Results:
     q, keys, values = reference.append(inputs)
-    max_length = keys.shape[2]
+    max_length = inputs.rows_shape[2]
     newest = jnp.clip(inputs.lengths, 0, max_length - 1)
     oldest = jnp.int32(0) if window is None else jnp.maximum(newest.min() - (window - 1), 0)
+
+    def chunk(cache: jax.Array, start: jax.Array) -> jax.Array:
+        if inputs.pages is None:
+            return lax.dynamic_slice_in_dim(cache, start, CHUNK, axis=2)
+        first, count = start // PAGE_SIZE, CHUNK // PAGE_SIZE
+        return read_pages(cache, lax.dynamic_slice_in_dim(inputs.pages, first, count, axis=1))
 
     def add_chunk(i: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         """The sums are of weights ``exp(score - peak)``, and of values times those."""
         old_peak, mass, total = sums
         start = jnp.minimum(i * CHUNK, max_length - CHUNK)  # The last may overlap the one before.
-        k, v = (lax.dynamic_slice_in_dim(x, start, CHUNK, axis=2) for x in (keys, values))
+        k, v = chunk(keys, start), chunk(values, start)
         is_new = start + jnp.arange(CHUNK, dtype=jnp.int32) >= i * CHUNK
         scores = reference.score(q, k, newest - start, window, scale)
         scores = jnp.where(is_new, scores, reference.UNSEEN)

@@ -34,6 +34,27 @@ def random_inputs(lengths, heads, kv_heads, max_length, head_dim, dtype, unused=
     return Inputs(qkv, keys, values, lengths, np.cos(angles), np.sin(angles))
 
 
+def in_pages(inputs, seed=0):
+    """The same rows in shuffled pages of 64, with a spare one; and their page table."""
+    batch, _, max_length, _ = inputs.keys.shape
+    table = np.random.default_rng(seed).permutation(batch * max_length // 64 + 1).astype(np.int32)
+    table = table[:-1].reshape(batch, -1)
+
+    def pool(rows):
+        pages = np.ones((table.size + 1, rows.shape[1], 64, rows.shape[3]), rows.dtype)
+        pages[table] = np.stack(np.split(rows, table.shape[1], axis=2), axis=1)
+        return pages
+
+    return inputs._replace(keys=pool(inputs.keys), values=pool(inputs.values)), table
+
+
+def in_rows(results, table):
+    """The results of a call with pages, as those of one without."""
+    out, *pools = map(np.asarray, results)
+    assert all((np.delete(pool, table.ravel(), axis=0) == 1).all() for pool in pools)
+    return out, *(np.concatenate(pool[table.T], axis=2) for pool in pools)
+
+
 def check(inputs, results, window=None, scale=None):
     """Asserts that `results` are right."""
     out, keys, values = map(np.asarray, results)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jquant
-from tests.support.attention import check, random_inputs
+from tests.support.attention import check, in_pages, in_rows, random_inputs
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,27 @@ def test_it_matches_float64(max_length, window, dtype, data):
     lengths = data.draw(st.lists(st.integers(-1, max_length), min_size=3, max_size=3))
     inputs = random_inputs(lengths, 6, 2, max_length, 8, dtype, unused=7.0)
     check(inputs, jquant.decode_attention(*inputs, window=window), window)
+
+
+@pytest.mark.parametrize(("max_length", "window"), [(128, None), (320, 70)])
+@given(data=st.data())
+def test_pages_match_float64(max_length, window, data):
+    lengths = data.draw(st.lists(st.integers(-1, max_length), min_size=3, max_size=3))
+    inputs = random_inputs(lengths, 6, 2, max_length, 8, "float32", unused=7.0)
+    paged, table = in_pages(inputs)
+    used = np.where(np.arange(0, max_length, 64) <= inputs.lengths[:, None], table, -1)
+    results = jquant.decode_attention(*paged, pages=used, window=window)
+    check(inputs, in_rows(results, table), window)
+
+
+def test_under_vmap_a_page_that_does_not_exist_stores_nothing_in_another_pool():
+    inputs = random_inputs([70, 5, 5], 2, 1, 128, 8, "float32", unused=0.0)
+    paged, table = in_pages(inputs)
+    tables = np.stack([table, table])
+    tables[:, 1:, 0] = -1, len(paged.keys)
+    results = jax.vmap(lambda pages: jquant.decode_attention(*paged, pages=pages))(tables)
+    for each in zip(*results, strict=True):
+        check(inputs._replace(lengths=np.array([70, -1, -1])), in_rows(each, table))
 
 
 @pytest.mark.parametrize(("max_length", "scale"), [(20, 1), (300, np.float32(1 / 64))])
@@ -84,6 +105,8 @@ def test_inside_shard_map_with_x64():
         ({"lengths": np.int32(1)}, r"lengths must be \[1\]"),
         ({"lengths": np.ones(1, "f4")}, "lengths must be int32"),
         ({"cos": np.ones((1, 8), "f4")}, "head_dim / 2"),
+        ({"pages": np.zeros(1, "i4")}, r"pages must be \[batch, count\]"),
+        ({"pages": np.zeros((1, 1), "i4")}, r"With pages.*64.*got \[1, 2, 10, 8\]"),
         ({"window": 0}, "at least 1"),
         ({"window": 1.5}, "window must be None or an integer"),
         ({"scale": 0}, "scale must be positive and finite"),

@@ -8,9 +8,10 @@ import pytest
 
 import jquant
 from pallas_kernels.attention.plan import Plan
+from pallas_kernels.attention.reference import Inputs
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support import machine_code
-from tests.support.attention import check, random_inputs, shapes
+from tests.support.attention import check, in_pages, in_rows, random_inputs, shapes
 from tests.support.repeats import repeats
 
 on_the_kernel = functools.partial(jquant.decode_attention, implementation="mosaic_gpu")
@@ -31,7 +32,20 @@ def test_pipeline(name, place):
 
     *sizes, window, plan = PIPELINES[name]
     inputs = random_inputs(*sizes)
-    check(inputs, kernel.decode_attention(inputs, plan, window, None), window)
+    check(inputs, kernel.decode_attention(Inputs(*inputs), plan, window, None), window)
+
+
+@interpreted_and_on_gpu
+def test_pipeline_with_pages(place):
+    """Row 0's last two splits are idle, and the page of row 2's token does not exist."""
+    from pallas_kernels.attention import kernel
+
+    inputs = random_inputs([3, 255, 0], 2, 1, 256, 64, "bfloat16")
+    paged, table = in_pages(inputs, seed=1)
+    assert 0 not in table[:2, [0, 3]]  # Page 0 is read in place of a missing one, so keep it still.
+    used = np.where([[1, 0, 0, 0], [1, 1, 1, 1], [0, 0, 0, 0]], table, -1)
+    results = kernel.decode_attention(Inputs(*paged, used), Plan(3, 1), None, None)
+    check(inputs._replace(lengths=np.array([3, 255, -1])), in_rows(results, table))
 
 
 @interpreted_and_on_gpu
@@ -53,6 +67,26 @@ def test_machine_code(sizes, window):
     attend = functools.partial(on_the_kernel, window=window)
     kernels = machine_code.compile_kernels(attend, *shapes(*sizes))  # And any join.
     assert sum("wgmma" in machine_code.check([kernel]) for kernel in kernels) == 1
+
+
+@pytest.mark.kernel
+def test_machine_code_with_pages():
+    qkv, _, _, *rest = shapes(256, 32, 8, 64, 128, "float16")
+    pool = jax.ShapeDtypeStruct((20000, 8, 64, 128), "float16")
+    table = jax.ShapeDtypeStruct((256, 48), "int32")
+
+    def attend(pages, *inputs):
+        return on_the_kernel(*inputs, pages=pages)
+
+    machine_code.check(machine_code.compile_kernels(attend, table, qkv, pool, pool, *rest))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[4000], range(0, 4096, 105)])
+def test_the_chosen_plans_with_pages(lengths):
+    inputs = random_inputs(lengths, 32, 8, 4096, 128, "bfloat16")
+    paged, table = in_pages(inputs)
+    check(inputs, in_rows(on_the_kernel(*paged, pages=table), table))
 
 
 @pytest.mark.kernel
