@@ -1,6 +1,6 @@
-"""What many requests in one call cost: unequal lengths, shared prompts, and very many of them.
+"""What many requests in one call cost: unequal lengths, shared prompts, a chat, and very many.
 
-python -m benchmarks.batching [MODEL] [--suites mixed shared many] [--bits B] [--rounds R]
+python -m benchmarks.batching [MODEL] [--suites mixed shared chat many] [--bits B] [--rounds R]
 """
 
 import argparse
@@ -20,6 +20,7 @@ from benchmarks.tables import grid
 
 RANDOM = np.random.default_rng(0)
 COUNTS = 1000, 10_000, 100_000
+AFRESH = {"prefix_cache": False, "progress": False}  # No call gains by what another has read.
 
 
 def prompt(length: int) -> list[int]:
@@ -40,7 +41,7 @@ def medians(calls: list[Callable[[], object]], rounds: int) -> list[float]:
 def mixed(model: jquant.LanguageModel, rounds: int) -> str:
     """One long request and 15 of 16 tokens in and 8 out: in one call, and in two."""
     short, lines = [prompt(16) for _ in range(15)], []
-    run = functools.partial(functools.partial, model.generate, stop=[], progress=False)
+    run = functools.partial(functools.partial, model.generate, stop=[], **AFRESH)
     for length, count in (500, 64), (16, 128):
         long = prompt(length)
         calls = [
@@ -57,7 +58,7 @@ def mixed(model: jquant.LanguageModel, rounds: int) -> str:
 def shared(model: jquant.LanguageModel, rounds: int) -> str:
     """The time to one new token for each request, where 2048 tokens are common to all."""
     long = prompt(2048)
-    run = functools.partial(functools.partial, model.complete, max_new_tokens=1, progress=False)
+    run = functools.partial(functools.partial, model.complete, max_new_tokens=1, **AFRESH)
     calls = {
         "1 sample": run(long),
         "16 samples": run(long, n=16),
@@ -66,6 +67,23 @@ def shared(model: jquant.LanguageModel, rounds: int) -> str:
     seconds = medians(list(calls.values()), rounds)
     lines = ([n, f"{s:.2f}", f"{s / seconds[0]:.2f}×"] for n, s in zip(calls, seconds, strict=True))
     return grid(["of a 2048-token prompt", "s", "of one"], lines)
+
+
+def chat(model: jquant.LanguageModel, rounds: int) -> str:
+    """The time to the first token of each turn. A turn adds 64 tokens to the one before."""
+
+    def turns(prefix_cache: bool) -> list[float]:
+        ids, seconds = prompt(1920), []
+        for _ in range(3):
+            start = time.perf_counter()
+            model.generate(ids, max_new_tokens=1, prefix_cache=prefix_cache)
+            seconds.append(time.perf_counter() - start)
+            ids = ids + prompt(64)
+        return seconds
+
+    seconds = np.median([[turns(False), turns(True)] for _ in range(1 + rounds)][1:], axis=0)
+    lines = ([f"{1920 + 64 * i}", *(f"{s:.2f}" for s in row)] for i, row in enumerate(seconds.T))
+    return grid(["a turn's tokens", "prefix_cache=False, s", "by default, s"], lines)
 
 
 def many(count: int) -> list[str]:
@@ -97,7 +115,7 @@ def many(count: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    suites = ["mixed", "shared", "many"]
+    suites = ["mixed", "shared", "chat", "many"]
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--bits", type=int)
@@ -105,7 +123,7 @@ def main() -> None:
     args = parser.parse_args()
 
     print(f"{device_name()}, jax {jax.__version__}; medians of {args.rounds} rounds", end="\n\n")
-    if timed := [suite for suite in (mixed, shared) if suite.__name__ in args.suites]:
+    if timed := [suite for suite in (mixed, shared, chat) if suite.__name__ in args.suites]:
         model = jquant.LanguageModel.from_pretrained(args.model, bits=args.bits)
         for suite in timed:
             print(suite(model, args.rounds), end="\n\n", flush=True)

@@ -15,7 +15,7 @@ from jquant.adapters.adapter import Adapter
 from jquant.checkpoint.container import Checkpoint
 from jquant.checkpoint.placement import Placement, Shardings
 from jquant.checkpoint.writer import check_destination, save
-from jquant.generation import scoring, warm_up
+from jquant.generation import prefix_cache, scoring, warm_up
 from jquant.generation.answers import Token
 from jquant.generation.job import Job
 from jquant.models import forward, inputs, weights
@@ -266,7 +266,9 @@ class LanguageModel:
             temperature, top_k, top_p, min_p: As for `jquant.sample`. With none given, a model
                 whose generation_config.json does not say ``do_sample`` is greedy.
             max_batch: The most requests that decode at once, by default 256. The others wait.
-            cache_tokens: The most slots in their cache; by default, what the device has room for.
+            cache_tokens: The most tokens in their cache; by default, what the device has room for.
+            prefix_cache: Whether long prompts stay on the device for later calls that begin alike,
+                and whether this call uses those of earlier ones. On by default.
             progress: Whether a long call shows a bar; by default, if it has several requests.
 
         Returns:
@@ -318,6 +320,10 @@ class LanguageModel:
             A float32 NumPy array; for a list of completions, a list of them.
         """
         return scoring.score(self.decoder, self.assets, prompts, completions, **settings)
+
+    def clear_prefix_cache(self) -> None:
+        """Frees the prompts that are kept for later calls. Deleting the model does so too."""
+        prefix_cache.clear(self.decoder)
 
     def to_checkpoint(self) -> Checkpoint:
         """The weights by their torch names, with the config and the tokenizer's files."""

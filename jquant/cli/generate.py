@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="FILE", help="JSON Lines; an interrupted run goes on (default: stdout)")
     add("--samples", type=int, metavar="N", help="completions of each prompt (default: 1)")
     add("--max-batch", type=int, metavar="N", help="requests that decode at once (default: 256)")
-    add("--cache-tokens", type=int, metavar="N", help="slots in their cache (default: what fits)")
+    add("--cache-tokens", type=int, metavar="N", help="tokens in their cache (default: what fits)")
 
     add = parser.add_argument_group("loading").add_argument
     add("--bits", type=int, choices=BITS, help="quantize a dense model's linear layers")

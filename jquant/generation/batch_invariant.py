@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
-from jquant.generation import steps
+from jquant.generation import fixed_batch, steps
 from jquant.generation.edits import bias_entries
 from jquant.generation.limits import Limits
 from jquant.generation.requests import Request
@@ -38,18 +38,18 @@ def groups(
 def draws(
     decoder: Decoder, requests: Sequence[Request], logprobs: steps.Logprobs, width: int
 ) -> Iterator[steps.Draw]:
-    """As `steps.draws`, for one of `groups`. Rows past the requests are copies of the last."""
+    """As `fixed_batch.draws`, for one of `groups`. Spare rows are copies of the last."""
     if width == 1:
-        yield from steps.draws(decoder, requests, logprobs)
+        yield from fixed_batch.draws(decoder, requests, logprobs)
         return
-    started = [steps.first_draw(decoder, [request], logprobs) for request in requests]
+    started = [fixed_batch.first_draw(decoder, [request], logprobs) for request in requests]
     rows = [min(row, len(requests) - 1) for row in range(width)]
     draw = _stack_draws([started[row][0] for row in rows])
     yield draw
     caches = [grow_cache(cache, steps.cache_size(requests)) for _, cache, _ in started]
     cache = stack_caches([caches[row] for row in rows])
     sampler = steps.gather_settings(decoder, [requests[i] for i in rows], bias_entries(requests))
-    yield from steps.later_draws(decoder, requests, sampler, draw, cache)
+    yield from fixed_batch.later_draws(decoder, requests, sampler, draw, cache)
 
 
 def _width(decoder: Decoder, cache_size: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from jquant.checkpoint.progress import bar
-from jquant.generation import scheduler
+from jquant.generation import prefix_cache, scheduler
 from jquant.generation.answers import Answer, Completion, Token
 from jquant.generation.limits import Limits
 from jquant.generation.prompts import is_batch
@@ -31,6 +31,7 @@ class Job:
         batch_invariant: bool = False,
         max_batch: int | None = None,
         cache_tokens: int | None = None,
+        prefix_cache: bool = True,
         progress: bool | None = None,
         **settings: Any,
     ) -> None:
@@ -38,6 +39,9 @@ class Job:
         self._n, self._limits = check_size("n", n), Limits(max_batch, cache_tokens)
         self._logprobs: Logprobs = "drawn" if return_logprobs else None
         self._invariant, self._progress = bool(batch_invariant), check_progress(progress)
+        if prefix_cache not in (True, False):
+            raise TypeError(f"prefix_cache must be True or False; got {prefix_cache!r}.")
+        self._keeps_prefixes = prefix_cache and not batch_invariant
         self._requests = make_requests(prompts, decoder.spec, assets, self._n, **settings)
         for request in self._requests:
             if (
@@ -92,7 +96,11 @@ class Job:
         left = {i: request for i, request in enumerate(self._requests) if i not in skip}
         yield from ((start(i), None) for i, request in left.items() if not request.max_new_tokens)
         wanted = {i: request for i, request in left.items() if request.max_new_tokens}
-        options = self._limits, logprobs, self._invariant
+        kept = None
+        if self._keeps_prefixes and prefix_cache.suits(self._decoder):
+            prompts = [request.ids for request in self._requests[:: self._n]]
+            kept = prefix_cache.PrefixCache(self._decoder, prompts, self._limits)
+        options = self._limits, logprobs, self._invariant, kept
         with counting("Generating", len(wanted), " requests", shown) as count:
             for answer, token in scheduler.run(self._decoder, wanted, *options, start):
                 if answer.finish is not None:

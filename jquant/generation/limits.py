@@ -1,15 +1,17 @@
-"""How many requests may decode together."""
+"""How many requests may decode together, and how much memory their caches may take."""
 
-import math
 from typing import Any
 
 import jax
 
+from jquant.layers.window_cache import WindowCache
+from jquant.models import paging
 from jquant.models.decoder import Decoder
 from jquant.models.inputs import check_size
+from pallas_kernels import PAGE_SIZE, cdiv
 
 _MOST_ROWS = 256
-_CACHE_BYTES_ON_CPU = 2 << 30
+_CACHE_BYTES_ON_CPU, _PREFIX_BYTES_ON_CPU = 2 << 30, 1 << 30
 
 
 class Limits:
@@ -30,11 +32,39 @@ class Limits:
         """As `given_rows`; but without `cache_tokens`, no more than the device has room for."""
         if self.cache_tokens is not None:
             return self.given_rows(size)
-        arrays = jax.tree.leaves(decoder.cache_shapes(1, size))
-        row_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-        fitting = max(1, _cache_bytes(decoder) // max(1, row_bytes))
-        # A power of two, so that a small change in the free memory compiles nothing.
-        return min(self.given_rows(size), 1 << fitting.bit_length() - 1)
+        fitting = _cache_bytes(decoder) // max(1, paging.nbytes(decoder.cache_shapes(1, size)))
+        return min(self.given_rows(size), _power_of_2_in(fitting))
+
+    def rows_and_pages(self, decoder: Decoder, size: int) -> tuple[int, int]:
+        """The most that a paged cache for requests of up to `size` tokens may have."""
+        rows, unpaged = self.max_batch or _MOST_ROWS, paging.shapes(decoder, 1, size, 0)
+        if self.cache_tokens is not None:
+            rings = [layer.window for layer in unpaged if isinstance(layer, WindowCache)]
+            pages = cdiv(self.cache_tokens, PAGE_SIZE)
+            return min(self.given_rows(max(rings, default=1)), pages), pages
+        room, row_bytes = _cache_bytes(decoder), paging.nbytes(unpaged)
+        page_bytes = paging.nbytes(paging.shapes(decoder, 0, size, 1))
+        if row_bytes:  # Rows and pages get half of the room each, if there are both.
+            room //= 2 if page_bytes else 1
+            rows = min(rows, _power_of_2_in(room // row_bytes))
+        if not page_bytes:
+            return rows, rows * size // PAGE_SIZE
+        pages = _power_of_2_in(room // page_bytes)
+        pages += pages // 2 if pages * 3 // 2 <= room // page_bytes else 0
+        return min(rows, pages), pages
+
+    def prefix_cache_bytes(self, decoder: Decoder) -> int:
+        """A sixteenth of the device's free memory, and no more than `cache_tokens` take."""
+        on_cpu = jax.default_backend() == "cpu"
+        most = _PREFIX_BYTES_ON_CPU if on_cpu else _cache_bytes(decoder) // 12
+        if self.cache_tokens is None:
+            return most
+        return min(most, paging.nbytes(decoder.cache_shapes(1, self.cache_tokens)))
+
+
+def _power_of_2_in(count: int) -> int:
+    """One at least. With sizes rounded so, a small change in the free memory compiles nothing."""
+    return 1 << max(1, count).bit_length() - 1
 
 
 def _cache_bytes(decoder: Decoder) -> int:

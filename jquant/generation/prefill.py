@@ -1,127 +1,85 @@
-"""Reads many prompts in batches of like length, and what they have in common only once."""
+"""Reads prompts on the device, a `Pass` at a time."""
 
-import collections
-import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
 
-from jquant.generation import prefixes, steps
-from jquant.models.cache import KVCache, grow_layer
+from jquant.generation import steps
+from jquant.generation.prefill_plan import Pass, pass_for
+from jquant.generation.prefix_cache import PrefixCache
+from jquant.generation.prefixes import Prefix
+from jquant.layers.cache import LayerCache
+from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder, hidden_states
 from jquant.models.programs import program
 
 T = TypeVar("T")
 
-ROWS = (1, 4, 16)  # The batch sizes, few so that there are few programs.
-_MOST_TOKENS = 4096  # In a batch of several rows. More would take memory and gain no speed.
+
+class Reader:
+    """Passes in a row that have the same prefix read it once. Each prefix is offered to `kept`."""
+
+    def __init__(self, decoder: Decoder, kept: PrefixCache | None = None) -> None:
+        self._decoder, self._kept = decoder, kept
+        self._held: dict[Prefix, KVCache] = {}
+
+    def run(self, one: Pass) -> tuple[jax.Array, KVCache]:
+        """The last block's output for the endings, and a new cache with the whole prompts."""
+        decoder, known, first = self._decoder, len(one.prefix.ids), None
+        rows = [*one.endings, *[()] * (one.rows - len(one.endings))]
+        if one.is_packed:
+            rows, first = [list(itertools.chain(*one.endings))], _firsts(one)
+        ids, mask = steps.ids_and_mask(rows, one.size)
+        planned = np.asarray(one.planned)
+        if known:
+            cache = _repeat(self._read_prefix(one.prefix, one.planned), known, one)
+        elif one.is_packed:
+            cache = decoder.empty_cache(1, one.size, shared=True, planned=planned)
+        else:
+            return steps.prefill(decoder, ids, mask, planned)
+        return hidden_states(decoder, ids, mask, cache, first=first, donate=known > 0)
+
+    def cache(self, one: Pass) -> KVCache:
+        """A cache with the whole prompts, which must not be written to."""
+        if one.prefix.ids and one.rows == 1 and not any(one.endings):
+            return self._read_prefix(one.prefix, one.planned)
+        return self.run(one)[1]
+
+    def _read_prefix(self, prefix: Prefix, planned: int | Sequence[int]) -> KVCache:
+        if prefix.cache is not None:
+            return prefix.cache
+        if prefix not in self._held:
+            self._held = {part: self._held[part] for part in prefix.chain() if part in self._held}
+            cache = self.run(pass_for(prefix, planned))[1]
+            self._held[prefix] = cache
+            if self._kept is not None:
+                self._kept.keep(prefix.ids, cache)
+        return self._held[prefix]
 
 
-class Batch(NamedTuple):
-    """Rows that are read together: their indices, and the shape that they are padded to."""
-
-    members: list[int]
-    rows: int
-    size: int
-
-
-class Pass(NamedTuple):
-    """One batch of prompts to read.
-
-    Attributes:
-        prefix: What they all begin with.
-        endings: The rest of each, and then empty rows up to the batch size.
-        size: What the endings are padded to.
-        planned: For `Decoder.empty_cache`.
-        places: For each prompt that it serves, the prompt's index and its row.
-    """
-
-    prefix: Sequence[int]
-    endings: list[Sequence[int]]
-    size: int
-    planned: int
-    places: list[tuple[int, int]]
-
-    @property
-    def prefix_size(self) -> int:
-        return steps.bucket(len(self.prefix), steps.LEAST_PROMPT) if self.prefix else 0
-
-    @property
-    def cache_size(self) -> int:
-        return steps.bucket(len(self.prefix) + max(map(len, self.endings)), steps.LEAST_PROMPT)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Passes with the same shape run the same programs."""
-        return self.prefix_size, len(self.endings), self.size, self.cache_size
+def _firsts(one: Pass) -> jax.Array:
+    """For each place in a packed row, the slot at which its ending begins. Padding is one more."""
+    lengths = [*map(len, one.endings), one.size - sum(map(len, one.endings))]
+    starts = len(one.prefix.ids) + np.cumsum([0, *lengths[:-1]])
+    return jax.device_put(np.repeat(starts, lengths)[None].astype(np.int32))
 
 
-def batches(lengths: Sequence[int], most_rows: int) -> Iterator[Batch]:
-    """Longest first. A batch holds one bucket of lengths, and is at least three quarters full."""
-    by_size = collections.defaultdict(list)
-    for index, length in enumerate(lengths):
-        by_size[steps.bucket(length, steps.LEAST_PROMPT)].append(index)
-    for size, members in sorted(by_size.items(), reverse=True):
-        start = 0
-        while (left := len(members) - start) > 0:
-            most = max(1, min(most_rows, _MOST_TOKENS // size, left * 4 // 3))
-            rows = max(rows for rows in ROWS if rows <= most)
-            yield Batch(members[start : start + rows], rows, size)
-            start += rows
+def _repeat(cache: KVCache, length: int, one: Pass) -> KVCache:
+    """The first `length` tokens of a cache's one row, in each row of the pass's cache."""
+    first, lengths = jax.device_put((np.zeros(one.rows, np.int32), np.full(one.rows, length, "i4")))
+    layers = tuple(take_rows(_resize(layer, one.cache_size), first) for layer in cache.layers)
+    return KVCache(layers, lengths, take_rows(cache.planned, first))
 
 
-def padded(batch: Batch, sequences: Sequence[Sequence[int]]) -> list[Sequence[int]]:
-    """The batch's rows, filled up with empty ones."""
-    return [sequences[i] for i in batch.members] + [()] * (batch.rows - len(batch.members))
-
-
-def plan(
-    prompts: Sequence[Sequence[int]], planned: Sequence[int], most_rows: int
-) -> Iterator[Pass]:
-    """Equal prompts share a row. Prompts whose `planned` lengths differ share nothing."""
-    alike: dict[int, dict[tuple[int, ...], list[int]]] = collections.defaultdict(dict)
-    for index, (prompt, length) in enumerate(zip(prompts, planned, strict=True)):
-        alike[length].setdefault(tuple(prompt), []).append(index)
-    for length, copies in alike.items():
-        distinct = list(copies)
-        for shared, members in prefixes.families(distinct):
-            family = [distinct[i] for i in members]
-            prefix, endings = family[0][:shared], [prompt[shared:] for prompt in family]
-            for batch in batches(list(map(len, endings)), most_rows):
-                rows = enumerate(batch.members)
-                places = [(index, row) for row, i in rows for index in copies[family[i]]]
-                yield Pass(prefix, padded(batch, endings), batch.size, length, places)
-
-
-def read(decoder: Decoder, passes: Iterable[Pass]) -> Iterator[KVCache]:
-    """Starts each pass when its cache is asked for. Those in a row with one prefix read it once."""
-    for (prefix, planned), family in itertools.groupby(passes, lambda p: (p.prefix, p.planned)):
-        start = None
-        for one in family:
-            ids, mask = steps.ids_and_mask(one.endings, one.size)
-            if not prefix:
-                yield steps.prefill(decoder, ids, mask, planned)[1]
-                continue
-            if start is None:
-                arrays = steps.ids_and_mask([prefix], one.prefix_size)
-                start = steps.prefill(decoder, *arrays, planned)[1]
-            copies = _repeat(start, len(one.endings), one.cache_size)
-            yield hidden_states(decoder, ids, mask, copies, donate=True)[1]
-
-
-def _repeat(cache: KVCache, rows: int, size: int) -> KVCache:
-    """Copies of a cache's one row, with room for `size` tokens."""
-    first = jax.device_put(np.zeros(rows, np.int32))
-    layers = tuple(take_rows(grow_layer(layer, size), first) for layer in cache.layers)
-    return dataclasses.replace(take_rows(without_layers(cache), first), layers=layers)
-
-
-def without_layers(cache: KVCache) -> KVCache:
-    """Its counts alone. Layers go through programs one by one, so that like ones share them."""
-    return dataclasses.replace(cache, layers=())
+@program(static_from=1)
+def _resize(layer: LayerCache, size: int) -> LayerCache:
+    """Only a cache that has been wound back is ever made shorter."""
+    if size >= layer.max_length:
+        return layer.grow(size)
+    return jax.tree.map(lambda array: array[:, :, :size], layer)
 
 
 @program(static_from=2)

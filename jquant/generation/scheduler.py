@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from jquant.generation import answers, batch_invariant, continuous, prefixes, steps, warm_up
+from jquant.generation import answers, batch_invariant, continuous, fixed_batch, prefixes, steps
 from jquant.generation.answers import Answer, Token
 from jquant.generation.limits import Limits
+from jquant.generation.prefix_cache import PrefixCache
 from jquant.generation.requests import Request
 from jquant.generation.steps import Draw, Logprobs
 from jquant.models.decoder import Decoder
@@ -20,7 +21,10 @@ from jquant.packed import meshes
 
 Group = dict[int, Request]  # Requests by their indices.
 
-_MOST_WASTE = 4  # A request shares a cache with others whose rows are up to this much longer.
+# Without the attention kernel, every row of a step costs as much as the longest. So a request
+# decodes with others that are up to `_MOST_WASTE` times as long. An accelerator's step takes hardly
+# longer for more rows, so there all decode together if rows times length stay within `_FEW_SLOTS`.
+_MOST_WASTE, _FEW_SLOTS = 4, 2**18
 
 
 def run(
@@ -29,6 +33,7 @@ def run(
     limits: Limits,
     logprobs: Logprobs,
     invariant: bool,
+    kept: PrefixCache | None,
     start: Callable[[int], Answer],
 ) -> Iterator[tuple[Answer, Token]]:
     """Gives each token as it is drawn. ``start(index)`` makes the answer to a request."""
@@ -41,48 +46,61 @@ def run(
                 draws = batch_invariant.draws(decoder, list(group.values()), logprobs, width)
                 yield from _read(draws, list(map(start, group)))
         else:
-            for group, rows in _groups(decoder, alike, limits):
-                yield from _run_group(decoder, group, rows, logprobs, start)
+            for group in _groups(decoder, alike, limits):
+                yield from _run_group(decoder, group, limits, logprobs, kept, start)
 
 
-def _groups(decoder: Decoder, requests: Group, limits: Limits) -> list[tuple[Group, int]]:
-    """Requests of like length, shortest first, and how many of each group may decode at once."""
-    if len(requests) == 1:
-        return [(requests, 1)]
+def _groups(decoder: Decoder, requests: Group, limits: Limits) -> list[Group]:
+    """Requests of like length, shortest first."""
     left, groups = sorted(requests, key=lambda index: requests[index].length), []
     while left:
         size = steps.cache_size([requests[left[-1]]])
-        rows = limits.rows(decoder, size)
-        # An accelerator's step takes hardly longer for more rows, so there all that fits is one.
-        is_one = size == steps.LEAST_CACHE or (len(left) <= rows and jax.default_backend() != "cpu")
+        is_one = size == steps.LEAST_CACHE
+        if not is_one and len(left) > 1 and jax.default_backend() != "cpu":
+            is_few = min(len(left), limits.given_rows(1)) * size <= _FEW_SLOTS
+            is_one = len(left) <= limits.rows(decoder, size) or (is_few and _has_pages(decoder))
         members = [i for i in left if is_one or requests[i].length * _MOST_WASTE > size]
-        groups.append(({index: requests[index] for index in sorted(members)}, rows))
+        groups.append({index: requests[index] for index in sorted(members)})
         del left[-len(members) :]
     return groups[::-1]
 
 
 def _run_group(
-    decoder: Decoder, group: Group, rows: int, logprobs: Logprobs, start: Callable[[int], Answer]
+    decoder: Decoder,
+    group: Group,
+    limits: Limits,
+    logprobs: Logprobs,
+    kept: PrefixCache | None,
+    start: Callable[[int], Answer],
 ) -> Iterator[tuple[Answer, Token]]:
     indices, requests = list(group), list(group.values())
-    is_fixed = len(group) <= rows and _suit_a_fixed_batch(requests)
-    if not is_fixed and meshes.find_mesh(decoder.norm) is None:
-        yield from continuous.run(decoder, requests, rows, logprobs, lambda i: start(indices[i]))
+    if len(group) == 1:
+        yield from _read(fixed_batch.draws(decoder, requests, logprobs, kept), [start(indices[0])])
+        return
+    rows = limits.rows(decoder, steps.cache_size(requests))
+    if _has_pages(decoder) and not (len(group) <= rows and _suit_a_fixed_batch(requests, kept)):
+        options = limits, logprobs, kept
+        yield from continuous.run(decoder, requests, *options, lambda i: start(indices[i]))
         return
     for first in range(0, len(group), rows):
-        batch = requests[first : first + rows]
-        warm_up.compile_for(decoder, batch, logprobs)
         started = list(map(start, indices[first : first + rows]))
-        yield from _read(steps.draws(decoder, batch, logprobs), started)
+        draws = fixed_batch.draws(decoder, requests[first : first + rows], logprobs)
+        yield from _read(draws, started)
 
 
-def _suit_a_fixed_batch(requests: Sequence[Request]) -> bool:
+def _has_pages(decoder: Decoder) -> bool:
+    return meshes.find_mesh(decoder.norm) is None
+
+
+def _suit_a_fixed_batch(requests: Sequence[Request], kept: PrefixCache | None) -> bool:
     """Whether they have the same lengths, and nothing that is worth reading only once."""
     lengths = {(len(request.ids), request.max_new_tokens) for request in requests}
     if len(lengths) > 1 or len({request.prompt for request in requests}) < len(requests):
         return False
     if len(requests[0].ids) <= prefixes.LEAST_SHARED:
         return True
+    if kept is not None and any(kept.find(tuple(r.ids[:-1])) for r in requests):
+        return False
     return len({tuple(r.ids[: prefixes.LEAST_SHARED]) for r in requests}) == len(requests)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jquant.generation import prefill, steps
+from jquant.generation import prefill_plan, steps
 from jquant.generation.job import check_progress, counting
 from jquant.generation.limits import Limits
 from jquant.generation.prompts import (
@@ -107,8 +107,9 @@ def score_ids(decoder: Decoder, pairs: Sequence[Pair], most_rows: int, shown: bo
     wanted = [i for i, (_, completion) in enumerate(pairs) if completion]
     inputs = [[*pairs[i][0], *pairs[i][1][:-1]] for i in wanted]
     with counting("Scoring", len(wanted), " completions", shown) as count:
-        for batch in prefill.batches(list(map(len, inputs)), most_rows):
-            rows, indices = prefill.padded(batch, inputs), [wanted[i] for i in batch.members]
+        for batch in prefill_plan.batches(list(map(len, inputs)), most_rows):
+            indices = [wanted[i] for i in batch.members]
+            rows = [inputs[i] for i in batch.members] + [[]] * (batch.rows - len(indices))
             planned = np.array([len(row) + 1 for row in rows])
             x = steps.prefill(decoder, *steps.ids_and_mask(rows, batch.size), planned)[0]
             found = _score_batch(decoder.without_blocks(), x, [pairs[i] for i in indices])

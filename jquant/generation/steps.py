@@ -5,7 +5,7 @@ Shapes come from a few buckets and every setting is a run-time value, so program
 
 import inspect
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -15,10 +15,10 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jquant.generation import seeds
-from jquant.generation.edits import Edits, bias_entries, edit_logits, gather_edits, remember
+from jquant.generation.edits import Edits, edit_logits, gather_edits, remember
 from jquant.generation.requests import Request
 from jquant.models import parallel
-from jquant.models.cache import KVCache, grow_cache
+from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder, hidden_states, logits
 from jquant.models.programs import program
 from jquant.sampling import sample
@@ -70,44 +70,8 @@ def bucket(length: int, least: int) -> int:
     return between if power > _DOUBLING_ENDS and length <= between else power
 
 
-def prompt_size(requests: Sequence[Request]) -> int:
-    return bucket(max(len(request.ids) for request in requests), LEAST_PROMPT)
-
-
 def cache_size(requests: Sequence[Request]) -> int:
     return bucket(max(request.length for request in requests), LEAST_CACHE)
-
-
-def draws(decoder: Decoder, requests: Sequence[Request], logprobs: Logprobs) -> Iterator[Draw]:
-    """Starts steps on the device as their draws are asked for, and waits for none."""
-    draw, cache, sampler = first_draw(decoder, requests, logprobs)
-    yield draw
-    cache = grow_cache(cache, cache_size(requests))
-    yield from later_draws(decoder, requests, sampler, draw, cache)
-
-
-def first_draw(
-    decoder: Decoder, requests: Sequence[Request], logprobs: Logprobs
-) -> tuple[Draw, KVCache, Sampler]:
-    """The prefill is started before anything else, since the device is idle until then."""
-    prompts = [request.ids for request in requests]
-    planned = np.array([request.length for request in requests])
-    x, cache = prefill(decoder, *ids_and_mask(prompts, prompt_size(requests)), planned)
-    sampler = gather_settings(decoder, requests, bias_entries(requests))
-    first, history = jax.device_put(np.int32(0)), None
-    if sampler.edits is not None:
-        history = jax.device_put(pad(prompts, cache_size(requests)))
-    scores = _last_logits(decoder.without_blocks(), x, cache.lengths)
-    return _draw(decoder, scores, sampler, first, history, logprobs), cache, sampler
-
-
-def later_draws(
-    decoder: Decoder, requests: Sequence[Request], sampler: Sampler, draw: Draw, cache: KVCache
-) -> Iterator[Draw]:
-    """May run a few steps past the last that is wanted; their tokens mean nothing."""
-    for _ in range(1, max(request.max_new_tokens for request in requests), steps_per_call()):
-        (*earlier, draw), cache = advance(decoder, cache, draw, sampler)
-        yield from (*earlier, draw)
 
 
 def advance(
@@ -143,10 +107,10 @@ def decode_step(
 ) -> tuple[Draw, KVCache]:
     """Reads the last tokens and draws the next. `cache` is updated in place."""
     x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
-    scores = _last_logits(decoder.without_blocks(), x, None)
+    scores = last_logits(decoder.without_blocks(), x, None)
     drawn: Logprobs = None if last.logprobs is None else "drawn"
     logprobs: Logprobs = drawn if last.model_logprobs is None else "both"
-    return _draw(decoder, scores, sampler, last.drawn, last.history, logprobs), cache
+    return edit_and_draw(decoder, scores, sampler, last.drawn, last.history, logprobs), cache
 
 
 @program(
@@ -176,7 +140,7 @@ _decode_steps_with_processor = program(static_from=4, donate_argnums=1)(
 )
 
 
-def _draw(
+def edit_and_draw(
     decoder: Decoder,
     scores: jax.Array,
     sampler: Sampler,
@@ -206,7 +170,7 @@ def token_logprobs(scores: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 @program(static_from=3, result_like=lambda _, x, __: x)
-def _last_logits(decoder: Decoder, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+def last_logits(decoder: Decoder, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     """The logits ``[batch, vocab]`` after each row's last token. One token needs no `lengths`."""
     if lengths is None:
         return logits(decoder, x[:, 0])

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,26 +15,11 @@ from jquant.generation import steps
 from jquant.generation.edits import bias_entries
 from jquant.generation.requests import Request
 from jquant.models import programs
-from jquant.models.cache import grow_layer
 from jquant.models.decoder import Decoder
 from jquant.packed import meshes
 from pallas_kernels import Implementation
 
 _compiled: dict[Hashable, set[Hashable]] = collections.defaultdict(set)
-
-
-def compile_for(decoder: Decoder, requests: Sequence[Request], logprobs: steps.Logprobs) -> None:
-    """Compiles at once the programs that `steps.draws` would compile one after another."""
-    decodes, size = any(r.max_new_tokens > 1 for r in requests), steps.cache_size(requests)
-
-    def run() -> None:
-        draw, cache, sampler = steps.first_draw(decoder, requests, logprobs)
-        if decodes:
-            layers = tuple(grow_layer(layer, size) for layer in cache.layers)
-            steps.advance(decoder, dataclasses.replace(cache, layers=layers), draw, sampler)
-
-    shapes = len(requests), steps.prompt_size(requests), size if decodes else None
-    side_by_side(decoder, {(shapes, sampling_key(requests, logprobs)): run})
 
 
 def sampling_key(requests: Sequence[Request], logprobs: steps.Logprobs) -> Hashable:

@@ -1,7 +1,8 @@
 """A whole model's cache: one `LayerCache` for each block, of whatever kind its mixer uses."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jquant.layers.cache import LayerCache
 from jquant.models import parallel
 from jquant.models.programs import program
 from jquant.packed import meshes
+
+T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -56,19 +59,21 @@ def grow_cache(cache: KVCache, max_length: int) -> KVCache:
     """Moves `cache` into one of `max_length` slots, freeing the old one layer by layer."""
     if max_length <= cache.max_length:
         return cache
-    layers = []
-    for layer in cache.layers:
-        layers.append(grow_layer(layer, max_length))
-        jax.tree.map(lambda array: array.delete(), layer)
+    layers = (replace_layer(layer, lambda x: grow_layer(x, max_length)) for layer in cache.layers)
     return dataclasses.replace(cache, layers=tuple(layers))
+
+
+def replace_layer(old: T, make: Callable[[T], LayerCache]) -> LayerCache:
+    """``make(old)``. The old arrays are freed at once, so no whole cache is ever held twice."""
+    new = make(old)
+    jax.tree.map(lambda array: array.delete(), old)
+    return new
 
 
 def stack_caches(caches: Sequence[KVCache]) -> KVCache:
     """Moves the rows of caches of one size into one cache, freeing the old ones layer by layer."""
-    layers = []
-    for parts in zip(*(cache.layers for cache in caches), strict=True):
-        layers.append(_stack_layers(parts))
-        jax.tree.map(lambda array: array.delete(), parts)
+    by_layer = zip(*(cache.layers for cache in caches), strict=True)
+    layers = [replace_layer(parts, _stack_layers) for parts in by_layer]
     counts = [(cache.lengths, cache.planned) for cache in caches]
     return KVCache(tuple(layers), *jax.tree.map(lambda *rows: jnp.concatenate(rows), *counts))
 

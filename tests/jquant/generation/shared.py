@@ -1,4 +1,4 @@
-"""One tiny model for these tests, so that they share its programs."""
+"""Two tiny models for these tests, so that they share their programs."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ from jquant.text.assets import Assets
 from tests.support import reference_model, tiny
 
 CONFIG = tiny.config("mistral", sliding_window=6)
+PAGED = tiny.config(max_position_embeddings=512)
 WEIGHTS = tiny.weights(CONFIG)
 PROMPTS = [tiny.token_ids(n, seed=n).tolist() for n in (9, 1, 30)]
 PROMPT = PROMPTS[0]
@@ -20,17 +21,23 @@ def tiny_model():
     return tiny.model(CONFIG, files=tiny.tokenizer_files(chat_template=tiny.TEMPLATE))
 
 
-def greedy(prompt, count):
-    return reference_model.greedy(CONFIG, WEIGHTS, prompt, count)
+@functools.cache
+def paged_model():
+    """The same weights with no window, so that every layer is paged."""
+    return tiny.model(PAGED, WEIGHTS)
 
 
-def logits_of(prompt, ids):
+def greedy(prompt, count, config=CONFIG):
+    return reference_model.greedy(config, WEIGHTS, prompt, count)
+
+
+def logits_of(prompt, ids, config=CONFIG):
     """In float64, the logits that each of `ids` was drawn from."""
-    return reference_model.logits(CONFIG, WEIGHTS, [*prompt, *ids])[len(prompt) - 1 : -1]
+    return reference_model.logits(config, WEIGHTS, [*prompt, *ids])[len(prompt) - 1 : -1]
 
 
-def logprobs_of(prompt, ids, temperature=1):
-    logprobs = scipy.special.log_softmax(logits_of(prompt, ids) / temperature, axis=-1)
+def logprobs_of(prompt, ids, temperature=1, config=CONFIG):
+    logprobs = scipy.special.log_softmax(logits_of(prompt, ids, config) / temperature, axis=-1)
     return logprobs[np.arange(len(ids)), ids]
 
 

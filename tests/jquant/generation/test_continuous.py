@@ -1,6 +1,6 @@
 import gc
 import itertools
-import types
+from unittest import mock
 
 import jax
 import numpy as np
@@ -8,14 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jquant.generation import continuous, limits, prefill, prefixes, steps
+from jquant.generation import continuous, limits, rows, steps
 from tests.jquant.generation.shared import (
     CONFIG,
+    PAGED,
     PROMPT,
     PROMPTS,
     WEIGHTS,
     greedy,
     logprobs_of,
+    paged_model,
     tiny_model,
 )
 from tests.support import goldens, reference_model, tiny
@@ -38,14 +40,22 @@ REQUESTS = st.fixed_dictionaries(
 )
 
 
-def check_against_each_alone(model, requests, **options):
+def check_against_each_alone(model, config, requests, **options):
     columns = {name: [request[name] for request in requests] for name in requests[0]}
-    together = model.complete(**columns, **options)
+    tables = []
+
+    def page_table(*args, make=rows.PageTable):
+        tables.append(make(*args))
+        return tables[-1]
+
+    with mock.patch.object(rows, "PageTable", page_table):
+        together = model.complete(**columns, **options)
+    assert not any(table.held for table in tables)
     for request, [found] in zip(requests, together, strict=True):
-        [alone] = model.complete(**request | {"stop": [request["stop"]]})
+        [alone] = model.complete(**request | {"stop": [request["stop"]]}, prefix_cache=False)
         assert found[:3] == alone[:3]
         np.testing.assert_allclose(found.logprobs, alone.logprobs, atol=1e-4)
-        expected = logprobs_of(request["prompts"], found.ids)
+        expected = logprobs_of(request["prompts"], found.ids, config=config)
         np.testing.assert_allclose(found.model_logprobs, expected, atol=1e-4)
 
 
@@ -54,31 +64,57 @@ def check_against_each_alone(model, requests, **options):
     st.sampled_from([{"max_batch": 4}, {"cache_tokens": 4 * 256 + 9}, {"cache_tokens": 110}]),
 )
 def test_any_mix_gives_each_request_what_it_gets_alone(requests, options):
-    check_against_each_alone(tiny_model(), requests, **options)
+    check_against_each_alone(tiny_model(), CONFIG, requests, **options)
 
 
-@pytest.fixture
-def spy(monkeypatch):
-    """The shape of the cache in each call of decode steps, and the tokens of each prefill."""
-    seen = types.SimpleNamespace(caches=[], read=[])
+@given(
+    st.lists(REQUESTS, min_size=5, max_size=12),
+    st.lists(st.sampled_from([0, 0, 37, 60]), min_size=12, max_size=12),
+    st.sampled_from([{"max_batch": 4}, {"max_batch": 4, "cache_tokens": 6 * 64}]),
+)
+def test_any_mix_of_pages_gives_each_request_what_it_gets_alone(requests, more, options):
+    """Some answers are long enough to need another page."""
+    for request, count in zip(requests, more, strict=False):
+        request["max_new_tokens"] += count
+    check_against_each_alone(paged_model(), PAGED, requests, **options)
 
-    def advance(decoder, cache, *others, advance=steps.advance):
-        if isinstance(cache.lengths, jax.Array):  # Else it is only being compiled.
-            seen.caches.append((cache.batch, cache.max_length))
-        return advance(decoder, cache, *others)
 
-    def ids_and_mask(rows, size, ids_and_mask=steps.ids_and_mask):
-        seen.read.append((sum(map(len, rows)), len(rows) * size))
-        return ids_and_mask(rows, size)
+def test_short_prompts_are_packed_after_their_prefix(paged, spy):
+    endings = [tiny.token_ids(n, seed=n).tolist() for n in (30, 1, 12, 20)]
+    prompts = [SYSTEM + ending for ending in endings] + endings
+    found = paged.generate(prompts, max_new_tokens=2, max_batch=4)
+    assert found == [greedy(prompt, 2, PAGED) for prompt in prompts]
+    assert spy.read == [(59, 64), (70, 128), (59, 64)]
 
-    monkeypatch.setattr(steps, "advance", advance)
-    monkeypatch.setattr(steps, "ids_and_mask", ids_and_mask)
-    return seen
+
+def test_samples_share_the_pages_of_their_prompt(paged, spy):
+    """Four copies of 140 tokens would take 12 pages."""
+    prompt = tiny.token_ids(140).tolist()
+    found = paged.complete(prompt, n=4, max_new_tokens=3, cache_tokens=6 * 64, temperature=2.0)
+    assert (spy.caches, spy.pools) == ([(4, 256)] * 3, [6] * 3)
+    assert len({tuple(sample.ids) for sample in found}) == 4
+    for sample in found:
+        expected = logprobs_of(prompt, sample.ids, config=PAGED)
+        np.testing.assert_allclose(sample.model_logprobs, expected, atol=1e-4)
+
+
+def test_the_pool_grows_with_the_tokens_held(paged, spy, monkeypatch):
+    monkeypatch.setattr(continuous, "_choose_size", lambda *_: rows.Size(4, 3, 6))
+    prompts = [tiny.token_ids(n, seed=n).tolist() for n in (62, 5, 9)]
+    found = paged.generate(prompts, max_new_tokens=6, stop=[])
+    assert found == [greedy(prompt, 6, PAGED) for prompt in prompts]
+    assert spy.pools == [3, 3, 3, 6, 6, 6]  # The first request's 65th token needs a fourth page.
+
+
+def test_a_generous_max_new_tokens_takes_no_memory(paged, spy):
+    paged.generate(PROMPTS * 5, max_new_tokens=450, stop=list(range(tiny.VOCAB)))
+    assert spy.caches == [(16, 512)]
+    assert spy.pools[0] * 64 <= 16 * 512 / 2
 
 
 def test_requests_wait_for_a_row_and_the_last_one_runs_alone(model, spy):
     counts = [9, 1, 1, 1, 2, 2, 2]
-    found = model.generate([PROMPT] * 7, max_new_tokens=counts, cache_tokens=1024)
+    found = model.generate([PROMPT] * 7, max_new_tokens=counts, cache_tokens=4 * 64)
     assert found == [greedy(PROMPT, count) for count in counts]
     assert spy.caches == [(4, 256)] * 3 + [(1, 256)] * 6
 
@@ -87,7 +123,7 @@ def test_requests_wait_for_a_row_and_the_last_one_runs_alone(model, spy):
 def test_a_long_request_pads_no_short_one(spy):
     config = CONFIG | {"max_position_embeddings": 512}
     prompts = [tiny.token_ids(n, seed=n).tolist() for n in (5, 257, 6, 7, 8)]
-    found = tiny.model(config).generate(prompts, max_new_tokens=2)
+    found = tiny.model(config).generate(prompts, max_new_tokens=2, prefix_cache=False)
     assert found == [reference_model.greedy(config, WEIGHTS, prompt, 2) for prompt in prompts]
     assert spy.read == [(4 + 5 + 6 + 7, 4 * 32), (257, 512)]
     assert spy.caches == [(4, 256)] * 2 + [(1, 512)]
@@ -102,13 +138,14 @@ def test_samples_and_a_common_prefix_are_read_once(model, spy):
     assert [tokens for tokens, _ in spy.read] == [0 + 1 + 2 + 3, 70]
 
 
-def test_other_counts_and_lengths_compile_nothing(model):
+@pytest.mark.parametrize("make", [tiny_model, paged_model])
+def test_other_counts_and_lengths_compile_nothing(make):
     def run(count):
         prompts = [tiny.token_ids(1 + i * count % 33, seed=i).tolist() for i in range(count)]
         model.generate(prompts, max_new_tokens=[9] + [1 + i % 3 for i in range(count - 1)], **limit)
 
-    limit = {"max_batch": 4}
-    run(9)
+    model, limit = make(), {"max_batch": 4}
+    run(9), run(20)
     with compilations() as compiled:
         for count in 3, 7, 70:
             run(count)
@@ -130,11 +167,14 @@ def test_an_abandoned_stream_leaves_nothing_on_the_device(model):
         gc.enable()
 
 
-def test_an_accelerator_has_a_call_queued_while_rows_change_hands(model, monkeypatch, spy):
+@pytest.mark.parametrize(("make", "config"), [(tiny_model, CONFIG), (paged_model, PAGED)])
+def test_an_accelerator_has_a_call_queued_while_rows_change_hands(make, config, monkeypatch, spy):
+    """With pages, the steps past the end of a 64-token text find none to write to."""
+    model = make()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    prompts, counts = PROMPTS * 3, [9, 2, 5, 4, 1, 13, 6, 3, 8]
-    expected = [greedy(prompt, count) for prompt, count in zip(prompts, counts, strict=True)]
-    stops = [[expected[0][3]], *[[]] * 8]
+    prompts, counts = [*PROMPTS * 3, SYSTEM[:60]], [9, 2, 5, 4, 1, 13, 6, 3, 8, 5]
+    expected = [greedy(*request, config) for request in zip(prompts, counts, strict=True)]
+    stops = [[expected[0][3]], *[[]] * 9]
     expected[0] = expected[0][:4]
     found, calls = [[] for _ in prompts], []
     for token in model.stream(prompts, max_new_tokens=counts, stop=stops, max_batch=4):
@@ -150,11 +190,11 @@ def test_an_accelerator_compiles_the_large_programs_first(monkeypatch):
     model = tiny.model(CONFIG | {"rope_theta": 77.0, "intermediate_size": 32})
     prompts = [SYSTEM + PROMPT, SYSTEM + PROMPTS[2], *PROMPTS * 6]
 
-    def join(*args, join=continuous.Rows.join):
+    def fill(*args, fill=rows.Rows.fill):
         compiled.append("running")
-        return join(*args)
+        return fill(*args)
 
-    monkeypatch.setattr(continuous.Rows, "join", join)
+    monkeypatch.setattr(rows.Rows, "fill", fill)
     with compilations() as compiled:
         model.complete(prompts, max_new_tokens=[9] + [1] * 19, repetition_penalty=1.1)
     assert compiled.count("jit(decode_steps)") == 2  # For 32 rows, and for 16.
@@ -199,38 +239,18 @@ def test_every_kind_of_cache_can_join_share_and_leave(name):
 
 def test_by_default_the_cache_takes_what_there_is_room_for(model, monkeypatch):
     row_bytes = sum(array.nbytes for array in jax.tree.leaves(model.init_cache(1, 256).layers))
-    for fitting, rows in (0, 1), (7, 4), (8, 8), (1000, 256):
+    for fitting, count in (0, 1), (7, 4), (8, 8), (1000, 256):
         monkeypatch.setattr(limits, "_cache_bytes", lambda _, n=fitting: n * row_bytes)
-        assert limits.Limits(None, None).rows(model.decoder, 256) == rows
+        assert limits.Limits(None, None).rows(model.decoder, 256) == count
 
 
-@given(st.integers(1, 2000), st.integers(1, 300))
-def test_there_are_few_widths(count, most):
-    first, *narrower = continuous.widths(count, most)
-    assert min(count, most) <= first <= min(2 * count, most)
-    assert narrower == [width for width in (256, 64, 16, 4, 1) if 2 * width <= first]
+def test_by_default_the_pages_take_what_there_is_room_for(paged, monkeypatch):
+    page_bytes = sum(array.nbytes for array in jax.tree.leaves(paged.init_cache(1, 64).layers))
+    for fitting, expected in (0, (1, 1)), (7, (6, 6)), (1100, (256, 1024)):
+        monkeypatch.setattr(limits, "_cache_bytes", lambda _, n=fitting: n * page_bytes)
+        assert limits.Limits(None, None).rows_and_pages(paged.decoder, 256) == expected
 
 
-@given(st.lists(st.integers(0, 3000), max_size=200), st.integers(1, 20))
-def test_batches_hold_each_row_once_with_little_padding(lengths, most):
-    batches = list(prefill.batches(lengths, most))
-    assert sorted(i for batch in batches for i in batch.members) == list(range(len(lengths)))
-    for members, rows, size in batches:
-        assert 0.75 * rows <= len(members) <= rows <= most
-        assert {steps.bucket(lengths[i], 32) for i in members} == {size}
-
-
-@given(st.sets(st.lists(st.integers(0, 1), max_size=6).map(tuple), min_size=4))
-def test_a_family_shares_its_prefix(patterns):
-    prompts = [tuple(np.repeat(pattern, 40).tolist()) for pattern in patterns]
-    families = list(prefixes.families(prompts))
-    assert sorted(i for _, members in families for i in members) == list(range(len(prompts)))
-    for shared, members in families:
-        assert shared == 0 or (shared >= 64 and len(members) > 1)
-        assert [len(prefix) for prefix in {prompts[i][:shared] for i in members}] == [shared]
-
-
-def test_each_document_after_a_system_prompt_is_a_family():
-    prompts = [(0,) * 70 + (document,) * 500 + (i,) for document in (1, 2) for i in range(3)]
-    found = list(prefixes.families([(0,) * 71, *prompts, (9,)]))
-    assert found == [(570, [1, 2, 3]), (570, [4, 5, 6]), (0, [0, 7])]
+@given(st.integers(1, 300))
+def test_there_are_few_widths(first):
+    assert continuous.widths(first) == [n for n in (256, 64, 16, 4, 1) if 2 * n <= first]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jquant
-from jquant.generation import batch_invariant, scheduler, seeds, steps
+from jquant.generation import batch_invariant, fixed_batch, scheduler, seeds, steps
 from jquant.text.assets import Assets
 from tests.jquant.generation.shared import (
     CONFIG,
@@ -107,7 +107,8 @@ def test_an_accelerator_decodes_invariant_requests_in_groups(monkeypatch):
     monkeypatch.setattr(batch_invariant, "_MOST_SLOTS", 800)  # Three rows of 256, or one of 512.
 
     def spy(decoder, cache, *others):
-        widths.append(cache.batch)
+        if isinstance(cache.lengths, jax.Array):  # Else it is only being compiled.
+            widths.append(cache.batch)
         return step(decoder, cache, *others)
 
     def run(rows):
@@ -207,7 +208,7 @@ def scripted(model, monkeypatch):
 
     def generate(files, ids, prompt="one", **options):
         draws = (steps.Draw(jax.device_put(np.array([[i]])), None, None) for i in ids)
-        monkeypatch.setattr(steps, "draws", lambda *_: draws)
+        monkeypatch.setattr(fixed_batch, "draws", lambda *_: draws)
         other = dataclasses.replace(model, assets=Assets(tiny.config(), files))
         return other.generate(prompt, max_new_tokens=len(ids), **options)
 
@@ -323,6 +324,7 @@ def test_nan_logits_are_an_error():
         ([[1], [2] * 9], {"cache_tokens": 12}, "Prompt 1 .* 13 tokens, but cache_tokens is 12"),
         ([1], {"max_batch": 0}, "max_batch must be a positive"),
         ([1], {"progress": "yes"}, "progress must be"),
+        ([1], {"prefix_cache": "no"}, "prefix_cache must be"),
         ([1], {"n": 2}, "Unknown setting 'n'"),
         ([1], {"repetition_penalty": 0}, "repetition_penalty must be finite and above 0"),
         ([1], {"presence_penalty": np.nan}, "presence_penalty must be finite"),

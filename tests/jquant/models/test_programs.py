@@ -9,7 +9,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import jquant
 from jquant import cli
-from jquant.generation import steps, warm_up
+from jquant.generation import warm_up
 from jquant.models import block, programs, trace_cache
 from pallas_kernels import notices, target
 from tests.support import reference_model, tiny
@@ -157,11 +157,11 @@ def test_a_gpu_compiles_every_program_before_it_runs_the_first(tmp_path, monkeyp
         model = jquant.LanguageModel.from_pretrained(tiny.write(tmp_path, CONFIG), dtype="float32")
     assert "jit(draw_tokens)" in while_loading
 
-    def run(*args, draws=steps.draws):
+    def compile_ahead(*args, side_by_side=warm_up.side_by_side):
+        side_by_side(*args)
         compiled.append("running")
-        return draws(*args)
 
-    monkeypatch.setattr(steps, "draws", run)
+    monkeypatch.setattr(warm_up, "side_by_side", compile_ahead)
     with compilations() as compiled:
         ids = model.generate(PROMPT, max_new_tokens=6, stop=[])
     assert ids == reference_model.greedy(CONFIG, tiny.weights(CONFIG), PROMPT, 6)

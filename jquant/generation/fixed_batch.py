@@ -1,0 +1,104 @@
+"""A fixed batch: its requests start together in contiguous rows, and run until the last ends."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jquant.generation import prefill_plan, prefixes, steps, warm_up
+from jquant.generation.edits import bias_entries
+from jquant.generation.prefill import Reader
+from jquant.generation.prefill_plan import Pass
+from jquant.generation.prefix_cache import PrefixCache
+from jquant.generation.requests import Request
+from jquant.generation.steps import Draw, Logprobs, Sampler
+from jquant.models.cache import KVCache, grow_cache, grow_layer
+from jquant.models.decoder import Decoder
+
+
+def draws(
+    decoder: Decoder,
+    requests: Sequence[Request],
+    logprobs: Logprobs,
+    kept: PrefixCache | None = None,
+) -> Iterator[Draw]:
+    """Starts steps on the device as their draws are asked for, and waits for none.
+
+    `kept` is for a batch of one request.
+    """
+    one, is_worth_keeping = _plan(decoder, requests, kept)
+    _compile_ahead(decoder, requests, logprobs, one)
+    draw, cache, sampler = _start(decoder, requests, logprobs, one, kept)
+    is_kept = kept is not None and is_worth_keeping and kept.keep(tuple(requests[0].ids), cache)
+    yield draw
+    cache = (_grown_copy if is_kept else grow_cache)(cache, steps.cache_size(requests))
+    yield from later_draws(decoder, requests, sampler, draw, cache)
+
+
+def first_draw(
+    decoder: Decoder, requests: Sequence[Request], logprobs: Logprobs
+) -> tuple[Draw, KVCache, Sampler]:
+    return _start(decoder, requests, logprobs, _plan(decoder, requests, None)[0], None)
+
+
+def later_draws(
+    decoder: Decoder, requests: Sequence[Request], sampler: Sampler, draw: Draw, cache: KVCache
+) -> Iterator[Draw]:
+    """May run a few steps past the last that is wanted; their tokens mean nothing."""
+    most = max(request.max_new_tokens for request in requests)
+    for _ in range(1, most, steps.steps_per_call()):
+        (*earlier, draw), cache = steps.advance(decoder, cache, draw, sampler)
+        yield from (*earlier, draw)
+
+
+def _plan(
+    decoder: Decoder, requests: Sequence[Request], kept: PrefixCache | None
+) -> tuple[Pass, bool]:
+    """The pass that reads the prompts, and whether its own cache is worth keeping."""
+    prefix, is_whole = prefixes.NOTHING, False
+    if kept is not None:
+        [prompt] = (tuple(request.ids) for request in requests)
+        prefix = kept.find(prompt[:-1]) or prefix  # The last token is read for its logits.
+        own = prefill_plan.own_prefix(prompt, prefix, prefixes.can_rewind(decoder))
+        is_whole = own.ids == prompt
+        prefix = prefix if is_whole else own
+    prompts, planned = [r.ids for r in requests], [r.length for r in requests]
+    return prefill_plan.unpacked(prefix, prompts, planned), is_whole
+
+
+def _start(
+    decoder: Decoder,
+    requests: Sequence[Request],
+    logprobs: Logprobs,
+    one: Pass,
+    kept: PrefixCache | None,
+) -> tuple[Draw, KVCache, Sampler]:
+    """The prefill is started before anything else, since the device is idle until then."""
+    x, cache = Reader(decoder, kept).run(one)
+    sampler = steps.gather_settings(decoder, requests, bias_entries(requests))
+    first, history, lengths = jax.device_put(np.int32(0)), None, cache.lengths
+    if sampler.edits is not None:
+        history = jax.device_put(steps.pad([r.ids for r in requests], steps.cache_size(requests)))
+    if one.prefix.ids:
+        lengths = jax.device_put(np.array(list(map(len, one.endings)), np.int32))
+    scores = steps.last_logits(decoder.without_blocks(), x, lengths)
+    return steps.edit_and_draw(decoder, scores, sampler, first, history, logprobs), cache, sampler
+
+
+def _compile_ahead(
+    decoder: Decoder, requests: Sequence[Request], logprobs: Logprobs, one: Pass
+) -> None:
+    decodes, size = any(r.max_new_tokens > 1 for r in requests), steps.cache_size(requests)
+
+    def run() -> None:
+        draw, cache, sampler = _start(decoder, requests, logprobs, one, None)
+        if decodes:
+            steps.advance(decoder, _grown_copy(cache, size), draw, sampler)
+
+    key = one.shape, size if decodes else None, warm_up.sampling_key(requests, logprobs)
+    warm_up.side_by_side(decoder, {key: run})
+
+
+def _grown_copy(cache: KVCache, size: int) -> KVCache:
+    return dataclasses.replace(cache, layers=tuple(grow_layer(x, size) for x in cache.layers))
