@@ -1,6 +1,7 @@
 """What many requests in one call cost: unequal lengths, shared prompts, a chat, and very many.
 
 python -m benchmarks.batching [MODEL] [--suites mixed shared chat many] [--bits B] [--rounds R]
+python -m benchmarks.batching MODEL --suites throughput [--activations fp8]
 """
 
 import argparse
@@ -86,6 +87,23 @@ def chat(model: jquant.LanguageModel, rounds: int) -> str:
     return grid(["a turn's tokens", "prefix_cache=False, s", "by default, s"], lines)
 
 
+def throughput(model: jquant.LanguageModel, rounds: int) -> str:
+    """Two jobs for a GPU. The peak memory is the process's, so the smaller job comes first."""
+    lengths, counts = (
+        np.clip(RANDOM.lognormal(mean, 0.9, 64), 8, most).astype(int)
+        for mean, most in ((5.3, 2000), (5.0, 1000))
+    )
+    jobs = {"64 of unequal lengths": (lengths, counts), "2048 of 128 and 128": ([128] * 2048,) * 2}
+    lines = []
+    for name, (lengths, counts) in jobs.items():
+        options = {"max_new_tokens": counts, "temperature": 1.0, "top_p": 0.9, "stop": []}
+        run = functools.partial(model.generate, list(map(prompt, lengths)), **options, **AFRESH)
+        [seconds] = medians([run], rounds)
+        peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", np.nan)
+        lines.append([name, f"{seconds:.2f}", f"{sum(counts) / seconds:,.0f}", f"{peak / 1e9:.1f}"])
+    return grid(["requests", "s", "new tokens/s", "peak memory, GB"], lines)
+
+
 def many(count: int) -> list[str]:
     """In a new process, with a model so small that the host's share of the work shows."""
     config = {"model_type": "llama", "vocab_size": 256, "hidden_size": 16, "num_hidden_layers": 1}
@@ -117,14 +135,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     suites = ["mixed", "shared", "chat", "many"]
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
+    parser.add_argument("--suites", nargs="+", choices=[*suites, "throughput"], default=suites)
     parser.add_argument("--bits", type=int)
+    parser.add_argument("--activations", choices=["fp8"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     print(f"{device_name()}, jax {jax.__version__}; medians of {args.rounds} rounds", end="\n\n")
-    if timed := [suite for suite in (mixed, shared, chat) if suite.__name__ in args.suites]:
-        model = jquant.LanguageModel.from_pretrained(args.model, bits=args.bits)
+    if timed := [f for f in (throughput, mixed, shared, chat) if f.__name__ in args.suites]:
+        model = jquant.LanguageModel.from_pretrained(
+            args.model, bits=args.bits, activations=args.activations
+        )
         for suite in timed:
             print(suite(model, args.rounds), end="\n\n", flush=True)
     if "many" in args.suites:
