@@ -31,15 +31,18 @@ class PageTable:
     def held(self) -> int:
         return self.size - len(self._free)
 
-    def has_room(self, keys: Sequence[Hashable], tokens: int) -> bool:
-        """For a row that starts with the pages `keys`, and may come to hold `tokens`."""
-        needed = cdiv(tokens, PAGE_SIZE) - sum(key in self._pages for key in keys)
-        return self.held + sum(self._promised) + needed <= self._limit
+    def admit(self, row: int, keys: Sequence[Hashable], tokens: int) -> list[int] | None:
+        """Starts a row with the pages `keys`, and promises it room for `tokens` in all.
 
-    def admit(self, row: int, keys: Sequence[Hashable], tokens: int) -> list[int]:
-        """Returns the places in the row of the pages that are new, and so must be filled."""
+        Returns:
+            The places in the row of the pages that are new, and so must be filled. None if there
+            is no room.
+        """
         new = [i for i, key in enumerate(keys) if key not in self._pages]
-        self._promised[row] = cdiv(tokens, PAGE_SIZE)
+        most = cdiv(tokens, PAGE_SIZE)
+        if self.held + sum(self._promised) + len(new) + most - len(keys) > self._limit:
+            return None
+        self._promised[row] = most
         for key in keys:
             self._append(row, key)
         return new

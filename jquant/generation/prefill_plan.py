@@ -39,6 +39,7 @@ class Place(NamedTuple):
     """
 
     copies: list[int]
+    prefix: Prefix
     row: int
     start: int
 
@@ -115,7 +116,7 @@ def plan(
                 is_packed = can_rewind and size <= _chunk_sizes()[-1]
                 places, start = [], len(prefix.ids)
                 for row, i in enumerate(members):
-                    places.append(Place(copies[family[i]], 0 if is_packed else row, start))
+                    places.append(Place(copies[family[i]], prefix, 0 if is_packed else row, start))
                     start += lengths[i] if is_packed else 0
                 chosen = [endings[i] for i in members]
                 yield Pass(prefix, chosen, rows, size, is_packed, length), places

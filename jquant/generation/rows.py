@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +15,15 @@ from jquant.generation.edits import bias_entries
 from jquant.generation.page_table import PageTable
 from jquant.generation.prefill import take_rows
 from jquant.generation.prefill_plan import Place
-from jquant.generation.prefixes import Prefix
 from jquant.generation.requests import Request
+from jquant.generation.sizing import Size
 from jquant.generation.steps import Draw, Logprobs, Sampler
 from jquant.models import paging
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder
-from pallas_kernels import PAGE_SIZE, cdiv
+from pallas_kernels import PAGE_SIZE
 
 T = TypeVar("T")
-
-
-class Size(NamedTuple):
-    """The rows, the pages that the pool starts with, and the most that it may grow to."""
-
-    rows: int
-    pages: int
-    most_pages: int
 
 
 class Rows:
@@ -54,9 +46,6 @@ class Rows:
         self._sampler: Sampler | None = None
         self._table: jax.Array | None = None
 
-    def free(self) -> int:
-        return self.answers.count(None)
-
     def release(self) -> None:
         """Frees the rows of requests that have stopped, or whose last step has been started."""
         for row, answer in enumerate(self.answers):
@@ -65,22 +54,24 @@ class Rows:
                 self._sampler = self._table = None
                 self.pages.release(row)
 
-    def has_room(self, request: Request, prefix: Prefix, place: Place) -> bool:
-        keys = _page_keys(request, prefix, place)
-        return None in self.answers and self.pages.has_room(keys, request.length - 1)
-
-    def admit(self, answer: Answer, prefix: Prefix, place: Place) -> None:
-        """Gives an answer a row and pages. `fill` must follow, with the cache of `place`."""
-        request, row, known = answer.request, self.answers.index(None), len(prefix.ids)
+    def admit(self, answer: Answer, place: Place) -> bool:
+        """Gives an answer a row and pages, if there is room. `fill` must then follow."""
+        if None not in self.answers:
+            return False
+        request, row, known = answer.request, self.answers.index(None), len(place.prefix.ids)
+        new = self.pages.admit(row, _page_keys(request, place), request.length - 1)
+        if new is None:
+            return False
         self.answers[row], self._sampler, self._table = answer, None, None
         self._row_moves.append((row, place.row))
-        for i in self.pages.admit(row, _page_keys(request, prefix, place), request.length - 1):
+        for i in new:
             tokens = np.minimum(i * PAGE_SIZE + np.arange(PAGE_SIZE), len(request.ids) - 2)
             slots = np.where(tokens < known, tokens, tokens - known + place.start)
             self._page_moves.append(np.r_[self.pages.table[row, i], place.row, slots])
+        return True
 
     def fill(self, source: KVCache) -> None:
-        """Copies the prompts of the answers that have been admitted."""
+        """Copies the prompts of the answers that have been admitted, from their pass's cache."""
         self._grow_pools()
         self._layers = paging.fill_pages(self._layers, source.layers, self._page_moves)
         self._layers = paging.fill_rows(self._layers, source.layers, self._row_moves)
@@ -156,18 +147,16 @@ class Rows:
         return Draw(*jax.device_put(draw)), KVCache((), *jax.device_put(counts))
 
 
-def _page_keys(request: Request, prefix: Prefix, place: Place) -> list[Hashable]:
+def _page_keys(request: Request, place: Place) -> list[Hashable]:
     """Names each page of a prompt after the shortest prefix that fills it, or else the prompt.
 
     A last page that is not full gets a key of its own, since the answer is written there.
     """
     tokens, keys = len(request.ids) - 1, list[Hashable]()
-    for owner, end in [
-        *((part, len(part.ids)) for part in prefix.chain()),
-        (place.copies[0], tokens),
-    ]:
+    ends: dict[Hashable, int] = {prefix: len(prefix.ids) for prefix in place.prefix.chain()}
+    for owner, end in (ends | {place.copies[0]: tokens}).items():
         keys += [(owner, i) for i in range(len(keys), end // PAGE_SIZE)]
-    return keys + [object()] * (cdiv(tokens, PAGE_SIZE) - len(keys))
+    return [*keys, object()] if tokens % PAGE_SIZE else keys
 
 
 @jax.jit

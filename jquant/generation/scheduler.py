@@ -1,7 +1,7 @@
 """Decides which requests decode together, and runs them one group after another.
 
-A fixed batch starts all its requests at once, and runs until the last has ended. It serves prompts
-of one length, `batch_invariant` and meshes. All else goes to `continuous` batching.
+A `fixed_batch` serves prompts of one length, `batch_invariant` and meshes. All else goes to
+`continuous` batching.
 """
 
 import collections

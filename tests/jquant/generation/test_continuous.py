@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jquant.generation import continuous, limits, rows, steps
+from jquant.generation import limits, rows, sizing, steps
 from tests.jquant.generation.shared import (
     CONFIG,
     PAGED,
@@ -99,7 +99,7 @@ def test_samples_share_the_pages_of_their_prompt(paged, spy):
 
 
 def test_the_pool_grows_with_the_tokens_held(paged, spy, monkeypatch):
-    monkeypatch.setattr(continuous, "_choose_size", lambda *_: rows.Size(4, 3, 6))
+    monkeypatch.setattr(sizing, "choose", lambda *_: sizing.Size(4, 3, 6))
     prompts = [tiny.token_ids(n, seed=n).tolist() for n in (62, 5, 9)]
     found = paged.generate(prompts, max_new_tokens=6, stop=[])
     assert found == [greedy(prompt, 6, PAGED) for prompt in prompts]
@@ -253,4 +253,4 @@ def test_by_default_the_pages_take_what_there_is_room_for(paged, monkeypatch):
 
 @given(st.integers(1, 300))
 def test_there_are_few_widths(first):
-    assert continuous.widths(first) == [n for n in (256, 64, 16, 4, 1) if 2 * n <= first]
+    assert sizing.narrower(first) == [n for n in (256, 64, 16, 4, 1) if 2 * n <= first]

@@ -17,13 +17,14 @@ def test_no_page_leaks_or_has_two_writers(events, limit):
     for row, owner, shared, more in events:
         keys, most = [(owner, i) for i in range(shared)], 64 * shared + more
         if row not in running:
-            if pages.has_room(keys, most):
-                held = {key for others, _, _ in running.values() for key in others}
-                new = pages.admit(row, keys, most)
+            held = {key for others, _, _ in running.values() for key in others}
+            wanted = [*running.values(), (keys, 64 * shared, most)]
+            needed = len(held | set(keys)) + sum(math.ceil(n / 64) - len(k) for k, _, n in wanted)
+            new = pages.admit(row, keys, most)
+            assert (new is None) == (needed > limit)
+            if new is not None:
                 assert new == [i for i in range(shared) if keys[i] not in held]
-                running[row] = keys, 64 * shared, most
-            else:
-                assert running
+                running[row] = wanted[-1]
         elif more > 150:
             pages.release(row)
             del running[row]

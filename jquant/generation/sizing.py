@@ -1,0 +1,69 @@
+"""Chooses the rows and the pages of a continuous batch.
+
+Sizes are powers of 2 or at their limits, so that other jobs compile nothing new.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jquant.generation import steps
+from jquant.generation.prefill_plan import Place
+from jquant.generation.requests import Request
+from pallas_kernels import FEW_ROWS, PAGE_SIZE, cdiv
+
+_LEAST_PAGES = 32
+
+
+class Size(NamedTuple):
+    """The rows, the pages that the pool starts with, and the most that it may grow to."""
+
+    rows: int
+    pages: int
+    most_pages: int
+
+
+def choose(
+    requests: Sequence[Request], places: Sequence[Place], most_rows: int, most_pages: int
+) -> Size:
+    """As many rows as the pages can keep busy, and a pool for the requests that join first.
+
+    The requests and their places come in the order in which they join.
+    """
+    most_pages = max(most_pages, cdiv(max(r.length for r in requests) - 1, PAGE_SIZE))
+    # Each request's share of the tokens after its prefix, and the tokens that it may add.
+    pairs = zip(requests, places, strict=True)
+    own = np.array([(len(r.ids) - len(place.prefix.ids)) / len(place.copies) for r, place in pairs])
+    new = np.array([request.max_new_tokens for request in requests])
+    busy = most_pages * PAGE_SIZE / max(PAGE_SIZE, (own + new).mean())
+    rows = min(most_rows, _next_power_of_2(min(len(requests), busy)))
+    most_pages = min(most_pages, rows * steps.cache_size(requests) // PAGE_SIZE)
+
+    # Most answers end long before a generous max_new_tokens. The pool grows for those that do not,
+    # which compiles again. That is slow on a GPU, so there it starts with room for longer ones.
+    likely = np.minimum(new[:rows], 128 if jax.default_backend() == "cpu" else 1024)
+    tokens = _peak(own[:rows] + PAGE_SIZE, likely)  # A row's last page may be almost empty.
+    tokens += sum(len(prefix.ids) for prefix in {place.prefix for place in places[:rows]})
+    pages = _next_power_of_2(max(_LEAST_PAGES, tokens / PAGE_SIZE))
+    return Size(rows, min(pages, most_pages), most_pages)
+
+
+def narrower(rows: int) -> list[int]:
+    """The powers of 4 that a batch narrows to as its last requests run out."""
+    least = 1 if jax.default_backend() == "cpu" else FEW_ROWS  # A GPU gains little below that.
+    powers = (4**i for i in reversed(range(rows.bit_length())))
+    return [width for width in powers if least <= width <= rows // 2]
+
+
+def _peak(start: np.ndarray, new: np.ndarray) -> float:
+    """The most tokens that rows hold if they start together. That is just as one of them ends."""
+    longest_first = np.argsort(-new)
+    running = np.arange(1, len(new) + 1)
+    return (np.cumsum(start[longest_first]) + running * new[longest_first]).max()
+
+
+def _next_power_of_2(least: float) -> int:
+    return 1 << (math.ceil(least) - 1).bit_length()
