@@ -18,6 +18,9 @@ from pallas_kernels.checks import (
     is_integer,
     is_traced,
 )
+from pallas_kernels.delta_net.api import delta_net_step, has_delta_net_kernel
+from pallas_kernels.delta_net.reference import DeltaNetWeights, delta_rule_inputs, gated_norm
+from pallas_kernels.delta_net.reference import Rows as DeltaNetRows
 from pallas_kernels.dense_product import weight_dtype
 from pallas_kernels.dispatch import Implementation, KernelUnavailableError, check_implementation
 from pallas_kernels.gather.api import dequant_gather, packed_gather

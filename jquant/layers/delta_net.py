@@ -5,16 +5,24 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jquant.layers import delta_rule
-from jquant.layers.linear import Compute, Linear
+from jquant.layers.linear import Compute
 from jquant.layers.module import Block, Module
 from jquant.layers.norm import Norm
 from jquant.layers.rope import Positions, Rope
+from jquant.packed import meshes
 from jquant.packed.weight import INPUTS
-from pallas_kernels import rms_norm, warn_of_slow_path
+from pallas_kernels import (
+    DeltaNetRows,
+    DeltaNetWeights,
+    delta_net_step,
+    delta_rule_inputs,
+    gated_norm,
+    has_delta_net_kernel,
+    warn_of_slow_path,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -89,54 +97,53 @@ class DeltaNet:
         positions: Positions,
         compute: Compute,
     ) -> tuple[jax.Array, RecurrentCache]:
-        batch, time, _ = x.shape
-        if time == 1 and compute.implementation != "xla":
-            warn_of_slow_path("The delta net's decode step", "it has no kernel")
         offset, mask = positions.offset, positions.fitting(cache.max_length).mask
-        mask = jnp.ones((batch, time), bool) if mask is None else mask
+        mask = jnp.ones(x.shape[:2], bool) if mask is None else mask
         # With packed sequences, how many tokens of its own come before each.
         earlier = None if positions.first is None or offset is None else offset - positions.first
+        if x.shape[1] == 1 and earlier is None:
+            return self._one_token(block, x, cache, mask, compute)
         # The convolution must not see padding between tokens, so the padding is moved to the end.
-        order = None if offset is None or time == 1 else jnp.argsort(~mask, axis=1, stable=True)
+        order = None if offset is None else jnp.argsort(~mask, axis=1, stable=True)
         x, mask, earlier = jax.tree.map(lambda a: _reorder(a, order), (x, mask, earlier))
-        x = jnp.where(mask[..., None], x, 0)
-
-        def project(layer: Linear) -> jax.Array:
-            return self.norm.then_linear(block, x, layer, compute)
-
-        parts = [project(layer) for layer in block.in_proj]
-        qkv, z = jnp.split(parts[0], [self.channels], axis=-1) if len(parts) == 1 else parts
-        qkv, recent = _convolve(qkv, cache.recent, block.conv1d[:, 0], mask, earlier)
-        a, b = (project(p).astype(jnp.float32).mT for p in (block.in_proj_a, block.in_proj_b))
-        decay = -jnp.exp(block.A_log)[:, None] * jax.nn.softplus(a + block.dt_bias[:, None])
+        qkvz, a, b = self._project(block, jnp.where(mask[..., None], x, 0), compute)
+        (qkv, z), weights = jnp.split(qkvz, [self.channels], axis=-1), _weights(block)
+        qkv, recent = _convolve(qkv, cache.recent, weights.conv, mask, earlier)
+        by_token = delta_rule_inputs(qkv, a, b, weights, cache.state.shape)
+        q, k, v, decay, beta = (each.swapaxes(1, 2) for each in by_token)
         restart = jnp.zeros_like(mask) if earlier is None else mask & (earlier == 0)
-        tokens = delta_rule.Tokens(
-            *self._to_heads(jax.nn.silu(qkv)),
-            decay * mask[:, None],
-            jax.nn.sigmoid(b) * mask[:, None],
-            jnp.broadcast_to(restart[:, None], decay.shape),
-        )
-        rule = delta_rule.one_token if time == 1 else delta_rule.by_chunks
-        y, state = rule(cache.state, tokens)
-        y = rms_norm(y.swapaxes(1, 2), block.output_norm, self.norm.epsilon).reshape(z.shape)
-        y = (y * jax.nn.silu(z.astype(jnp.float32))).astype(x.dtype)
+        restart = jnp.broadcast_to(restart[:, None], decay.shape)
+        tokens = delta_rule.Tokens(q, k, v, decay * mask[:, None], beta * mask[:, None], restart)
+        y, state = delta_rule.by_chunks(cache.state, tokens)
+        y = gated_norm(y.swapaxes(1, 2), z, weights.norm, self.norm.epsilon)
         y = y if order is None else _reorder(y, jnp.argsort(order, axis=1))
         return y, RecurrentCache(state, recent, cache.max_length)
 
-    def _to_heads(self, qkv: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """q, k and v for each value head, from ``[batch, time, channels]``."""
+    def _one_token(
+        self, block: Block, x: jax.Array, cache: RecurrentCache, mask: jax.Array, compute: Compute
+    ) -> tuple[jax.Array, RecurrentCache]:
+        qkvz, a, b = (each[:, 0] for each in self._project(block, x, compute))
+        rows = DeltaNetRows(qkvz, a, b, cache.state, cache.recent, mask[:, 0])
+        weights, implementation = _weights(block), compute.implementation
+        if implementation != "xla" and meshes.find_mesh(qkvz, cache.state) is not None:
+            warn_of_slow_path("delta_net_step", "the kernel does not run on a mesh")
+            implementation = "xla"
+        elif implementation == "mosaic_gpu" and not has_delta_net_kernel(rows, weights):
+            implementation = None  # The products can still use theirs, so warn and go on.
+        y, state, recent = delta_net_step(
+            rows, weights, epsilon=self.norm.epsilon, implementation=implementation
+        )
+        return y[:, None], RecurrentCache(state, recent, cache.max_length)
 
-        def heads(x: jax.Array, size: int) -> jax.Array:
-            return x.reshape(*x.shape[:2], -1, size).swapaxes(1, 2)
+    def _project(self, block: Block, x: jax.Array, compute: Compute) -> tuple[jax.Array, ...]:
+        """q, k, v and z in one array, then a, then b."""
+        layers = *block.in_proj, block.in_proj_a, block.in_proj_b
+        *parts, a, b = (self.norm.then_linear(block, x, layer, compute) for layer in layers)
+        return jnp.concatenate(parts, axis=-1), a, b
 
-        def unit_heads(x: jax.Array) -> jax.Array:
-            x = heads(x, self.key_dim)
-            x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
-            return jnp.repeat(x, self.value_heads // self.key_heads, axis=1)
 
-        keys = self.key_heads * self.key_dim
-        q, k, v = jnp.split(qkv, [keys, 2 * keys], axis=-1)
-        return unit_heads(q) * self.key_dim**-0.5, unit_heads(k), heads(v, self.value_dim)
+def _weights(block: Block) -> DeltaNetWeights:
+    return DeltaNetWeights(block.conv1d[:, 0], block.A_log, block.dt_bias, block.output_norm)
 
 
 def _convolve(

@@ -1,4 +1,4 @@
-"""The gated delta rule, for one token and for many, in float32.
+"""The gated delta rule for many tokens, in float32. `delta_net_step` takes a single one.
 
 Each head has a state S ``[key_dim, value_dim]``. For each token in turn:
 
@@ -36,17 +36,8 @@ class Tokens(NamedTuple):
     restart: jax.Array
 
 
-def one_token(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-    """The outputs, shaped as v, and the new state, where time is 1."""
-    q, k, v, decay, beta, restart = tokens
-    state *= jnp.where(restart, 0, jnp.exp(decay))[..., None]
-    # Sums of products, which XLA fuses into passes over the state, as it would not a dot.
-    state += k.mT * (beta[..., None] * (v - jnp.sum(k.mT * state, axis=2, keepdims=True)))
-    return jnp.sum(q.mT * state, axis=2, keepdims=True), state
-
-
 def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-    """As `one_token`, for any time. Only the state passes from one chunk of tokens to the next.
+    """The outputs, shaped as v, and the new state, which alone passes from chunk to chunk.
 
     Within a chunk, what each token writes, ``beta * (v - k S)``, is linear in what the earlier ones
     wrote. One triangular solve gives it for all of them.

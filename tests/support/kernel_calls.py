@@ -23,6 +23,7 @@ KERNELS = {
     (path, name): getattr(importlib.import_module(f"pallas_kernels.{path}"), name)
     for path, name in [
         ("attention.kernel", "decode_attention"),
+        ("delta_net.kernel", "step"),
         ("gather.kernel", "stored_rows"),
         ("gather.kernel", "tiled_rows"),
         ("gemm.gemv.kernel", "gemm"),

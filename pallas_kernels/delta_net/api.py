@@ -1,0 +1,112 @@
+"""The delta net's decoding step: checks, and the choice of implementation."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from pallas_kernels import checks
+from pallas_kernels.delta_net import plan, reference
+from pallas_kernels.delta_net.reference import DeltaNetWeights, Results, Rows
+from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.shard_mapping import call_unvarying
+
+# Set this once the kernel's `gpu` tests have passed on a card. Until then it runs only by name.
+KERNEL_IS_DEFAULT = False
+_NOT_DEFAULT = "its kernel is untested on a card, and runs only with implementation='mosaic_gpu'"
+
+
+@functools.partial(jax.jit, static_argnames=("epsilon", "implementation"))
+def delta_net_step(
+    rows: Rows,
+    weights: DeltaNetWeights,
+    *,
+    epsilon: float,
+    implementation: Implementation | None = None,
+) -> Results:
+    """One token for each row of a gated delta net. `reference` gives the formulas.
+
+    Args:
+        rows: Each row's token, state and recent inputs. Donate the last two to the enclosing
+            `jax.jit` to update them in place.
+        weights: Those of the convolution, the decay and the norm.
+        epsilon: The norm's.
+        implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
+
+    Returns:
+        The output ``[batch, value_heads * value_dim]``, computed in float32 and rounded once to the
+        dtype of `qkvz`; then the state and the recent inputs after the token.
+    """
+    _check(rows, weights)
+    on_xla = functools.partial(reference.step, epsilon=epsilon)
+
+    def on_kernel(rows: Rows, weights: DeltaNetWeights) -> Results:
+        from pallas_kernels.delta_net import kernel
+
+        run = functools.partial(kernel.step, epsilon=epsilon, clustered=plan.is_clustered(rows))
+        return call_unvarying(run, rows, weights)
+
+    @custom_vmap
+    def batchable(rows: Rows, weights: DeltaNetWeights) -> Results:
+        reason = plan.why_unsupported(rows, weights)
+        if implementation is None and not KERNEL_IS_DEFAULT:
+            reason = reason or _NOT_DEFAULT
+        paths = on_xla, on_xla if rows.state.shape[0] == 0 else on_kernel
+        return dispatch("delta_net_step", implementation, *paths, reason)(rows, weights)
+
+    @batchable.def_vmap
+    def _(size: int, is_mapped: list[Any], rows: Rows, weights: DeltaNetWeights) -> tuple[Any, Any]:
+        """The mapped axis becomes more rows of one call; or a loop, if the weights have it too."""
+
+        def stack(mapped: bool, x: jax.Array) -> jax.Array:
+            return x if mapped else lax.broadcast(x, (size,))
+
+        rows = jax.tree.map(stack, is_mapped[0], rows)
+        if any(is_mapped[1]):
+            weights = jax.tree.map(stack, is_mapped[1], weights)
+            return lax.map(lambda each: batchable(*each), (rows, weights)), (True,) * 3
+        results = batchable(Rows(*(lax.collapse(x, 0, 2) for x in rows)), weights)
+        return tuple(y.reshape(*rows.mask.shape, *y.shape[1:]) for y in results), (True,) * 3
+
+    # The kernel cannot be differentiated, so the reference is.
+    step = jax.custom_jvp(lambda rows, weights: batchable(rows, weights))
+    step.defjvp(functools.partial(jax.jvp, on_xla))
+    return step(rows, weights)
+
+
+def has_delta_net_kernel(rows: Rows, weights: DeltaNetWeights) -> bool:
+    """Whether there is a kernel for arrays of these shapes and dtypes."""
+    return plan.why_unsupported(rows, weights) is None
+
+
+def _check(rows: Rows, weights: DeltaNetWeights) -> None:
+    qkvz, a, b, state, recent, mask = rows
+    if state.ndim != 4 or weights.conv.ndim != 2 or 0 in (*state.shape[1:], *weights.conv.shape):
+        raise ValueError(
+            "state must be [batch, value_heads, key_dim, value_dim] and conv [channels, taps], "
+            f"where only batch may be 0; got {list(state.shape)} and {list(weights.conv.shape)}."
+        )
+    (batch, heads, key_dim, value_dim), (channels, taps) = state.shape, weights.conv.shape
+    key_heads, values = reference.count_key_heads(channels, state.shape), heads * value_dim
+    if key_heads < 1 or heads % key_heads or channels != 2 * key_heads * key_dim + values:
+        raise ValueError(
+            f"For state {list(state.shape)}, conv must have 2 * key_heads * {key_dim} + {values} "
+            f"channels, where key_heads divides {heads}; got {channels}."
+        )
+    for name, array, shape, meaning in (
+        ("qkvz", qkvz, (batch, channels + values), "[batch, channels + value_heads * value_dim]"),
+        ("a", a, (batch, heads), "[batch, value_heads]"),
+        ("b", b, (batch, heads), "[batch, value_heads]"),
+        ("recent", recent, (batch, channels, taps - 1), "[batch, channels, taps - 1]"),
+        ("a_log", weights.a_log, (heads,), "[value_heads]"),
+        ("dt_bias", weights.dt_bias, (heads,), "[value_heads]"),
+        ("norm", weights.norm, (value_dim,), "[value_dim]"),
+    ):
+        checks.check_shape(name, array, shape, meaning)
+        checks.check_floats(name, array)
+    checks.check_shape("mask", mask, (batch,), "one for each row")
+    checks.check_dtype("mask", mask, ("bool",))
+    checks.check_dtype("state", state, ("float32",))
+    checks.check_dtype("recent", recent, (qkvz.dtype.name,))
