@@ -13,10 +13,10 @@ from jquant.layers.contiguous_cache import ContiguousCache
 from jquant.layers.linear import Compute, Linear
 from jquant.layers.module import Block, Module
 from jquant.layers.norm import Norm
-from jquant.layers.rope import Frequencies, Positions, Rope, rotate_partly
+from jquant.layers.rope import Frequencies, Positions, Rope
 from jquant.layers.window_cache import WindowCache
 from jquant.packed.weight import INPUTS
-from pallas_kernels import rms_norm
+from pallas_kernels import HeadNorms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,20 +115,18 @@ class Attention:
         parts = [to_heads(layer) for layer in block.qkv_proj]
         if len(parts) < len(self.readers):
             parts = jnp.split(parts[0], np.cumsum(self._reader_heads[:-1]), axis=2)
-        q, k, v = parts[0], parts[min(1, len(parts) - 1)], parts[-1]
-        if self.output_gate:
-            q, gate = q[:, :, 0::2], q[:, :, 1::2]
-        if self.qk_norm:
-            q = self.norm.apply(block.q_norm, q)
-            k = k if self.cache_of is not None else self.norm.apply(block.k_norm, k)
-        if self.value_norm:
-            v = rms_norm(v, jnp.ones(self.head_dim), self.norm.epsilon)
-        q, k, positions = rotate_partly(q, k, positions)
-        scores = Scores(self.scale, self.window, block.sinks if self.sinks else None)
-        if self.cache_of is None:
-            mixed, cache = cache.attend(q, k, v, positions, scores, compute.implementation)
-        else:
-            mixed = cache.read(q, positions, scores, compute.implementation)
-        if self.output_gate:
-            mixed *= jax.nn.sigmoid(gate)
+        q, k, v = (parts[0], parts[1], parts[-1]) if parts[1:] else (parts[0], None, None)
+        q, gate = (q[:, :, 0::2], q[:, :, 1::2]) if self.output_gate else (q, None)
+        sinks = block.sinks if self.sinks else None
+        scores = Scores(self.scale, self.window, sinks, self._head_norms(block), gate)
+        mixed, cache = cache.attend(q, k, v, positions, scores, compute.implementation)
         return mixed.reshape(batch, time, self.heads * self.head_dim), cache
+
+    def _head_norms(self, block: Block) -> HeadNorms:
+        factor, appends = self.norm._factor, self.cache_of is None
+        return HeadNorms(
+            factor(block.q_norm) if self.qk_norm else None,
+            factor(block.k_norm) if self.qk_norm and appends else None,
+            jnp.ones(self.head_dim, jnp.float32) if self.value_norm and appends else None,
+            self.norm.epsilon,
+        )

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self
 import jax
 
 from jquant.layers.rope import Positions
-from pallas_kernels import Implementation
+from pallas_kernels import NO_NORMS, HeadNorms, Implementation
 
 
 class LayerCache(Protocol):
@@ -24,17 +24,21 @@ class LayerCache(Protocol):
 
 
 class Scores(NamedTuple):
-    """How attention weighs the keys.
+    """How attention weighs the keys, and what it does to each head before and after.
 
     Attributes:
         scale: Multiplies the scores.
         window: How many tokens a token sees, itself included; None for all before it.
         sinks: ``[heads]``: one more score in each softmax, which is not scaled and has no value.
+        norms: On the new queries, keys and values, before rope.
+        gate: Shaped as the queries. Its sigmoid multiplies the output.
     """
 
     scale: float
     window: int | None = None
     sinks: jax.Array | None = None
+    norms: HeadNorms = NO_NORMS
+    gate: jax.Array | None = None
 
 
 class AttentionCache(LayerCache, Protocol):
@@ -43,8 +47,8 @@ class AttentionCache(LayerCache, Protocol):
     def attend(
         self,
         q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
+        k: jax.Array | None,
+        v: jax.Array | None,
         positions: Positions,
         scores: Scores,
         implementation: Implementation | None,
@@ -52,11 +56,12 @@ class AttentionCache(LayerCache, Protocol):
         """Appends the new keys and values, and computes ``softmax(scale * q k) v``, causally.
 
         Args:
-            q: Queries ``[batch, time, heads, head_dim]``, before rope.
-            k: Keys ``[batch, time, kv_heads, head_dim]``, before rope.
-            v: Values, shaped as the keys.
+            q: Queries ``[batch, time, heads, head_dim]``, before their norm and rope.
+            k: Keys ``[batch, time, kv_heads, head_dim]``, likewise. None if another layer has just
+                appended them.
+            v: Values, as the keys.
             positions: Where the new tokens stand. One that there is no room for spoils no other.
-            scores: The scale, window and sinks.
+            scores: The scale, window, sinks, norms and gate.
             implementation: ``"xla"`` rules out any kernel, cuDNN's too.
 
         Returns:

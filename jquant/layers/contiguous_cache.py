@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jquant.packed import meshes
 from pallas_kernels import (
     SINCE_AMPERE,
     Implementation,
+    apply_gate,
     compute_capability,
     decode_attention,
     has_attention_kernel,
@@ -22,6 +24,7 @@ from pallas_kernels import (
     hide_unseen,
     pad_to_multiple,
     rotate,
+    softmax,
     warn_of_slow_path,
     write_cache,
 )
@@ -48,50 +51,43 @@ class ContiguousCache(NamedTuple):
     def attend(
         self,
         q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
+        k: jax.Array | None,
+        v: jax.Array | None,
         positions: Positions,
         scores: Scores,
         implementation: Implementation | None,
     ) -> tuple[jax.Array, ContiguousCache]:
-        """Uses cuDNN for a long prompt, our kernel for one token, and jnp for the rest."""
-        time, (scale, window, sinks) = q.shape[1], scores
-        offset, mask, cos, sin = positions[:4]
+        """Uses our kernel for one token, cuDNN for a long prompt, and jnp for the rest."""
+        (batch, time), is_prompt = q.shape[:2], positions.offset is None
+        if is_prompt:  # No token sees a prompt's padding, so it may be stored like any other token.
+            offset = jnp.broadcast_to(jnp.arange(time, dtype=jnp.int32), (batch, time))
+            positions = positions._replace(offset=offset, mask=None)
         on_mesh = meshes.find_mesh(q, self.keys) is not None
-        if offset is None:
-            if time >= _LONG_PROMPT and implementation != "xla" and has_gpu():
-                if (reason := _why_not_cudnn(q, on_mesh, sinks)) is None:
-                    q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-                    return self._by_cudnn(q, k, v, window, scale)
-                warn_of_slow_path("Attention over a long prompt", reason)
-            # No token sees a prompt's padding, so it may be stored like any other token.
-            offset, mask = _from_the_start(q), None
-        if time == 1 and (reason := _why_not_the_kernel(on_mesh, mask, sinks)) is None:
-            at = positions._replace(offset=offset)
-            mixed, keys, values = attend_one_token(q, k, v, *self, at, scores, implementation)
+        if time == 1 and not on_mesh and positions.mask is None:
+            mixed, keys, values = attend_one_token(
+                q, k, v, *self, positions, scores, implementation
+            )
             return mixed, ContiguousCache(keys, values)
         if time == 1 and implementation != "xla":
+            reason = "does not run on a mesh" if on_mesh else "takes no attention_mask"
             warn_of_slow_path("decode_attention", f"the kernel {reason}")
 
-        slots = offset if mask is None else jnp.where(mask, offset, self.max_length)
-        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        cache = ContiguousCache(
-            write_cache(self.keys, k, slots), write_cache(self.values, v, slots)
-        )
-        return cache._by_jnp(q, offset, positions, scores), cache
+        heads = scores.norms(*(x for x in (q, k, v) if x is not None))
+        q, *new = [*(rotate(x, positions.cos, positions.sin) for x in heads[:2]), *heads[2:]]
+        if new and is_prompt and time >= _LONG_PROMPT and implementation != "xla" and has_gpu():
+            if (why_not := _why_not_cudnn(q, on_mesh, scores.sinks)) is None:
+                mixed, cache = self._by_cudnn(q, new[0], new[1], scores.window, scores.scale)
+                return apply_gate(mixed, scores.gate), cache
+            warn_of_slow_path("Attention over a long prompt", why_not)
+        cache = self.write(new, positions.offset, positions.mask) if new else self
+        return apply_gate(cache._by_jnp(q, positions, scores), scores.gate), cache
 
-    def read(
-        self,
-        q: jax.Array,
-        positions: Positions,
-        scores: Scores,
-        implementation: Implementation | None,
-    ) -> jax.Array:
-        """As `attend`, for tokens whose keys and values another layer has just appended."""
-        if q.shape[1] == 1 and implementation != "xla":
-            warn_of_slow_path("decode_attention", "the kernel does not read another layer's cache")
-        offset = _from_the_start(q) if positions.offset is None else positions.offset
-        return self._by_jnp(rotate(q, positions.cos, positions.sin), offset, positions, scores)
+    def write(
+        self, new: Sequence[jax.Array], slots: Any, mask: jax.Array | None
+    ) -> ContiguousCache:
+        """Stores keys and values ``[batch, time, kv_heads, head_dim]``, except for padding."""
+        slots = slots if mask is None else jnp.where(mask, slots, self.max_length)
+        return ContiguousCache(*(write_cache(*pair, slots) for pair in zip(self, new, strict=True)))
 
     def _by_cudnn(
         self, q: jax.Array, k: jax.Array, v: jax.Array, window: int | None, scale: float
@@ -108,11 +104,11 @@ class ContiguousCache(NamedTuple):
         mixed = lax.platform_dependent(q, k, v, cuda=by_cudnn, default=causal)
         return mixed, ContiguousCache(keys, values)
 
-    def _by_jnp(
-        self, q: jax.Array, offset: jax.Array, positions: Positions, scores: Scores
-    ) -> jax.Array:
+    def _by_jnp(self, q: jax.Array, positions: Positions, scores: Scores) -> jax.Array:
         (batch, time, heads, head_dim), kv_heads = q.shape, self.keys.shape[1]
-        (scale, window, sinks), first, shared = scores, positions.first, positions.shared
+        scale, window, sinks = scores[:3]
+        offset, first, shared = positions.offset, positions.first, positions.shared
+        assert offset is not None
 
         def mix(q: jax.Array, offset: jax.Array, first: jax.Array | None) -> jax.Array:
             grouped = q.reshape(*q.shape[:2], kv_heads, heads // kv_heads, head_dim)
@@ -124,11 +120,7 @@ class ContiguousCache(NamedTuple):
                 slots = jnp.arange(self.max_length)
                 newest = jnp.where(slots < end, newest - own + end, newest)
                 newest = jnp.where((slots >= end) & (slots < own), -1, newest)
-            scores = hide_unseen(scores, newest, window)
-            weights = jax.nn.softmax(scores)
-            if sinks is not None:  # The keys keep the share of the mass that the sink leaves.
-                mass = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
-                weights *= jax.nn.sigmoid(mass - sinks.reshape(kv_heads, 1, -1, 1))
+            weights = softmax(hide_unseen(scores, newest, window), sinks)
             mixed = einsum("bktgs,bksd->bktgd", weights.astype(q.dtype), self.values)
             return mixed.swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
 
@@ -143,8 +135,8 @@ class ContiguousCache(NamedTuple):
 
 def attend_one_token(
     q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    k: jax.Array | None,
+    v: jax.Array | None,
     keys: jax.Array,
     values: jax.Array,
     positions: Positions,
@@ -152,33 +144,28 @@ def attend_one_token(
     implementation: Implementation | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`decode_attention`, for the arguments of `attend` and a cache's arrays."""
-    assert positions.offset is not None
-    qkv = jnp.concatenate([q, k, v], axis=2)[:, 0]
-    if implementation == "mosaic_gpu" and not has_attention_kernel(qkv, keys):
+    assert positions.offset is not None and q.shape[1] == 1
+    qkv = jnp.concatenate([x for x in (q, k, v) if x is not None], axis=2)[:, 0]
+    append = k is not None
+    if implementation == "mosaic_gpu" and not has_attention_kernel(
+        qkv, keys, implementation, append=append
+    ):
         implementation = None  # The products can still use theirs, so warn and go on.
     mixed, keys, values = decode_attention(
         *(qkv, keys, values, positions.offset[:, 0], positions.cos[:, 0], positions.sin[:, 0]),
         pages=positions.pages,
         window=scores.window,
         scale=scores.scale,
+        sinks=scores.sinks,
+        gate=None if scores.gate is None else scores.gate[:, 0],
+        query_norm=scores.norms.query,
+        key_norm=scores.norms.key,
+        value_norm=scores.norms.value,
+        epsilon=scores.norms.epsilon,
+        append=append,
         implementation=implementation,
     )
     return mixed[:, None], keys, values
-
-
-def _from_the_start(q: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(jnp.arange(q.shape[1], dtype=jnp.int32), q.shape[:2])
-
-
-def _why_not_the_kernel(
-    on_mesh: bool, mask: jax.Array | None, sinks: jax.Array | None
-) -> str | None:
-    """Why `decode_attention` cannot take this token; None if it can."""
-    if on_mesh:
-        return "does not run on a mesh"
-    if mask is not None:
-        return "takes no attention_mask"
-    return None if sinks is None else "takes no sinks"
 
 
 def _why_not_cudnn(q: jax.Array, on_mesh: bool, sinks: jax.Array | None) -> str | None:

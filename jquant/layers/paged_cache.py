@@ -7,9 +7,9 @@ import dataclasses
 import jax
 
 from jquant.layers.cache import Scores
-from jquant.layers.contiguous_cache import ContiguousCache, attend_one_token
+from jquant.layers.contiguous_cache import attend_one_token
 from jquant.layers.rope import Positions
-from pallas_kernels import Implementation, read_pages, rotate, write_pages
+from pallas_kernels import Implementation
 
 
 @jax.tree_util.register_dataclass
@@ -30,32 +30,13 @@ class PagedCache:
     def attend(
         self,
         q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
+        k: jax.Array | None,
+        v: jax.Array | None,
         positions: Positions,
         scores: Scores,
         implementation: Implementation | None,
     ) -> tuple[jax.Array, PagedCache]:
-        pages, offset = positions.pages, positions.offset
-        assert pages is not None and offset is not None and q.shape[1] == 1
-        if scores.sinks is None:
-            arrays = q, k, v, self.keys, self.values
-            mixed, keys, values = attend_one_token(*arrays, positions, scores, implementation)
-            return mixed, PagedCache(keys, values, self.max_length)
-        k = rotate(k, positions.cos, positions.sin)
-        keys = write_pages(self.keys, pages, k[:, 0], offset[:, 0])
-        values = write_pages(self.values, pages, v[:, 0], offset[:, 0])
-        cache = PagedCache(keys, values, self.max_length)
-        return cache.read(q, positions, scores, implementation), cache
-
-    def read(
-        self,
-        q: jax.Array,
-        positions: Positions,
-        scores: Scores,
-        implementation: Implementation | None,
-    ) -> jax.Array:
-        """As `ContiguousCache.read`."""
         assert positions.pages is not None
-        rows = (read_pages(pool, positions.pages) for pool in (self.keys, self.values))
-        return ContiguousCache(*rows).read(q, positions, scores, implementation)
+        arrays = q, k, v, self.keys, self.values
+        mixed, keys, values = attend_one_token(*arrays, positions, scores, implementation)
+        return mixed, PagedCache(keys, values, self.max_length)

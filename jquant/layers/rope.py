@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import rotate
-
 # The angle per position, for each pair of a head's features. Zeros rotate nothing.
 Frequencies = tuple[float, ...]
 
@@ -92,18 +90,3 @@ def locate(
     if rope.scale != 1:
         cos, sin = cos * rope.scale, sin * rope.scale
     return Positions(offset, mask, cos, sin, first, shared=shared)
-
-
-def rotate_partly(
-    q: jax.Array, k: jax.Array, positions: Positions
-) -> tuple[jax.Array, jax.Array, Positions]:
-    """Applies a rope that covers part of each head, and leaves angles that rotate nothing more.
-
-    A cache rotates whole heads, so any other rope is left to it.
-    """
-    cos, sin = positions.cos, positions.sin
-    if (size := 2 * cos.shape[-1]) == q.shape[-1]:
-        return q, k, positions
-    q, k = (jnp.concatenate([rotate(x[..., :size], cos, sin), x[..., size:]], -1) for x in (q, k))
-    ones = jnp.ones((*cos.shape[:-1], q.shape[-1] // 2), jnp.float32)
-    return q, k, positions._replace(cos=ones, sin=0 * ones)

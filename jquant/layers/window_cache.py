@@ -8,6 +8,7 @@ token while it attends. So the step is that of a `ContiguousCache`, and runs on 
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 from jquant.layers.cache import Scores
 from jquant.layers.contiguous_cache import ContiguousCache
 from jquant.layers.rope import Positions
-from pallas_kernels import Implementation, rotate, write_cache
+from pallas_kernels import Implementation
 
 
 @jax.tree_util.register_dataclass
@@ -33,14 +34,15 @@ class WindowCache:
     def attend(
         self,
         q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
+        k: jax.Array | None,
+        v: jax.Array | None,
         positions: Positions,
         scores: Scores,
         implementation: Implementation | None,
     ) -> tuple[jax.Array, WindowCache]:
+        assert k is not None and v is not None  # A cache that layers share holds every token.
         if self.max_length < self.window:  # The ring never wraps around.
-            attend = self.slots.attend
+            attend: Any = self.slots.attend
         else:
             attend = self._step if q.shape[1] == 1 and positions.offset is not None else self._many
         mixed, slots = attend(q, k, v, positions, scores, implementation)
@@ -55,14 +57,14 @@ class WindowCache:
         scores: Scores,
         implementation: Implementation | None,
     ) -> tuple[jax.Array, ContiguousCache]:
-        """Attends with the new token after the others, and then writes it over the oldest."""
-        ring, offset, mask = self.window - 1, positions.offset, positions.mask
+        """Attends with the new token after the others, and then copies it over the oldest."""
+        ring, offset = self.window - 1, positions.offset
         assert offset is not None
-        after_the_others = positions._replace(offset=offset.clip(max=ring))
-        mixed, (keys, values) = self.slots.attend(q, k, v, after_the_others, scores, implementation)
-        oldest = offset % ring if mask is None else jnp.where(mask, offset % ring, self.window)
-        keys = write_cache(keys, rotate(k, positions.cos, positions.sin), oldest)
-        return mixed, ContiguousCache(keys, write_cache(values, v, oldest))
+        newest = offset.clip(max=ring)
+        at = positions._replace(offset=newest)
+        mixed, slots = self.slots.attend(q, k, v, at, scores, implementation)
+        new = [x.swapaxes(1, 2) for x in _take(slots, newest)]
+        return mixed, slots.write(new, offset % ring, positions.mask)
 
     def _many(
         self,

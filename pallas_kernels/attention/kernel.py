@@ -13,6 +13,7 @@ until all four warps have finished the wgmmas that read the old contents.
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,24 +22,28 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.attention.head_ops import apply_gate
 from pallas_kernels.attention.join import join
-from pallas_kernels.attention.new_token import NewToken, padded, slabs
+from pallas_kernels.attention.new_token import NewToken, Vector, padded
 from pallas_kernels.attention.plan import TILE, Plan
-from pallas_kernels.attention.reference import Inputs, Results
+from pallas_kernels.attention.reference import Inputs, Options, Results, count_heads
 from pallas_kernels.attention.share import Share
-from pallas_kernels.attention.softmax import MATRIX, Sums
+from pallas_kernels.attention.slabs import slab_starts, slabs
+from pallas_kernels.attention.softmax import LOG2_E, MATRIX, Sums
 from pallas_kernels.attention.stream import Stream
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, loop, store
+from pallas_kernels.sizes import pad_to_multiple
 
 
-@functools.partial(jax.jit, static_argnames=("window", "plan", "scale"))
-def decode_attention(
-    inputs: Inputs, plan: Plan, window: int | None, scale: float | None
-) -> Results:
+@functools.partial(jax.jit, static_argnames=("plan", "options"))
+def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
     """As `reference.decode_attention`."""
-    qkv, keys, values, lengths, cos, sin, pages = inputs
+    qkv, keys, values = inputs[:3]
     batch, kv_heads, _, head_dim = inputs.rows_shape
-    group = qkv.shape[1] // kv_heads - 2
+    group = count_heads(qkv, keys, options.append) // kv_heads
+    if inputs.sinks is not None:
+        sinks = pad_to_multiple(inputs.sinks.reshape(kv_heads, group), padded(group))
+        inputs = inputs._replace(sinks=sinks)
     blocks = plan.splits, batch, kv_heads
     out_type = [jax.ShapeDtypeStruct((*blocks, group, head_dim), qkv.dtype)]
     if plan.splits > 1:
@@ -48,19 +53,22 @@ def decode_attention(
     scratch: dict[str, Any] = {
         "keys_ring": Stream.scratch(keys, plan.stages),
         "values_ring": Stream.scratch(values, plan.stages),
-        "queries_smem": operand((head_dim // SLAB, padded(group), SLAB)),
+        "queries_smem": operand((len(slab_starts(head_dim)), padded(group), SLAB)),
         "weights_smem": operand((padded(group), TILE)),
     }
+    arrays, tree = jax.tree.flatten(inputs)
+    del arrays[1:3]  # The kernel reaches the cache through `launch`.
 
     def kernel(cache_gmem: list[Any], *refs: Any, **scratch: Any) -> None:
-        qkv_gmem, lengths_gmem, cos_gmem, sin_gmem, *others = refs
-        pages_gmem = None if pages is None else others.pop(0)
-        means_gmem, *log_masses_gmem = others
-        share = Share(lengths_gmem, pages_gmem, inputs.rows_shape, plan.splits, window)
-        block = _Block(share, scale or head_dim**-0.5, cache_gmem, scratch)
-        means, log_masses = block.attend(group, qkv_gmem, cos_gmem, sin_gmem).finish()
+        gmem = jax.tree.unflatten(tree, [refs[0], *cache_gmem, *refs[1 : len(arrays)]])
+        means_gmem, *log_masses_gmem = refs[len(arrays) :]
+        share = Share(gmem.lengths, gmem.pages, inputs.rows_shape, plan.splits, options.window)
+        means, log_masses = _Block(share, gmem, options, scratch).attend(group).finish()
         at = share.split, share.row, share.kv_head
-        _store_columns(means_gmem.at[at], means)
+        for i, mean in enumerate(_columns(means, group)):
+            # The join is linear, so each split can apply the gate to its own part.
+            head = None if gmem.gate is None else gmem.gate.at[share.row, share.kv_head * group + i]
+            _store_head(means_gmem.at[at].at[i], mean, head)
         if log_masses_gmem:
             store(log_masses_gmem[0].at[at], log_masses)
 
@@ -72,7 +80,7 @@ def decode_attention(
             grid=(math.prod(blocks),),
             grid_names=("block",),
             kernel_name="decode_attention",
-        )(*jax.tree.leaves((qkv, lengths, cos, sin, pages)))
+        )(*arrays)
         for ref, result in zip(refs[2:], results, strict=True):
             ref[...] = result
 
@@ -87,25 +95,28 @@ def decode_attention(
 class _Block:
     """One block of the grid."""
 
-    def __init__(self, share: Share, scale: float, cache_gmem: list[Any], scratch: Any) -> None:
-        self.share, self.scale = share, scale
-        self.keys = Stream(share, cache_gmem[0], *scratch["keys_ring"])
-        self.values = Stream(share, cache_gmem[1], *scratch["values_ring"])
+    def __init__(self, share: Share, gmem: Inputs, options: Options, scratch: Any) -> None:
+        self.share, self.gmem, self.append = share, gmem, options.append
+        self.scale = options.scale or gmem.keys.shape[-1] ** -0.5
+        self.keys = Stream(share, gmem.keys, *scratch["keys_ring"])
+        self.values = Stream(share, gmem.values, *scratch["values_ring"])
         self.queries_smem, self.weights_smem = scratch["queries_smem"], scratch["weights_smem"]
 
-    def attend(self, group: int, *token_gmem: Any) -> Sums:
-        """Goes through the block's tokens. `token_gmem` is qkv, cos and sin."""
+    def attend(self, group: int) -> Sums:
+        """Goes through the block's tokens."""
         share = self.share
         self._fetch(0)
-        token = NewToken(share, group, *token_gmem)
+        token = NewToken(share, group, self.gmem, self.append)
         # Rope comes after the first copies have started, and runs while they are in flight.
         loop(1, jnp.minimum(share.iterations, self.keys.stages), self._fetch)
-        for slab, queries in enumerate(slabs(token.rotated_queries())):
+        for slab, queries in enumerate(token.query_slabs()):
             self.queries_smem[slab] = queries
         plgpu.commit_smem()
-        add_tile = functools.partial(self._add_tile, token.rotated_key(), token.value)
-        empty = Sums.empty(padded(group), len(token.key))
-        sums = lax.fori_loop(jnp.int32(0), share.iterations, add_tile, empty)
+        add_tile = functools.partial(self._add_tile, token.key(), token.value())
+        sums = Sums.empty(padded(group), self.queries_smem.shape[0])
+        if self.gmem.sinks is not None:
+            sums = sums.with_sinks(self.gmem.sinks.at[share.kv_head], share.split == 0)
+        sums = lax.fori_loop(jnp.int32(0), share.iterations, add_tile, sums)
 
         if share.splits > 1:  # A block with no tokens must still wait for its first copies.
 
@@ -120,11 +131,11 @@ class _Block:
         self.keys.fetch(i)
         self.values.fetch(i)
 
-    def _add_tile(self, new_key: jax.Array, new_value: jax.Array, i: Index, sums: Sums) -> Sums:
-        scores = self._scores(self.keys.acquire(i, new_key))
+    def _add_tile(self, key: Vector | None, value: Vector | None, i: Index, sums: Sums) -> Sums:
+        scores = self._scores(self.keys.acquire(i, key))
         self.keys.release(i)
         sums, weights = sums.weigh(self._mask(i, scores))
-        sums = sums.add(self._mix(self.values.acquire(i, new_value), weights))
+        sums = sums.add(self._mix(self.values.acquire(i, value), weights))
         self.values.release(i)
         return sums
 
@@ -136,7 +147,7 @@ class _Block:
 
         heads = self.queries_smem.shape[1]
         scores = pl.run_scoped(multiply, plgpu.ACC((TILE, heads), jnp.float32))
-        return scores * (math.log2(math.e) * self.scale)
+        return scores * (LOG2_E * self.scale)
 
     def _mask(self, i: Index, scores: jax.Array) -> jax.Array:
         offset = plgpu.broadcasted_iota(jnp.int32, scores.shape, 0, layout=MATRIX)
@@ -157,9 +168,21 @@ class _Block:
         return pl.run_scoped(multiply, *[accumulator] * len(values_smem))
 
 
-def _store_columns(rows_gmem: Any, matrix: jax.Array) -> None:
-    """Stores the first columns as rows. Pallas cannot slice one column, so a masked sum gets it."""
+def _columns(matrix: jax.Array, count: int) -> Iterator[jax.Array]:
+    """The first columns. Pallas cannot slice one column, so a masked sum gets it."""
     column = plgpu.broadcasted_iota(jnp.int32, matrix.shape, 1, layout=MATRIX)
-    for i in range(rows_gmem.shape[0]):
-        picked = lax.select(column == i, matrix, jnp.zeros_like(matrix)).sum(axis=1)
-        store(rows_gmem.at[i], picked.astype(rows_gmem.dtype))
+    for i in range(count):
+        yield lax.select(column == i, matrix, jnp.zeros_like(matrix)).sum(axis=1)
+
+
+def _store_head(head_gmem: Any, mean: jax.Array, gate_gmem: Any | None) -> None:
+    """Applies any gate to a head's mean, which comes slab after slab, and stores it."""
+    pieces: Any = [(slice(None), mean)]
+    if len(mean) > (head_dim := head_gmem.shape[0]):
+        places = (pl.ds(start, SLAB) for start in slab_starts(head_dim))
+        pieces = zip(places, slabs(mean), strict=True)
+    for place, piece in pieces:
+        if gate_gmem is not None:
+            gate = plgpu.load(gate_gmem.at[place], layout=MATRIX.reduce(1), optimized=False)
+            piece = apply_gate(piece, gate)
+        store(head_gmem.at[place], piece.astype(head_gmem.dtype))

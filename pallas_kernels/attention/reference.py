@@ -1,5 +1,6 @@
 """What decode attention computes, in plain jnp."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.attention.head_ops import NO_NORMS, HeadNorms, apply_gate, rotate
 from pallas_kernels.attention.pages import PAGE_SIZE, read_pages, write_pages
 
 UNSEEN = np.finfo(np.float32).min
@@ -16,7 +18,7 @@ Results = tuple[jax.Array, jax.Array, jax.Array]  # The output, the keys and the
 
 
 class Inputs(NamedTuple):
-    """The arrays that `api.decode_attention` documents."""
+    """The arrays that `api.decode_attention` documents. All rows share the last two."""
 
     qkv: jax.Array
     keys: jax.Array
@@ -25,6 +27,9 @@ class Inputs(NamedTuple):
     cos: jax.Array
     sin: jax.Array
     pages: jax.Array | None = None
+    gate: jax.Array | None = None
+    sinks: jax.Array | None = None
+    norms: HeadNorms = NO_NORMS
 
     @property
     def rows_shape(self) -> tuple[int, ...]:
@@ -35,34 +40,61 @@ class Inputs(NamedTuple):
         return batch, kv_heads, count * PAGE_SIZE, head_dim
 
 
-@functools.partial(jax.jit, static_argnames=("window", "scale"))
-def decode_attention(inputs: Inputs, window: int | None, scale: float | None) -> Results:
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The static arguments of `api.decode_attention`."""
+
+    window: int | None = None
+    scale: float | None = None
+    append: bool = True
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def decode_attention(inputs: Inputs, options: Options) -> Results:
     """Stores the new key and value, and computes ``softmax(scale * q k) v``."""
-    q, keys, values = append(inputs)
+    q, keys, values = prepare(inputs, options.append)
     k, v = (x if inputs.pages is None else read_pages(x, inputs.pages) for x in (keys, values))
-    weights = jax.nn.softmax(score(q, k, inputs.lengths, window, scale), axis=-1)
-    return lax.collapse(mix(weights, v), 1, 3).astype(q.dtype), keys, values
+    weights = softmax(score(q, k, inputs.lengths, options), inputs.sinks)
+    return finish(mix(weights, v), inputs), keys, values
 
 
-def append(inputs: Inputs) -> Results:
-    """The queries after rope, ``[batch, kv_heads, group, head_dim]``, and the new cache."""
-    qkv, keys, values, lengths, cos, sin, pages = inputs
-    batch, kv_heads, _, head_dim = inputs.rows_shape
-    heads = qkv.shape[1] - 2 * kv_heads
-    q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
-    q = rotate(q, cos, sin).reshape(batch, kv_heads, heads // kv_heads, head_dim)
-    k = rotate(k, cos, sin)
-    if pages is None:
-        return q, write_cache(keys, k, lengths), write_cache(values, v, lengths)
-    return q, write_pages(keys, pages, k, lengths), write_pages(values, pages, v, lengths)
+def count_heads(qkv: jax.Array, keys: jax.Array, append: bool) -> int:
+    """The query heads."""
+    return qkv.shape[1] - (2 * keys.shape[1] if append else 0)
 
 
-def score(
-    q: jax.Array, keys: jax.Array, newest: jax.Array, window: int | None, scale: float | None
-) -> jax.Array:
+def normed_heads(inputs: Inputs, append: bool) -> list[jax.Array]:
+    """The new token's queries, then with `append` its keys and values, after their norms."""
+    qkv, keys = inputs[:2]
+    heads = count_heads(qkv, keys, append)
+    return inputs.norms(*jnp.split(qkv, [heads, heads + keys.shape[1]] if append else 1, axis=1))
+
+
+def new_token(inputs: Inputs, append: bool) -> list[jax.Array]:
+    """`normed_heads`, after rope."""
+    parts = normed_heads(inputs, append)
+    return [*(rotate(x, inputs.cos, inputs.sin) for x in parts[:2]), *parts[2:]]
+
+
+def prepare(inputs: Inputs, append: bool) -> Results:
+    """The queries, ``[batch, kv_heads, group, head_dim]``, and the cache with the new token."""
+    q, *new = new_token(inputs, append)
+    (batch, heads, head_dim), kv_heads = q.shape, inputs.keys.shape[1]
+    q = q.reshape(batch, kv_heads, heads // kv_heads, head_dim)
+
+    def write(stored: jax.Array, new: jax.Array) -> jax.Array:
+        if inputs.pages is None:
+            return write_cache(stored, new, inputs.lengths)
+        return write_pages(stored, inputs.pages, new, inputs.lengths)
+
+    keys, values = map(write, inputs[1:3], new) if append else inputs[1:3]
+    return q, keys, values
+
+
+def score(q: jax.Array, keys: jax.Array, newest: jax.Array, options: Options) -> jax.Array:
     """Each query times each key, or `UNSEEN` for a slot that the token at `newest` cannot see."""
-    scores = einsum("bkgd,bksd->bkgs", q, keys) * (scale or q.shape[-1] ** -0.5)
-    return hide_unseen(scores, newest[:, None, None, None], window)
+    scores = einsum("bkgd,bksd->bkgs", q, keys) * (options.scale or q.shape[-1] ** -0.5)
+    return hide_unseen(scores, newest[:, None, None, None], options.window)
 
 
 def hide_unseen(scores: jax.Array, newest: jax.Array, window: int | None) -> jax.Array:
@@ -72,20 +104,22 @@ def hide_unseen(scores: jax.Array, newest: jax.Array, window: int | None) -> jax
     return jnp.where(seen, scores, UNSEEN)
 
 
+def softmax(scores: jax.Array, sinks: jax.Array | None) -> jax.Array:
+    """Of ``[batch, kv_heads, ..., group, slots]``. A head's sink takes its share of the mass."""
+    weights = jax.nn.softmax(scores)
+    if sinks is None:
+        return weights
+    sinks = sinks.astype(jnp.float32).reshape(scores.shape[1], *[1] * (scores.ndim - 4), -1, 1)
+    return weights * lax.logistic(jax.nn.logsumexp(scores, axis=-1, keepdims=True) - sinks)
+
+
 def mix(weights: jax.Array, values: jax.Array) -> jax.Array:
     return einsum("bkgs,bksd->bkgd", weights.astype(values.dtype), values)
 
 
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Rope on ``[..., heads, head_dim]``, with the same angles for every head."""
-    return rotate_pairs(x, cos[..., None, :], sin[..., None, :])
-
-
-def rotate_pairs(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Rotates features i and i + head_dim / 2 by their angle. The kernel runs this too."""
-    half = cos.shape[-1]
-    a, b = x[..., :half].astype(jnp.float32), x[..., half:].astype(jnp.float32)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+def finish(means: jax.Array, inputs: Inputs) -> jax.Array:
+    """The output, from float32 ``[batch, kv_heads, group, head_dim]``."""
+    return apply_gate(lax.collapse(means, 1, 3), inputs.gate).astype(inputs.qkv.dtype)
 
 
 def write_cache(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:

@@ -3,7 +3,8 @@
 Scores are multiplied by log2(e), since the hardware's exponential has base 2.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.attention.plan import TILE
 from pallas_kernels.mosaic.helpers import SLAB
 
+LOG2_E = math.log2(math.e)
 MATRIX = plgpu.Layout.WGMMA
 _HEADS = MATRIX.reduce(0)
 
@@ -32,12 +34,21 @@ class Sums(NamedTuple):
     values: list[jax.Array]
 
     @classmethod
-    def empty(cls, heads: int, head_dim: int) -> "Sums":
+    def empty(cls, heads: int, slabs: int) -> "Sums":
         def zeros(rows: int) -> jax.Array:
             return plgpu.layout_cast(jnp.zeros((rows, heads), jnp.float32), MATRIX)
 
         peak = plgpu.layout_cast(jnp.full(heads, -jnp.inf, jnp.float32), _HEADS)
-        return cls(peak, zeros(TILE), [zeros(SLAB) for _ in range(head_dim // SLAB)])
+        return cls(peak, zeros(TILE), [zeros(SLAB) for _ in range(slabs)])
+
+    def with_sinks(self, sinks_gmem: Any, is_counted: jax.Array) -> "Sums":
+        """Makes empty sums those of each head's sink: a token of weight 1, with no value.
+
+        Where the sinks are not counted, the peak stays -inf, so the first tile erases that weight.
+        """
+        sinks = plgpu.load(sinks_gmem, layout=_HEADS, optimized=False).astype(jnp.float32)
+        peak = jnp.minimum(sinks * LOG2_E, jnp.where(is_counted, jnp.inf, jnp.float32(-jnp.inf)))
+        return self._replace(peak=peak, weights=self.weights + 1 / TILE)
 
     def weigh(self, scores: jax.Array) -> tuple["Sums", jax.Array]:
         """Adds a tile's weights to the sums, and returns them. Some token must be visible."""
@@ -51,7 +62,7 @@ class Sums(NamedTuple):
         return self._replace(values=[a + b for a, b in zip(self.values, values, strict=True)])
 
     def finish(self) -> tuple[jax.Array, jax.Array]:
-        """The mean value ``[head_dim, heads]`` and log2 of the mass; 0 and -inf for no tokens."""
+        """The mean value, slab after slab, and log2 of the mass; 0 and -inf for no tokens."""
         mass = jnp.maximum(self.weights.sum(axis=0), 1.0)  # The peak's own weight is 1.
         values = jnp.concatenate(self.values)
         return values * _to_rows(1 / mass, len(values)), self.peak + jnp.log2(mass)

@@ -8,9 +8,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.new_token import VECTORS, repeat, slabs
-from pallas_kernels.attention.plan import TILE
+from pallas_kernels.attention.new_token import Vector, repeat
+from pallas_kernels.attention.plan import TILE, WIDEST_WITH_STAGES
 from pallas_kernels.attention.share import Share
+from pallas_kernels.attention.slabs import slab_starts, slabs
 from pallas_kernels.mosaic.helpers import SLAB, Index, divide, store, tma_buffer, views
 
 
@@ -19,7 +20,7 @@ class Stream:
 
     @staticmethod
     def scratch(cache: jax.Array, stages: int) -> tuple[Any, Any]:
-        count = cache.shape[-1] // SLAB
+        count = len(slab_starts(cache.shape[-1]))
         full = plgpu.Barrier(num_arrivals=count, num_barriers=stages)
         return tma_buffer((stages, count, TILE, SLAB), cache.dtype), full
 
@@ -32,8 +33,8 @@ class Stream:
         """Starts an iteration's copies. Slots past the end of the cache arrive as zeros."""
         stage = divide(i, self.stages)[1]
         slots_gmem, start, _ = self.share.locate(self.cache_gmem, self.share.first_slot(i))
-        for slab in range(self.slab_count):
-            source = slots_gmem.at[pl.ds(start, TILE), pl.ds(slab * SLAB, SLAB)]
+        for slab, feature in enumerate(slab_starts(self.cache_gmem.shape[-1])):
+            source = slots_gmem.at[pl.ds(start, TILE), pl.ds(feature, SLAB)]
             plgpu.copy_gmem_to_smem(source, self._target.at[stage, slab], self.full.at[stage])
 
     def wait(self, i: Index) -> Index:
@@ -42,12 +43,16 @@ class Stream:
         plgpu.barrier_wait(self.full.at[stage])
         return stage
 
-    def acquire(self, i: Index, new: jax.Array) -> list[Any]:
-        """Waits for a tile, puts `new` in its slot, and returns its slabs ``[TILE, SLAB]``."""
+    def acquire(self, i: Index, new: Vector | None) -> list[Any]:
+        """Waits for a tile, puts any `new` in its slot, and returns its slabs ``[TILE, SLAB]``."""
         stage = self.wait(i)
+        if self.cache_gmem.shape[-1] > WIDEST_WITH_STAGES:
+            # Given a constant, the compiler keeps every wgmma's address in registers, and spills.
+            stage = lax.optimization_barrier(jnp.int32(stage))
         tile_smem = [self.smem.at[stage, slab] for slab in range(self.slab_count)]
-        offset = self.share.newest - self.share.first_slot(i)
-        pl.when(offset < TILE)(lambda: self._append(tile_smem, offset, new))
+        if new is not None:
+            offset = self.share.newest - self.share.first_slot(i)
+            pl.when(offset < TILE)(lambda: self._append(tile_smem, offset, new))
         return tile_smem
 
     def release(self, i: Index) -> None:
@@ -55,13 +60,13 @@ class Stream:
         later = i + self.stages
         pl.when(later < self.share.iterations)(lambda: self.fetch(later))
 
-    def _append(self, tile_smem: list[Any], offset: Index, new: jax.Array) -> None:
+    def _append(self, tile_smem: list[Any], offset: Index, new: Vector) -> None:
         """Puts the new token in the tile and in the cache, once the tile has been copied."""
-        index = plgpu.broadcasted_iota(jnp.int32, (TILE, SLAB), 0, layout=VECTORS)
-        for slab_smem, features in zip(tile_smem, slabs(new), strict=True):
+        index = plgpu.broadcasted_iota(jnp.int32, (TILE, SLAB), 0, layout=new.layout)
+        for slab_smem, features in zip(tile_smem, slabs(new.features), strict=True):
             # It fills the unused slots too: they may hold NaN, which a weight of 0 would not hide.
-            stored = plgpu.load(slab_smem, layout=VECTORS)
-            slab_smem[...] = lax.select(index < offset, stored, repeat(features, TILE))
+            stored = plgpu.load(slab_smem, layout=new.layout)
+            slab_smem[...] = lax.select(index < offset, stored, repeat(features, TILE, new.layout))
         plgpu.commit_smem()
         slots_gmem, slot, exists = self.share.locate(self.cache_gmem, self.share.newest)
-        pl.when(exists)(lambda: store(slots_gmem.at[slot], new))
+        pl.when(exists)(lambda: store(slots_gmem.at[slot], new.features))

@@ -12,25 +12,25 @@ from jax import lax
 
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.pages import PAGE_SIZE, read_pages
-from pallas_kernels.attention.reference import Inputs, Results
+from pallas_kernels.attention.reference import Inputs, Options, Results
 
 CHUNK = 128
 
 
-def decode_attention(inputs: Inputs, window: int | None, scale: float | None) -> Results:
+def decode_attention(inputs: Inputs, options: Options) -> Results:
     """As `reference.decode_attention`."""
-    whole = functools.partial(reference.decode_attention, window=window, scale=scale)
+    whole = functools.partial(reference.decode_attention, options=options)
     batch, _, max_length, _ = inputs.rows_shape
     is_symbolic = any(map(jax.export.is_symbolic_dim, (batch, max_length)))
     if is_symbolic or not batch or max_length <= CHUNK:
         return whole(inputs)
-    by_chunks = functools.partial(_by_chunks, window=window, scale=scale)
+    by_chunks = functools.partial(_by_chunks, options=options)
     return lax.platform_dependent(inputs, cpu=by_chunks, default=whole)
 
 
-def _by_chunks(inputs: Inputs, window: int | None, scale: float | None) -> Results:
-    q, keys, values = reference.append(inputs)
-    max_length = inputs.rows_shape[2]
+def _by_chunks(inputs: Inputs, options: Options) -> Results:
+    q, keys, values = reference.prepare(inputs, options.append)
+    max_length, window = inputs.rows_shape[2], options.window
     newest = jnp.clip(inputs.lengths, 0, max_length - 1)
     oldest = jnp.int32(0) if window is None else jnp.maximum(newest.min() - (window - 1), 0)
 
@@ -46,7 +46,7 @@ def _by_chunks(inputs: Inputs, window: int | None, scale: float | None) -> Resul
         start = jnp.minimum(i * CHUNK, max_length - CHUNK)  # The last may overlap the one before.
         k, v = chunk(keys, start), chunk(values, start)
         is_new = start + jnp.arange(CHUNK, dtype=jnp.int32) >= i * CHUNK
-        scores = reference.score(q, k, newest - start, window, scale)
+        scores = reference.score(q, k, newest - start, options)
         scores = jnp.where(is_new, scores, reference.UNSEEN)
         peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
         # A chunk before a row's window adds to its sums, but the first visible one zeroes that.
@@ -56,5 +56,7 @@ def _by_chunks(inputs: Inputs, window: int | None, scale: float | None) -> Resul
 
     zeros = jnp.zeros_like(q, jnp.float32)
     empty = zeros[..., :1] + reference.UNSEEN, zeros[..., :1], zeros
-    _, mass, total = lax.fori_loop(oldest // CHUNK, newest.max() // CHUNK + 1, add_chunk, empty)
-    return lax.collapse(total / mass, 1, 3).astype(q.dtype), keys, values
+    peak, mass, total = lax.fori_loop(oldest // CHUNK, newest.max() // CHUNK + 1, add_chunk, empty)
+    if inputs.sinks is not None:
+        mass += jnp.exp(inputs.sinks.astype(jnp.float32).reshape(peak.shape[1:]) - peak)
+    return reference.finish(total / mass, inputs), keys, values

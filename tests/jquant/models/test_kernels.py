@@ -1,15 +1,21 @@
 """The model on the Mosaic GPU kernels."""
 
+import dataclasses
+import json
 import re
 
+import jax
 import numpy as np
 import pytest
 
 import jquant
+import pallas_kernels
 from jquant.generation import steps
 from jquant.layers import rope
-from jquant.layers.linear import Compute
+from jquant.layers.linear import Compute, Linear
+from jquant.layers.module import Block
 from jquant.models import block
+from jquant.models.families import read_spec
 from tests.jquant.models import test_smollm
 from tests.support import goldens, reference_model, tiny
 from tests.support.machine_code import lower_for_cuda
@@ -61,6 +67,49 @@ def test_a_fused_block_is_four_products_and_attention():
     names = kernel_names(run, *arguments).replace("stable", "").split()
     assert sorted(names) == ["decode_attention", *["dequant_gemv"] * 4]
     assert "stablehlo.rsqrt" not in lower_for_cuda(run, *arguments)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("name", "layer", "head_dim", "given"),
+    [
+        ("gpt_oss_dense", 0, 64, "sinks"),
+        ("qwen3_5_ct_4bit", 3, 256, "gate norms"),
+        ("gemma3_ct_4bit", 0, 256, "norms"),
+        ("gemma4_moe_ct_4bit", -1, 512, "norms"),
+        ("gemma4_per_layer_dense", -1, 512, "norms"),
+        ("phi3_ct_4bit", 0, 96, ""),
+    ],
+)
+def test_a_familys_attention_is_one_call(name, layer, head_dim, given, monkeypatch):
+    """The golden's layer, with the real model's head_dim."""
+    from pallas_kernels.attention import kernel
+
+    def stand_in(inputs, plan, options):
+        calls.append(inputs)
+        return inputs.qkv[:, : mixer.heads], inputs.keys, inputs.values
+
+    calls = []
+    monkeypatch.setattr(kernel, "decode_attention", stand_in)
+    config = json.loads((goldens.family(name) / "config.json").read_text())
+    mixer = read_spec(config).blocks[layer].mixer
+    pairs = len(mixer.frequencies) * head_dim // mixer.head_dim // 16 * 16
+    mixer = dataclasses.replace(mixer, head_dim=head_dim, rope=rope.Rope((1.0,) * pairs))
+    arrays = {module.name: np.ones(module.shape, np.float16) for module in mixer.modules()}
+    weights = Block(**arrays, qkv_proj=tuple(Linear(arrays[name]) for name in mixer.readers))
+    cache = dataclasses.replace(mixer, cache_of=None).cache_shapes(1, 37, np.float16)
+    x, offset = np.ones((1, 1, mixer.hidden_size), np.float16), np.zeros((1, 1), np.int32)
+
+    def attend(cache):
+        at = rope.locate(offset, None, mixer.rope)
+        return mixer.writer_input(weights, x, cache, at, Compute("mosaic_gpu"))
+
+    with pallas_kernels.interpret():
+        jaxpr = str(jax.make_jaxpr(attend)(cache))
+    [inputs] = calls
+    found = [key for key in ("gate", "sinks", "norms") if jax.tree.leaves(getattr(inputs, key))]
+    assert (found, inputs.cos.shape[1]) == (given.split(), pairs)
+    assert "reduce_max" not in jaxpr and "logistic" not in jaxpr
 
 
 @pytest.mark.kernel

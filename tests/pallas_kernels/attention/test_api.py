@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jquant
-from tests.support.attention import check, in_pages, in_rows, random_inputs
+from tests.support.attention import EVERYTHING, check, in_pages, in_rows, random_case, random_inputs
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,49 @@ def test_pages_match_float64(max_length, window, data):
     used = np.where(np.arange(0, max_length, 64) <= inputs.lengths[:, None], table, -1)
     results = jquant.decode_attention(*paged, pages=used, window=window)
     check(inputs, in_rows(results, table), window)
+
+
+@pytest.mark.parametrize(
+    ("max_length", "dtype", "extras"),
+    [
+        (64, "bfloat16", EVERYTHING | {"pairs": 1}),
+        (320, "float32", EVERYTHING | {"pairs": 3, "window": 70}),
+        (320, "float16", {"arrays": "query_norm sinks", "append": False}),
+    ],
+)
+def test_the_options_match_float64(max_length, dtype, extras):
+    lengths = [0, 5, max_length - 1, max_length]
+    inputs, options = random_case((lengths, 6, 2, max_length, 8, dtype), extras, unused=7.0)
+    check(inputs, jquant.decode_attention(*inputs, **options), **options)
+    paged, table = in_pages(inputs)
+    results = jquant.decode_attention(*paged, pages=table, **options)
+    check(inputs, in_rows(results, table), **options)
+
+
+def test_a_cache_that_is_only_read_is_not_copied():
+    inputs, options = random_case(([3], 2, 1, 20, 8, "float32"), {"append": False})
+    inputs = jax.device_put(inputs)
+    _, keys, values = jquant.decode_attention(*inputs, **options)
+    assert keys is inputs.keys and values is inputs.values
+
+
+@pytest.mark.parametrize("mapped", ["gate", "sinks"])
+def test_vmap_over_an_option(mapped):
+    inputs, options = random_case(([3, 9], 2, 1, 20, 8, "float32"), EVERYTHING, unused=7.0)
+    stack = np.stack([options[mapped], -options[mapped]])
+    results = jax.vmap(lambda x: jquant.decode_attention(*inputs, **options | {mapped: x}))(stack)
+    for x, *each in zip(stack, *results, strict=True):
+        check(inputs, each, **options | {mapped: x})
+
+
+def test_the_gradient_reaches_the_sinks():
+    """With keys of zero and values of one, the output for n tokens is ``n / (n + exp(sink))``."""
+    qkv, keys, values, *rest = random_inputs([3], 1, 1, 20, 8, "float32")
+    qkv[:, 1], keys[:], qkv[:, 2], values[:] = 0, 0, 1, 1
+    gradient = jax.grad(
+        lambda s: jquant.decode_attention(qkv, keys, values, *rest, sinks=s)[0].mean()
+    )
+    np.testing.assert_allclose(gradient(np.log([2.0])), -4 * 2 / (4 + 2) ** 2, rtol=1e-5)
 
 
 def test_under_vmap_a_page_that_does_not_exist_stores_nothing_in_another_pool():
@@ -63,10 +106,11 @@ def test_the_gradient_uses_the_scale():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="elsewhere the jnp path reads it all")
-def test_a_cpu_leaves_most_of_a_long_cache_unread():
-    inputs = random_inputs([600], 2, 1, 4096, 8, "float32", unused=0.0)
+@pytest.mark.parametrize("extras", [{}, {"arrays": "sinks", "append": False}])
+def test_a_cpu_leaves_most_of_a_long_cache_unread(extras):
+    inputs, options = random_case(([600], 2, 1, 4096, 8, "float32"), extras, unused=0.0)
     inputs.values[:, :, :256] = inputs.values[:, :, 768:] = np.nan
-    check(inputs, jquant.decode_attention(*inputs, window=100), 100)
+    check(inputs, jquant.decode_attention(*inputs, window=100, **options), 100, **options)
 
 
 def test_vmap():
@@ -105,6 +149,14 @@ def test_inside_shard_map_with_x64():
         ({"lengths": np.int32(1)}, r"lengths must be \[1\]"),
         ({"lengths": np.ones(1, "f4")}, "lengths must be int32"),
         ({"cos": np.ones((1, 8), "f4")}, "head_dim / 2"),
+        ({"sin": np.ones((1, 2), "f4")}, r"sin must be \[1, 4\]"),
+        ({"sinks": np.ones(2)}, r"sinks must be \[4\]"),
+        ({"gate": np.ones((1, 4, 8), "i4")}, "gate must be floating-point"),
+        ({"key_norm": np.ones((2, 8))}, r"key_norm must be \[8\]"),
+        ({"append": False, "value_norm": np.ones(8)}, "give no value_norm"),
+        ({"append": False, "qkv": np.ones((1, 3, 8), "f4")}, r"must be \[1, heads, 8\]"),
+        ({"append": None}, "append must be True or False"),
+        ({"epsilon": -1}, "epsilon must be finite and at least 0"),
         ({"pages": np.zeros(1, "i4")}, r"pages must be \[batch, count\]"),
         ({"pages": np.zeros((1, 1), "i4")}, r"With pages.*64.*got \[1, 2, 10, 8\]"),
         ({"window": 0}, "at least 1"),

@@ -1,20 +1,61 @@
 """The decode-attention kernel: interpreted, compiled, and on a GPU."""
 
 import functools
+import types
 
 import jax
 import numpy as np
 import pytest
 
 import jquant
+from pallas_kernels import dispatch, notices
+from pallas_kernels.attention import api, reference
 from pallas_kernels.attention.plan import Plan
-from pallas_kernels.attention.reference import Inputs
+from pallas_kernels.attention.reference import Inputs, Options
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support import machine_code
-from tests.support.attention import check, in_pages, in_rows, random_inputs, shapes
+from tests.support.attention import (
+    EVERYTHING,
+    FAMILIES,
+    check,
+    in_pages,
+    in_rows,
+    random_case,
+    random_inputs,
+    shapes,
+)
 from tests.support.repeats import repeats
 
 on_the_kernel = functools.partial(jquant.decode_attention, implementation="mosaic_gpu")
+interpreted_and_experimental = pytest.mark.parametrize(
+    "place",
+    [
+        pytest.param("interpreted", marks=pytest.mark.kernel),
+        pytest.param("on_gpu", marks=[pytest.mark.gpu, pytest.mark.experimental]),
+    ],
+    indirect=True,
+)
+
+
+def check_kernel(inputs, options, paged):
+    if paged:
+        pool, table = in_pages(inputs)
+        results = in_rows(on_the_kernel(*pool, pages=table, **options), table)
+    else:
+        results = on_the_kernel(*inputs, **options)
+    check(inputs, results, **options)
+
+
+def compile_case(sizes, extras, capability=90):
+    """The kernels of a `random_case`, with any join."""
+    inputs, options = random_case(sizes, extras)
+    arrays = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
+
+    def attend(arrays, *inputs):
+        return on_the_kernel(*inputs, **options | arrays)
+
+    return machine_code.compile_kernels(attend, arrays, *inputs, capability=capability)
+
 
 # (lengths, heads, kv_heads, max_length, head_dim, dtype, window, plan). Unused slots hold NaN.
 PIPELINES = {
@@ -32,7 +73,7 @@ def test_pipeline(name, place):
 
     *sizes, window, plan = PIPELINES[name]
     inputs = random_inputs(*sizes)
-    check(inputs, kernel.decode_attention(Inputs(*inputs), plan, window, None), window)
+    check(inputs, kernel.decode_attention(Inputs(*inputs), plan, Options(window)), window)
 
 
 @interpreted_and_on_gpu
@@ -44,7 +85,7 @@ def test_pipeline_with_pages(place):
     paged, table = in_pages(inputs, seed=1)
     assert 0 not in table[:2, [0, 3]]  # Page 0 is read in place of a missing one, so keep it still.
     used = np.where([[1, 0, 0, 0], [1, 1, 1, 1], [0, 0, 0, 0]], table, -1)
-    results = kernel.decode_attention(Inputs(*paged, used), Plan(3, 1), None, None)
+    results = kernel.decode_attention(Inputs(*paged, used), Plan(3, 1), Options())
     check(inputs._replace(lengths=np.array([3, 255, -1])), in_rows(results, table))
 
 
@@ -52,6 +93,77 @@ def test_pipeline_with_pages(place):
 def test_a_scale_replaces_the_default(place):
     inputs = random_inputs([70], 2, 1, 128, 64, "float16")
     check(inputs, on_the_kernel(*inputs, scale=1 / 64), scale=1 / 64)
+
+
+# (sizes, extras, whether it is paged). A row of 320 slots has five splits, of which some are idle.
+OPTIONS = {
+    "all, in heads of 96": (([70], 4, 2, 320, 96, "bfloat16"), EVERYTHING | {"pairs": 16}, True),
+    "reading": (([0, 69], 2, 1, 70, 64, "float16"), {"arrays": "sinks", "append": False}, False),
+}
+
+
+@interpreted_and_experimental
+@pytest.mark.parametrize("name", OPTIONS)
+def test_pipeline_with_options(name, place):
+    sizes, extras, paged = OPTIONS[name]
+    check_kernel(*random_case(sizes, extras), paged)
+
+
+@pytest.mark.gpu
+@pytest.mark.experimental
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_families(family, paged):
+    """One row is split over many blocks, and many rows are not."""
+    (head_dim, extras), lengths = FAMILIES[family], range(0, 1024, 15) if paged else [1000]
+    check_kernel(*random_case((lengths, 16, 2, 1024, head_dim, "bfloat16"), extras), paged)
+
+
+@pytest.mark.kernel
+def test_machine_code_with_heads_of_512():
+    head_dim, extras = FAMILIES["Gemma 4"]
+    machine_code.check(compile_case(([0], 8, 1, 256, head_dim, "bfloat16"), extras))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("pairs", "implementation"), [(32, None), (16, None), (5, "mosaic_gpu")])
+def test_what_the_kernel_may_not_do_runs_around_it(pairs, implementation, monkeypatch):
+    from pallas_kernels.attention import kernel
+
+    def plain_kernel(inputs, plan, options):
+        assert len(jax.tree.leaves(inputs)) == 6 and inputs.cos.shape[1] == 32
+        calls.append(plan)
+        return reference.decode_attention(inputs, options)
+
+    calls, on_cuda = [], lambda *args, cuda, default: cuda(*args)
+    monkeypatch.setattr(api, "KERNEL_IS_DEFAULT", False)
+    monkeypatch.setattr(kernel, "decode_attention", plain_kernel)
+    monkeypatch.setattr(dispatch, "lax", types.SimpleNamespace(platform_dependent=on_cuda))
+    extras = {"arrays": "gate query_norm key_norm value_norm", "pairs": pairs}
+    inputs, options = random_case(([3, 9], 4, 2, 11, 64, "float16"), extras, unused=7.0)
+    check(
+        inputs,
+        jquant.decode_attention(*inputs, **options, implementation=implementation),
+        **options,
+    )
+    assert len(calls) == 1
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("head_dim", "extras", "reason"),
+    [(96, {}, "of 96"), (64, {"arrays": "sinks"}, "sinks"), (64, {"append": False}, "appending")],
+)
+def test_what_no_card_has_passed_runs_only_by_name(head_dim, extras, reason, monkeypatch):
+    reasons = []
+    monkeypatch.setattr(api, "KERNEL_IS_DEFAULT", False)
+    monkeypatch.setattr(notices, "warn_of_slow_path", lambda _, why: reasons.append(why))
+    inputs, options = random_case(([3], 2, 1, 13, head_dim, "float16"), extras)
+    assert machine_code.count_kernels(lambda: jquant.decode_attention(*inputs, **options)) == 0
+    assert len(reasons) == 1 and reason in reasons[0]
+    asked = {"has_sinks": "sinks" in options, "append": options.get("append", True)}
+    assert not api.has_attention_kernel(*inputs[:2], **asked)
+    assert api.has_attention_kernel(*inputs[:2], "mosaic_gpu", **asked)
 
 
 @pytest.mark.kernel

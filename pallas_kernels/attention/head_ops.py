@@ -1,0 +1,67 @@
+"""What happens to each head before and after the softmax, in jnp. The kernels run this too.
+
+q, k, v = the norm of each head
+q, k    = rope(q), rope(k)
+out     = softmax(q k) v * sigmoid(gate)
+
+Each line computes in float32, and rounds once.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeadNorms:
+    """The weights ``[head_dim]`` of an RMSNorm on each head; None where there is no norm."""
+
+    query: jax.Array | None = None
+    key: jax.Array | None = None
+    value: jax.Array | None = None
+    epsilon: float = dataclasses.field(default=0.0, metadata={"static": True})
+
+    @property
+    def weights(self) -> tuple[jax.Array | None, ...]:
+        return self.query, self.key, self.value
+
+    def __call__(self, *heads: jax.Array) -> list[jax.Array]:
+        """Norms the queries, and any keys and values after them: ``[..., head_dim]`` each."""
+        return [self._apply(*pair) for pair in zip(heads, self.weights, strict=False)]
+
+    def _apply(self, x: jax.Array, weight: jax.Array | None) -> jax.Array:
+        if weight is None:
+            return x
+        mean_square = jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True)
+        return rescale(x, lax.rsqrt(mean_square + self.epsilon), weight)
+
+
+NO_NORMS = HeadNorms()
+
+
+def rescale(x: jax.Array, inverse_rms: jax.Array, weight: jax.Array) -> jax.Array:
+    return (x.astype(jnp.float32) * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Rope on ``[..., heads, head_dim]``, with the same angles for every head."""
+    return rotate_pairs(x, cos[..., None, :], sin[..., None, :])
+
+
+def rotate_pairs(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Rotates features i and i + pairs by their angle, and leaves those from ``2 * pairs`` on."""
+    pairs = cos.shape[-1]
+    a, b = (x[..., start : start + pairs].astype(jnp.float32) for start in (0, pairs))
+    turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    if 2 * pairs == x.shape[-1]:
+        return turned
+    return jnp.concatenate([turned, x[..., 2 * pairs :]], axis=-1)
+
+
+def apply_gate(x: jax.Array, gate: jax.Array | None) -> jax.Array:
+    if gate is None:
+        return x
+    return (x.astype(jnp.float32) * lax.logistic(gate.astype(jnp.float32))).astype(x.dtype)
