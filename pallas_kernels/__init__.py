@@ -31,6 +31,13 @@ from pallas_kernels.gemm.activations import Activations, check_activations, suit
 from pallas_kernels.gemm.api import packed_gemm, reorder_inputs
 from pallas_kernels.gemm.config import FEW_ROWS
 from pallas_kernels.gemm.fusion import Fusion, rms_norm
+from pallas_kernels.gemm.gating import (
+    Activation,
+    ClampedSwiGLU,
+    activate,
+    check_activation,
+    gated_unit,
+)
 from pallas_kernels.gptq.api import gptq_gemm
 from pallas_kernels.grouped_gemm.api import ragged_gemm
 from pallas_kernels.grouped_gemm.row_tiles import RowTiles, group_ends, group_of

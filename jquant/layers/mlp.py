@@ -1,10 +1,9 @@
 """The gated MLP, as a `Sublayer`."""
 
 import dataclasses
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 
 from jquant.layers.cache import LayerCache
 from jquant.layers.linear import Compute
@@ -12,8 +11,7 @@ from jquant.layers.module import Block, Module
 from jquant.layers.norm import Norm
 from jquant.layers.rope import Positions
 from jquant.packed.weight import INPUTS
-
-_ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}  # JAX's GELU is the tanh form.
+from pallas_kernels import Activation, gated_unit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +27,7 @@ class GatedMLP:
     norm: Norm
     width: int
     bias: bool = False
-    activation: Literal["silu", "gelu"] = "silu"
+    activation: Activation = "silu"
     post_norm: Norm | None = None
     path: str = "mlp"
     output_gate: str | None = None
@@ -54,12 +52,11 @@ class GatedMLP:
         self, block: Block, x: jax.Array, cache: LayerCache, positions: Positions, compute: Compute
     ) -> tuple[jax.Array, LayerCache]:
         layers = block.gate_up_proj
-        if len(layers) == 1 and self.activation == "silu":
-            units = self.norm.then_linear(block, x, layers[0], compute, gated=True)
+        if len(layers) == 1:
+            units = self.norm.then_linear(block, x, layers[0], compute, gated=self.activation)
         else:
-            parts = [self.norm.then_linear(block, x, layer, compute) for layer in layers]
-            gate, up = jnp.split(parts[0], 2, axis=-1) if len(parts) == 1 else parts
-            units = _ACTIVATIONS[self.activation](gate) * up
+            gate, up = (self.norm.then_linear(block, x, layer, compute) for layer in layers)
+            units = gated_unit(self.activation, gate, up)
         if self.output_gate is not None:  # One factor for a token, so it may come before `down`.
             units *= jax.nn.sigmoid(self.norm.then_linear(block, x, block.mlp_output_gate, compute))
         return units, cache

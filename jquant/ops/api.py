@@ -14,10 +14,13 @@ from jquant.ops.per_device import Options
 from jquant.packed import checks, meshes, sharding
 from jquant.packed.weight import PackedWeight
 from pallas_kernels import (
+    Activation,
     Activations,
+    ClampedSwiGLU,
     Fusion,
     Implementation,
     as_ids,
+    check_activation,
     check_activations,
     check_floats,
     check_shape,
@@ -38,7 +41,7 @@ def matmul(
     norm: ArrayLike | None = None,
     epsilon: float = 1e-6,
     bias: ArrayLike | None = None,
-    gated: bool = False,
+    gated: bool | Activation = False,
     residual: ArrayLike | None = None,
     batch_invariant: bool = False,
     activations: Activations = None,
@@ -56,6 +59,7 @@ def matmul(
         epsilon: A Python number.
         bias: ``[out]``, added to the product.
         gated: Gives ``silu(first half) * second half`` of the outputs, and so half as many.
+            In place of True, it may be any of `moe`'s activations: ``"gelu"`` or a `ClampedSwiGLU`.
         residual: Shaped as the result, and added last.
         batch_invariant: Give a row the same bits whatever else is in the batch.
         activations: ``"fp8"`` rounds x to FP8 where that is faster on Hopper: from 256 rows on, for
@@ -83,15 +87,17 @@ def matmul(
             f"the last axis of x must have {weight.shape[0]} features."
         )
     k, n = weight.shape
+    is_named = isinstance(gated, str | ClampedSwiGLU)
+    gated = check_activation(gated, "gated, unless it is a bool,") if is_named else bool(gated)
     if gated and n % 2:
-        raise ValueError(f"gated=True splits the outputs in two halves, but w has {n}.")
+        raise ValueError(f"gated={gated!r} splits the outputs in two halves, but w has {n}.")
     if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) < math.inf:
         raise ValueError(f"epsilon must be a Python number, 0 or more; got {epsilon!r}.")
     result = *x.shape[:-1], n // 2 if gated else n
     norm = check_operand("norm", norm, (k,), "a weight for each input")
     bias = check_operand("bias", bias, (n,), "one for each output of w")
     residual = check_operand("residual", residual, result, "the shape of the result")
-    fusion = Fusion(norm, bias, residual, float(epsilon), bool(gated))
+    fusion = Fusion(norm, bias, residual, float(epsilon), gated)
     options = Options(bool(batch_invariant), check_activations(activations), implementation)
     if fusion.is_empty:
         return transforms.matmul(x, weight, options)

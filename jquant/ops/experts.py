@@ -11,12 +11,15 @@ from jax.typing import ArrayLike
 from jquant.ops import routing
 from jquant.ops.api import Quantized, check_operand, is_quantized
 from jquant.ops.expert_meshes import DenseSplit
-from jquant.ops.gating import Activation, ClampedSwiGLU, activate, check_activation
 from jquant.ops.grouped import Stack
 from jquant.packed import meshes, sharding
 from pallas_kernels import (
+    Activation,
+    ClampedSwiGLU,
     Implementation,
+    activate,
     as_array,
+    check_activation,
     check_floats,
     check_implementation,
     check_integers,

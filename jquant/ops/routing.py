@@ -13,10 +13,9 @@ from jax import lax
 
 from jquant.ops import grouped
 from jquant.ops.expert_meshes import DenseSplit, Sides, Spread, first_of, resplit, shared
-from jquant.ops.gating import Activation, activate
 from jquant.ops.grouped import Plan, Stack
 from jquant.ops.transforms import sum_across
-from pallas_kernels import Implementation, cdiv, group_ends
+from pallas_kernels import Activation, Implementation, activate, cdiv, group_ends
 
 
 class Options(NamedTuple):

@@ -3,7 +3,7 @@
 x = rms_norm(x, norm)                                 the prologue
 y = x @ w.T
 y = y + bias                                          the epilogue
-y = silu(y[..., :N/2]) * y[..., N/2:]    if gated
+y = gated_unit(y[..., :N/2], y[..., N/2:])            if gated
 y = y + residual
 """
 
@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.gemm.config import FEW_ROWS, Problem
+from pallas_kernels.gemm.gating import Activation, gated_unit
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.sizes import pad_to_multiple
 
@@ -40,24 +41,27 @@ def rms_norm(
     return (normed * weight.astype(jnp.float32)).astype(x.dtype)
 
 
-def gated_unit(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return gate * lax.logistic(gate) * up
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """Some of the ops above. `norm` is ``[K]``, `bias` is ``[N]``, `residual` is like y."""
+    """Some of the ops above. `norm` is ``[K]``, `bias` is ``[N]``, `residual` is like y.
+
+    `gated` is False or the activation; True stands for SiLU.
+    """
 
     norm: jax.Array | None = None
     bias: jax.Array | None = None
     residual: jax.Array | None = None
     epsilon: float = dataclasses.field(default=0.0, metadata={"static": True})
-    gated: bool = dataclasses.field(default=False, metadata={"static": True})
+    gated: bool | Activation = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def is_empty(self) -> bool:
         return not (self.gated or jax.tree.leaves(self))
+
+    @property
+    def activation(self) -> Activation:
+        return "silu" if isinstance(self.gated, bool) else self.gated
 
     def before(self, x: jax.Array, batch_invariant: bool = False) -> jax.Array:
         """The prologue: the product's input."""
@@ -70,16 +74,18 @@ class Fusion:
         if self.bias is not None:
             wide += self.bias.astype(wide.dtype)
         if self.gated:
-            wide = gated_unit(*jnp.split(wide, 2, axis=-1))
+            wide = gated_unit(self.activation, *jnp.split(wide, 2, axis=-1))
         if self.residual is not None:
             wide += self.residual.astype(wide.dtype)
         return wide.astype(y.dtype)
 
     def applied_to(self, p: Problem) -> Problem:
         """The problem of a kernel that does all these ops."""
-        return dataclasses.replace(p, gated=self.gated)
+        return dataclasses.replace(p, gated=bool(self.gated))
 
-    def divide(self, p: Problem, can_norm: bool = False) -> tuple[Self, Self]:
+    def divide(
+        self, p: Problem, can_norm: bool = False, can_gate: bool = True
+    ) -> tuple[Self, Self]:
         """The ops that a kernel does itself, and those that are left to jnp around it.
 
         Fusing saves a launch, which matters only for a few rows. Each block has to repeat the norm,
@@ -90,7 +96,7 @@ class Fusion:
             "norm": can_norm and p.k % 8 == 0,
             "bias": adds,
             # Gating needs whole sums, so K cannot be split, and N alone must fill the card.
-            "gated": adds and p.n % (2 * TILE_N) == 0 and p.n >= p.k,
+            "gated": can_gate and adds and p.n % (2 * TILE_N) == 0 and p.n >= p.k,
             "residual": adds and not self.gated,
         }
         inside = [name for name in takes if takes[name]]

@@ -55,17 +55,22 @@ class Selection(NamedTuple):
     outside: Fusion
 
 
-def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False) -> Selection:
-    """How the current target computes a product. With `fp8`, Hopper rounds the activations."""
+def select(
+    p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False, can_gate: bool = True
+) -> Selection:
+    """How the current target computes a product.
+
+    With `fp8`, Hopper rounds the activations. Without `can_gate`, any gate is left to jnp.
+    """
     sms = target.multiprocessors()
     if fp8 and target.compute_capability() == target.HOPPER:
         return Selection("sm90", fp8_config(p, sms), NO_FUSION, fusion)
     if not (batch_invariant or target.interpreting()) and gemv_plan.suits(p, sms):
-        inside, outside = fusion.divide(p, gemv_plan.can_norm(p))
+        inside, outside = fusion.divide(p, gemv_plan.can_norm(p), can_gate)
         return Selection("gemv", gemv_plan.choose(inside.applied_to(p), sms), inside, outside)
     if target.compute_capability() != target.HOPPER:
         return Selection("sm80", sm80_config(p, sms, batch_invariant), NO_FUSION, fusion)
-    inside, outside = fusion.divide(p)
+    inside, outside = fusion.divide(p, can_gate=can_gate)
     config = sm90_config(inside.applied_to(p), sms, batch_invariant)
     return Selection("sm90", config, inside, outside)
 

@@ -23,6 +23,7 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
+from pallas_kernels.gemm.gating import Activation, gate_and_logit, up_factor
 from pallas_kernels.gemm.gemv.activations import Operand, SharedRows
 from pallas_kernels.gemm.gemv.block import Block, add_up
 from pallas_kernels.gemm.gemv.plan import STRIP, Plan
@@ -42,7 +43,7 @@ def gemm(
     `fusion` holds only ops that `Fusion.divide` gives to the kernel.
     """
     x = pad_to_multiple(x, 8)  # It is read 16 bytes at a time.
-    problem = Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout, fusion.gated)
+    problem = fusion.applied_to(Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout))
     arrays, tree = jax.tree.flatten((x, tiles, fusion))
     dtypes = [array.dtype for array in arrays]
 
@@ -50,7 +51,7 @@ def gemm(
         x, tiles, fusion = jax.tree.unflatten(tree, map(Operand, inputs, dtypes))
         _run(Block(problem, plan, index, smem), x, tiles, fusion, y)
 
-    y = jax.ShapeDtypeStruct((len(x), problem.n // (1 + fusion.gated)), x.dtype)
+    y = jax.ShapeDtypeStruct((len(x), problem.n // (1 + problem.gated)), x.dtype)
     smem = plgpu.SMEM((plan.shared_bytes(problem) // 4,), jnp.float32)
     return ptx.launch(body, y, smem, plan.blocks, 32 * plan.warps, "dequant_gemv")(*arrays)
 
@@ -66,7 +67,7 @@ def _run(block: Block, x: Operand, tiles: Operand, fusion: Any, y: ir.Value) -> 
     with ptx.when(block.warp < block.plan.workers):
         _multiply(block, rows, strips, words)
     ptx.effect("bar.sync 0;")
-    store = functools.partial(_store, block, y, block.plan.workers + has_addends)
+    store = functools.partial(_store, block, y, fusion.activation, block.plan.workers + has_addends)
     block.for_outputs(1 if fusion.gated else block.plan.strips, store)
 
 
@@ -121,14 +122,19 @@ def _stage_addends(block: Block, fusion: Any, turn: Any, i: Any, output: Any) ->
     ptx.store_shared(block.sum_at(turn, i, block.plan.workers, output), total)
 
 
-def _store(block: Block, y: ir.Value, sources: int, turn: Any, i: Any, output: Any) -> None:
+def _store(
+    block: Block, y: ir.Value, activation: Activation, sources: int, turn: Any, i: Any, output: Any
+) -> None:
     def total(strip: Any) -> Any:
         addresses = (block.sum_at(turn, strip, source, output) for source in range(sources))
         return add_up(list(map(ptx.load_shared, addresses)))
 
     value = total(i)
     if block.problem.gated:
-        below = (value * -1.0).exp(approx=True) + 1.0
-        value *= ptx.floating(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32")) * total(1)
+        minimum, maximum = mgpu.FragmentedArray.min, mgpu.FragmentedArray.max
+        gate, logit = gate_and_logit(activation, value, minimum)
+        below = (logit * -1.0).exp(approx=True) + 1.0
+        sigmoid = ptx.floating(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32"))
+        value = gate * (sigmoid * up_factor(activation, total(1), minimum, maximum))
     to = ptx.advance(y, block.place_in_y(turn, i, output)[1], 2)
     ptx.effect("st.global.b16 [$0], $1;", to, PairMath(block.problem.dtype).splat(value))

@@ -21,7 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.gemm.config import Config, Problem, Schedule
 from pallas_kernels.gemm.expert_rows import with_experts
-from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, gated_unit
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
+from pallas_kernels.gemm.gating import gated_unit
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.register_store import RegisterStore
@@ -50,7 +51,9 @@ def gemm(
     `experts`, `tiles` is a stack: see `with_experts`.
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
-    problem = Problem(len(x), x.shape[1], tiles.shape[-3] * TILE_N, x.dtype, layout, fusion.gated)
+    problem = fusion.applied_to(
+        Problem(len(x), x.shape[1], tiles.shape[-3] * TILE_N, x.dtype, layout)
+    )
     schedule, x_scales = Schedule(problem, config), None
     if config.math == "fp8":
         x, x_scales = fp8_rows.round_rows(x, layout.bits)
@@ -100,7 +103,7 @@ def _kernel(
         else:
             sums = initial_sums(place, fusion, products.zeros(), count)
             sums = _sum_exact(pipeline, products, first, sums)
-        sums = [gated_unit(*sums)] if fusion.gated else sums
+        sums = [gated_unit(fusion.activation, *sums)] if fusion.gated else sums
         store.write(dataclasses.replace(place, schedule=store.schedule), job, sums, y_gmem, y_smem)
 
     def run_job(job: Index) -> None:
