@@ -30,7 +30,7 @@ from pallas_kernels.gather.reference import tiled_rows as reference_gather
 from pallas_kernels.gemm.activations import Activations, check_activations, suits_fp8
 from pallas_kernels.gemm.api import packed_gemm, reorder_inputs
 from pallas_kernels.gemm.config import FEW_ROWS
-from pallas_kernels.gemm.fusion import Fusion, rms_norm
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, rms_norm
 from pallas_kernels.gemm.gating import (
     Activation,
     ClampedSwiGLU,
@@ -39,8 +39,10 @@ from pallas_kernels.gemm.gating import (
     gated_unit,
 )
 from pallas_kernels.gptq.api import gptq_gemm
-from pallas_kernels.grouped_gemm.api import ragged_gemm
+from pallas_kernels.grouped_gemm.api import indexed_gemm, ragged_gemm, takes_grouped_kernel
+from pallas_kernels.grouped_gemm.heuristics import suits_gemv
 from pallas_kernels.grouped_gemm.row_tiles import RowTiles, group_ends, group_of
+from pallas_kernels.grouped_gemm.xla import bias_of_each, weighted_sum
 from pallas_kernels.layout.bits import pack_fields, unpack_fields
 from pallas_kernels.layout.encodings import (
     BITS,

@@ -92,7 +92,7 @@ def moe(
         gate_up: ``[experts, 2 * width, hidden]``, gates first; or a pair ``(gate, up)``.
         down: ``[experts, hidden, width]``.
         expert_ids: Integers ``[tokens, chosen]``. An id outside ``0..experts - 1`` raises an error.
-            If it is traced, it adds nothing and costs nothing.
+            If it is traced, it adds nothing.
         expert_weights: ``[tokens, chosen]``, used as they are.
         activation: ``"silu"``, ``"gelu"`` (the tanh form) or a `ClampedSwiGLU`.
         gate_up_bias: ``[experts, 2 * width]``, gates first.
@@ -130,8 +130,9 @@ def moe(
         raise ValueError(
             f"expert_ids must be [{len(x)}, chosen] (a row for each token); got {list(ids.shape)}."
         )
-    weights = _as_floats("expert_weights", expert_weights)
-    check_shape("expert_weights", weights, ids.shape, "as expert_ids")
+    weights = check_operand(
+        "expert_weights", _as_floats("expert_weights", expert_weights), ids.shape, "as expert_ids"
+    )
     biases = (
         check_operand("gate_up_bias", gate_up_bias, (experts, 2 * width), "experts, 2 * width"),
         check_operand("down_bias", down_bias, (experts, hidden), "experts, hidden"),

@@ -23,10 +23,10 @@ def fused_matmul(
     if options.batch_invariant or options.implementation == "xla" or not per_device.can_fuse(x, w):
         return composed(x, w, fusion)
     fused = functools.partial(per_device.fused_product, options=options)
-    return _with_rules_of(composed, fused, x, w, fusion)
+    return with_rules_of(composed, fused, x, w, fusion)
 
 
-def _with_rules_of(
+def with_rules_of(
     plain: Callable[..., jax.Array], fast: Callable[..., jax.Array], *args: Any
 ) -> jax.Array:
     """``fast(*args)``; but under `vmap` or a derivative `plain`, which computes the same."""

@@ -1,5 +1,6 @@
 """One device's product of groups of rows with a stack, and its rules for `grad` and `vmap`."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from jax.custom_derivatives import SymbolicZero
 from jquant.ops.per_device import all_inputs
 from jquant.packed.weight import PackedWeight
 from pallas_kernels import (
+    NO_FUSION,
+    TILE_N,
+    Fusion,
     Implementation,
     Layout,
     RowTiles,
@@ -19,7 +23,10 @@ from pallas_kernels import (
     cdiv,
     dequantize,
     group_of,
+    indexed_gemm,
+    pad_to_multiple,
     ragged_gemm,
+    suits_gemv,
     weight_dtype,
 )
 
@@ -34,17 +41,71 @@ class Plan(NamedTuple):
     implementation: Implementation | None
 
 
-def product(x: jax.Array, w: Stack, ends: jax.Array, plan: Plan) -> jax.Array:
-    """``x[rows of group e] @ w[e].T`` for groups that end at `ends`; 0 for the rows after them."""
+def product(
+    x: jax.Array, w: Stack, ends: jax.Array, plan: Plan, fusion: Fusion = NO_FUSION
+) -> jax.Array:
+    """``x[rows of group e] @ w[e].T`` for groups that end at `ends`; 0 for the rows after them.
+
+    A `fusion` needs `can_gate`, and the product then has no rules for `grad` and `vmap`.
+    """
     if not isinstance(w, PackedWeight):
         return _product(x, w, ends, None, plan)
+    x, layout = _kernel_inputs(x, w, group_of(jnp.arange(len(x)), ends)), w.packing.layout
+    if fusion.is_empty:
+        return _outputs(_product(x, w.tiles, ends, layout, plan), w)
+
+    def gemm(x: jax.Array, tiles: jax.Array, ends: jax.Array, fusion: Fusion) -> jax.Array:
+        return ragged_gemm(x, tiles, ends, layout, fusion, **plan._asdict())
+
+    return call_unvarying(gemm, x, w.tiles, ends, fusion)
+
+
+def indexed_product(
+    x: jax.Array,
+    w: Stack,
+    ids: jax.Array,
+    implementation: Implementation | None,
+    fusion: Fusion,
+    weights: jax.Array | None = None,
+) -> jax.Array:
+    """`pallas_kernels.indexed_gemm` for a quantized stack. A gate needs `can_gate`."""
+    assert isinstance(w, PackedWeight)
+    if w.order is not None:  # Each expert wants the inputs in an order of its own.
+        x = x.repeat(ids.size // len(x), axis=0)
+    if fusion.bias is not None:
+        bias = pad_to_multiple(w.packing.outputs.spread(fusion.bias), TILE_N)
+        fusion = dataclasses.replace(fusion, bias=bias)
+
+    def gemm(x: jax.Array, tiles: jax.Array, ids: jax.Array, *rest: Any) -> jax.Array:
+        return indexed_gemm(x, tiles, ids, w.packing.layout, *rest, implementation=implementation)
+
+    y = call_unvarying(gemm, _kernel_inputs(x, w, ids.ravel()), w.tiles, ids, fusion, weights)
+    return y if fusion.gated else _outputs(y, w)
+
+
+def can_gate(w: Stack) -> bool:
+    """Whether the gates and the ups of `w` are each whole tiles, with no gaps."""
+    if not isinstance(w, PackedWeight):
+        return False
+    return w.out_in[0] == w.tiles.shape[1] * TILE_N and w.tiles.shape[1] % 2 == 0
+
+
+def takes_gemv(w: Stack, rows: int, experts: int) -> bool:
+    """Whether so many rows, for so many `experts` on all devices, should skip the sort."""
+    if not isinstance(w, PackedWeight):
+        return False
+    return suits_gemv(rows, experts, w.tiles.shape[2], w.packing.layout)
+
+
+def _kernel_inputs(x: jax.Array, w: PackedWeight, experts: jax.Array) -> jax.Array:
+    """`x` with any gaps, or in the packed order of each row's expert."""
     if w.order is None:
-        x = w.packing.inputs.spread(x)
-    else:
-        orders = w.order if w.order.ndim == 2 else w.order[:, 0].reshape(len(w.order), -1)
-        order = orders[group_of(jnp.arange(len(x)), ends)]
-        x = jnp.take_along_axis(all_inputs(x, w), order, axis=1, mode="fill", fill_value=0)
-    y = _product(x, w.tiles, ends, w.packing.layout, plan)
+        return w.packing.inputs.spread(x)
+    orders = w.order if w.order.ndim == 2 else w.order[:, 0].reshape(len(w.order), -1)
+    return jnp.take_along_axis(all_inputs(x, w), orders[experts], axis=1, mode="fill", fill_value=0)
+
+
+def _outputs(y: jax.Array, w: PackedWeight) -> jax.Array:
     return w.packing.outputs.collect(y)[:, : w.out_in[0]]
 
 

@@ -1,4 +1,4 @@
-"""Sorts tokens by expert, runs the experts on them, and sums each token's results.
+"""Runs the experts on the tokens that chose them, and sums each token's results.
 
 On a mesh, each device does that for its own tokens and its own share of the stacks. It skips the
 experts that it does not hold, and one sum across devices ends the layer.
@@ -12,10 +12,22 @@ import jax.numpy as jnp
 from jax import lax
 
 from jquant.ops import grouped
+from jquant.ops.choices import SortedChoices, UnsortedChoices
 from jquant.ops.expert_meshes import DenseSplit, Sides, Spread, first_of, resplit, shared
+from jquant.ops.fusion import with_rules_of
 from jquant.ops.grouped import Plan, Stack
 from jquant.ops.transforms import sum_across
-from pallas_kernels import Activation, Implementation, activate, cdiv, group_ends
+from jquant.packed.weight import PackedWeight
+from pallas_kernels import (
+    Activation,
+    Fusion,
+    Implementation,
+    activate,
+    bias_of_each,
+    cdiv,
+    group_ends,
+    takes_grouped_kernel,
+)
 
 
 class Options(NamedTuple):
@@ -64,9 +76,30 @@ def moe(
     """`stacks` are gate_up, or gate and up, and then down. `biases` are gate_up's and down's."""
     if ids.size == 0:
         return jnp.zeros_like(x)
+    plain, fused = (functools.partial(_on_devices, options, fuses) for fuses in (False, True))
+    arrays = x, stacks, biases, ids, weights
+    are_packed = all(isinstance(w, PackedWeight) for w in stacks)
+    if (
+        are_packed
+        and takes_grouped_kernel(x, options.implementation)
+        and not options.batch_invariant
+    ):
+        return with_rules_of(plain, fused, *arrays)
+    return plain(*arrays)
+
+
+def _on_devices(
+    options: Options,
+    fuses: bool,
+    x: jax.Array,
+    stacks: list[Stack],
+    biases: tuple[jax.Array | None, jax.Array | None],
+    ids: jax.Array,
+    weights: jax.Array,
+) -> jax.Array:
     spread = Spread.of(x, stacks, options.dense)
     return spread.run(
-        functools.partial(_layer, spread, options),
+        functools.partial(_layer, spread, options, fuses),
         *((array, [spread.rows]) for array in (x, ids, weights)),
         (biases[0], [spread.experts]),
         (biases[1], [spread.experts, spread.sides[-1].outputs]),
@@ -76,6 +109,7 @@ def moe(
 def _layer(
     spread: Spread,
     options: Options,
+    fuses: bool,
     stacks: list[Stack],
     x: jax.Array,
     ids: jax.Array,
@@ -83,35 +117,36 @@ def _layer(
     gate_up_bias: jax.Array | None,
     down_bias: jax.Array | None,
 ) -> jax.Array:
-    """One device's part of `moe`. A row is one token's choice of one expert."""
-    (tokens, chosen), experts, width = ids.shape, stacks[0].shape[0], spread.sides[-1].inputs
-    rows_per_group = cdiv(ids.size, spread.stacks[0].shape[0])
-    plan = Plan(rows_per_group, options.batch_invariant, options.implementation)
-    ids = ids.ravel() - first_of(experts, spread.experts)
-    ids = jnp.where((ids >= 0) & (ids < experts), ids, experts)  # These rows come after all groups.
-    ends = jnp.sum(ids <= jnp.arange(experts)[:, None], axis=1, dtype=jnp.int32)
-    ids, order = lax.sort_key_val(ids, jnp.arange(len(ids), dtype=jnp.int32))
+    """One device's part of `moe`. With `fuses`, the kernels do all that they can."""
+    experts, all_experts = stacks[0].shape[0], spread.stacks[0].shape[0]
+    ids, width = ids - first_of(experts, spread.experts), spread.sides[-1].inputs
+    plan = Plan(cdiv(ids.size, all_experts), options.batch_invariant, options.implementation)
+    are_few = fuses and all(grouped.takes_gemv(w, ids.size, all_experts) for w in stacks)
+    choices = (
+        UnsortedChoices(ids, options.implementation)
+        if are_few
+        else SortedChoices(ids, experts, plan)
+    )
 
     def first_product(w: Stack, sides: Sides) -> jax.Array:
-        rows = shared(resplit(x, (), sides.inputs), spread.experts + sides.outputs)[order // chosen]
-        y = sum_across(grouped.product(rows, w, ends, plan).astype(jnp.float32), sides.inputs)
+        tokens = shared(resplit(x, (), sides.inputs), spread.experts + sides.outputs)
+        y = sum_across(choices.to_rows(tokens, w).astype(jnp.float32), sides.inputs)
         return resplit(y, sides.outputs, width if len(stacks) == 3 else ())
 
     def halves(both: jax.Array) -> list[jax.Array]:
         return [resplit(half, (), width) for half in jnp.split(both, 2, axis=1)]
 
-    def of_each_row(bias: jax.Array) -> jax.Array:
-        return bias.astype(jnp.float32).at[ids].get(mode="fill", fill_value=0)
-
-    parts = list(map(first_product, stacks[:-1], spread.sides))
-    gate, up = parts if len(parts) == 2 else halves(*parts)
-    if gate_up_bias is not None:
-        gate, up = map(jnp.add, (gate, up), map(of_each_row, halves(gate_up_bias)))
-    inner = activate(options.activation, gate, up).astype(x.dtype)
-    y = grouped.product(inner, stacks[-1], ends, plan).astype(jnp.float32)
-    if down_bias is not None:  # Of the devices that share the width, the first adds it.
-        y += jnp.where(first_of(1, width) == 0, of_each_row(down_bias), 0)
-    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
-    terms = y[places].reshape(tokens, chosen, -1) * weights.astype(jnp.float32)[..., None]
-    total = sum((terms[:, i] for i in range(1, chosen)), terms[:, 0])
+    if fuses and len(stacks) == 2 and not any(spread.sides[0]) and grouped.can_gate(stacks[0]):
+        fusion = Fusion(bias=gate_up_bias, gated=options.activation)
+        inner = resplit(choices.to_rows(x, stacks[0], fusion), (), width)
+    else:
+        parts = list(map(first_product, stacks[:-1], spread.sides))
+        gate, up = parts if len(parts) == 2 else halves(*parts)
+        if gate_up_bias is not None:
+            biases = (bias_of_each(half, choices.ids) for half in halves(gate_up_bias))
+            gate, up = map(jnp.add, (gate, up), biases)
+        inner = activate(options.activation, gate, up).astype(x.dtype)
+    if down_bias is not None and width:  # Of the devices that share the width, the first adds it.
+        down_bias = jnp.where(first_of(1, width) == 0, down_bias.astype(jnp.float32), 0)
+    total = choices.to_tokens(inner, stacks[-1], down_bias, weights)
     return sum_across(total, spread.experts + width).astype(x.dtype)

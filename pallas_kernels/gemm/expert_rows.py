@@ -16,7 +16,9 @@ Kernel = Callable[..., None]
 def with_experts(
     kernel: Kernel, schedule: Schedule, weight_at: int, experts: jax.Array | None
 ) -> tuple[Kernel, tuple[jax.Array, ...]]:
-    """`kernel`, made to take a stack as operand `weight_at`, and the operands that must now lead.
+    """`kernel`, made to take stacks, and the operands that must now lead.
+
+    Operand `weight_at` is the stack of weights, and the next is the stack of biases or None.
 
     `experts` has the weight for each of `Schedule.m_blocks`. Where it is negative, the block reads
     and writes nothing. The blocks of a cluster have the same rows, so they all run or all skip.
@@ -32,7 +34,8 @@ def with_experts(
 
         @pl.when(expert >= 0)
         def _() -> None:
-            w_gmem = refs[weight_at].at[expert]
-            kernel(*refs[:weight_at], w_gmem, *refs[weight_at + 1 :], **buffers)
+            stacks = refs[weight_at : weight_at + 2]
+            own = (None if gmem is None else gmem.at[expert] for gmem in stacks)
+            kernel(*refs[:weight_at], *own, *refs[weight_at + 2 :], **buffers)
 
     return run, (experts,)

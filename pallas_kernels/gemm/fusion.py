@@ -60,6 +60,10 @@ class Fusion:
         return not (self.gated or jax.tree.leaves(self))
 
     @property
+    def has_addends(self) -> bool:
+        return self.bias is not None or self.residual is not None
+
+    @property
     def activation(self) -> Activation:
         return "silu" if isinstance(self.gated, bool) else self.gated
 

@@ -25,7 +25,7 @@ _BARRIER_BYTES = 24  # For each stage.
 _HEIGHTS = (16, 32, 64, 96, 128, 192, 256)
 # `Config.n_workers`, `n_tiles` and `k_workers`, and the most rows whose sums then fit in registers.
 # If two have the same cost, the earlier is taken.
-_WORKER_SHAPES = {
+WORKER_SHAPES = {
     (1, 1, 1): 256,
     (4, 1, 1): 64,
     (3, 1, 1): 96,
@@ -113,8 +113,11 @@ def _exact_config(p: Problem, sms: int) -> Config:
     """No weight is rounded, and M changes neither the instructions nor the order of the sums."""
     by_wgmma = p.layout.scale_block >= 64  # A wgmma takes 64 inputs.
     rows = min(_round_rows(p.m), 64 if by_wgmma else 16)
+    math: Math = "wgmma" if by_wgmma else "mma"
+    if p.gated:
+        return Config(rows, math, n_tiles=2, k_tiles=2)
     split = 2 if 2 * p.n_tiles <= sms and p.k_tiles >= 4 else 1
-    return Config(rows, "wgmma" if by_wgmma else "mma", k_tiles=2, split=split)
+    return Config(rows, math, k_tiles=2, split=split)
 
 
 def scaled_configs(
@@ -122,7 +125,7 @@ def scaled_configs(
     sms: int,
     math: Math = "wgmma_scaled",
     most_rows: Sequence[int] = _HEIGHTS,
-    shapes: Mapping[tuple[int, int, int], int] = _WORKER_SHAPES,
+    shapes: Mapping[tuple[int, int, int], int] = WORKER_SHAPES,
 ) -> Iterator[Config]:
     """The candidates for more than a few rows."""
     heights = {_round_rows(cdiv(p.m, cdiv(p.m, most))) for most in most_rows}
@@ -172,7 +175,9 @@ def sm80_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
     rows = min(_round_rows(p.m), 32 if p.layout.bits < 8 else 16)
     jobs = p.n_tiles * cdiv(p.m, rows)
     split = 1 if batch_invariant else min(max(4 * sms // jobs, 1), 8, cdiv(p.k_tiles, 2))
-    if rows <= FEW_ROWS and split == 1:
+    if p.gated:
+        config = Config(rows, n_tiles=2, stages=4)
+    elif rows <= FEW_ROWS and split == 1:
         config = Config(rows, k_tiles=2, stages=3)
     else:
         config = Config(rows, n_tiles=2 if jobs > 8 * sms else 1, stages=4, split=split)

@@ -78,7 +78,7 @@ class Place:
         row, tile = self.corner(job)
         return row, tile + self.n_worker * self.schedule.config.n_tiles
 
-    def weight_tile(self, job: Index, i: int) -> Index:
+    def weight_tile(self, job: Index, i: Index) -> Index:
         """Where the `job`'s i-th tile lies along N. A gated pair has one in each half."""
         p, tile = self.schedule.problem, self.corner(job)[1] + i
         if not p.gated:

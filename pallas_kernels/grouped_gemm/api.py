@@ -1,18 +1,25 @@
 """The grouped GEMM on a stack of weights, packed or dense."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gemm.config import Problem
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.grouped_gemm import xla
-from pallas_kernels.grouped_gemm.heuristics import choose
+from pallas_kernels.grouped_gemm.heuristics import choose, suits_gemv
+from pallas_kernels.grouped_gemm.row_tiles import group_of
 from pallas_kernels.layout.tiles import TILE_N, Layout
 
-# Set this once the kernel's `gpu` tests have passed on a card. Until then it runs only by name.
+# Set this once the kernels' `gpu` tests have passed on a card. Until then they run only by name.
 KERNEL_IS_DEFAULT = False
 _NOT_DEFAULT = "its kernel is untested on a card, and runs only with implementation='mosaic_gpu'"
+
+Product = Callable[..., jax.Array]
 
 
 @functools.partial(
@@ -23,6 +30,7 @@ def ragged_gemm(
     stack: jax.Array,
     ends: jax.Array,
     layout: Layout | None,
+    fusion: Fusion = NO_FUSION,
     *,
     rows_per_group: int,
     batch_invariant: bool = False,
@@ -35,31 +43,114 @@ def ragged_gemm(
         stack: The tiles of each expert, from `pack`; or dense weights ``[experts, N, K]``.
         ends: The row at which each group ends, from `group_ends`.
         layout: What the tiles hold; None for dense weights.
+        fusion: A gate, as for `indexed_gemm`, and with it perhaps a bias. It excludes
+            `batch_invariant`.
         rows_per_group: The size to plan for. Any sizes give the right result. With the same plan
             and M, a row has the same bits whatever the other rows and the sizes are.
         batch_invariant: Give a row the same bits at every M too.
         implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
-        ``[M, N]`` with the padding of N, in the dtype of ``x``, summed in float32. Rows past the
-        last group are 0.
+        ``[M, N]`` with the padding of N, or half as wide if gated, in the dtype of ``x``, summed in
+        float32. Rows past the last group are 0.
     """
-    height = 1 if batch_invariant else xla.tile_height(len(x), rows_per_group, layout)
-    on_xla = functools.partial(
-        xla.grouped_gemm, layout=layout, height=height, batch_invariant=batch_invariant
-    )
-    if layout is None:
-        return on_xla(x, stack, ends)
+    _check_fusion(fusion, stack, layout)
+    if not fusion.is_empty and (batch_invariant or not fusion.gated):
+        raise ValueError(
+            "A grouped product fuses a bias only with a gate, and is then not batch-invariant."
+        )
 
-    def on_kernel(x: jax.Array, stack: jax.Array, ends: jax.Array) -> jax.Array:
+    def ids_of(ends: jax.Array) -> jax.Array:
+        """Each row's expert. Past the last group, it is out of range."""
+        return group_of(jnp.arange(len(x)), jnp.append(ends, len(x)))
+
+    def on_xla(x: jax.Array, stack: jax.Array, ends: jax.Array, fusion: Fusion) -> jax.Array:
+        height = 1 if batch_invariant else xla.tile_height(len(x), rows_per_group, layout)
+        y = xla.grouped_gemm(x, stack, ends, layout, height, batch_invariant)
+        return y if fusion.is_empty else xla.epilogue(y, ids_of(ends), fusion)
+
+    if layout is None:
+        return on_xla(x, stack, ends, fusion)
+
+    def on_kernel(x: jax.Array, stack: jax.Array, ends: jax.Array, fusion: Fusion) -> jax.Array:
         from pallas_kernels.grouped_gemm import kernel
 
+        if not batch_invariant and suits_gemv(len(x), len(stack), stack.shape[2], layout):
+            return kernel.indexed_gemm(x, stack, ids_of(ends)[:, None], fusion, None, layout)
         problem = Problem(len(x), x.shape[1], stack.shape[1] * TILE_N, x.dtype, layout)
-        config = choose(problem, len(stack), rows_per_group, batch_invariant)
-        return kernel.grouped_gemm(x, stack, ends, layout, config)
+        config = choose(fusion.applied_to(problem), len(stack), rows_per_group, batch_invariant)
+        return kernel.grouped_gemm(x, stack, ends, layout, config, fusion)
 
-    unsupported = why_unsupported_dtype(x)
-    if implementation is None and not KERNEL_IS_DEFAULT:
-        unsupported = unsupported or _NOT_DEFAULT
-    run = dispatch("ragged_dot or moe", implementation, on_xla, on_kernel, unsupported)
-    return run(x, stack, ends)
+    return _dispatch(x, implementation, on_xla, on_kernel)(x, stack, ends, fusion)
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "implementation"))
+def indexed_gemm(
+    x: jax.Array,
+    stack: jax.Array,
+    ids: jax.Array,
+    layout: Layout,
+    fusion: Fusion = NO_FUSION,
+    weights: jax.Array | None = None,
+    *,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Multiplies by ``stack[id].T`` for each of a few ids, in any order: see `suits_gemv`.
+
+    Args:
+        x: Activations, with a row for each token or for each id.
+        stack: The tiles of each expert, from `pack`.
+        ids: int32 ``[tokens, chosen]``. One that is out of range gives a row of 0.
+        layout: What the tiles hold.
+        fusion: Perhaps a bias ``[experts, N]`` with the padding of N, and perhaps a gate, which
+            needs an even number of tiles along N.
+        weights: Shaped as `ids`. With them, each token's rows are weighted and added in order.
+        implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
+
+    Returns:
+        A row for each id, or with `weights` for each token, as wide as from `ragged_gemm`.
+    """
+    _check_fusion(fusion, stack, layout)
+    fits = stack.shape[1:] == layout.shape(stack.shape[1] * TILE_N, x.shape[1])
+    if not fits or len(x) not in (len(ids), ids.size) or ids.dtype != jnp.int32:
+        raise ValueError(
+            f"x {list(x.shape)}, the stack {list(stack.shape)} and the ids "
+            f"{ids.dtype}{list(ids.shape)} do not fit each other in {layout}."
+        )
+    if weights is not None and (weights.shape != ids.shape or fusion.gated):
+        raise ValueError("A weighted sum takes a weight for each id, and no gate.")
+
+    def on_kernel(*arrays: Any) -> jax.Array:
+        from pallas_kernels.grouped_gemm import kernel
+
+        return functools.partial(kernel.indexed_gemm, layout=layout)(*arrays)
+
+    on_xla = functools.partial(xla.indexed_gemm, layout=layout)
+    return _dispatch(x, implementation, on_xla, on_kernel)(x, stack, ids, fusion, weights)
+
+
+def takes_grouped_kernel(x: jax.Array, implementation: Implementation | None) -> bool:
+    """Whether the products above would give `x` to a kernel on a GPU."""
+    return implementation != "xla" and _why_no_kernel(x, implementation) is None
+
+
+def _why_no_kernel(x: jax.Array, implementation: Implementation | None) -> str | None:
+    is_asked_for = implementation is not None or KERNEL_IS_DEFAULT
+    return why_unsupported_dtype(x) or (None if is_asked_for else _NOT_DEFAULT)
+
+
+def _dispatch(
+    x: jax.Array, implementation: Implementation | None, on_xla: Product, on_kernel: Product
+) -> Product:
+    unsupported = _why_no_kernel(x, implementation)
+    return dispatch("ragged_dot or moe", implementation, on_xla, on_kernel, unsupported)
+
+
+def _check_fusion(fusion: Fusion, stack: jax.Array, layout: Layout | None) -> None:
+    n = stack.shape[1] * (1 if layout is None else TILE_N)
+    if fusion.norm is not None or fusion.residual is not None:
+        raise ValueError("A product with a stack fuses no norm and no residual.")
+    if fusion.bias is not None and fusion.bias.shape != (len(stack), n):
+        raise ValueError(f"The bias must be [{len(stack)}, {n}]; got {list(fusion.bias.shape)}.")
+    if fusion.gated and stack.shape[1] % 2:
+        raise ValueError(f"A gate needs two halves of whole tiles; got {n} outputs.")

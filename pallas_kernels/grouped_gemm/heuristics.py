@@ -6,11 +6,21 @@ import math
 from pallas_kernels import target
 from pallas_kernels.gemm import heuristics
 from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem
-from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.gemm.gemv.plan import fits_in_registers
+from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout
 from pallas_kernels.sizes import cdiv
 
 _HEIGHTS = (8, 16, 32, 64, 96, 128)
 _TALLEST = 256  # For groups so large that half a tile of padding matters little.
+_GATED_SHAPES = {(2, 2, 1): 128, (1, 2, 1): 128}  # As the GEMM's; a worker needs a pair of tiles.
+
+
+def suits_gemv(rows: int, experts: int, k_tiles: int, layout: Layout) -> bool:
+    """Whether each row should read its expert by itself, in the GEMV, with no sort.
+
+    Up to half as many rows as experts, a uniform routing repeats under a quarter of those reads.
+    """
+    return 2 * rows <= experts and fits_in_registers(1, k_tiles * TILE_K, layout)
 
 
 def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool) -> Config:
@@ -26,9 +36,10 @@ def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool)
         return heuristics.sm90_config(wide, sms, batch_invariant)
     tall = dataclasses.replace(p, m=busy * height)
     heights = height, min(height, _HEIGHTS[-1])  # The tallest tile may not fit in shared memory.
+    shapes = _GATED_SHAPES if p.gated else heuristics.WORKER_SHAPES
     candidates = (
         dataclasses.replace(config, blocks=None)  # A block has one expert, and so one job.
-        for config in heuristics.scaled_configs(tall, sms, most_rows=heights)
+        for config in heuristics.scaled_configs(tall, sms, most_rows=heights, shapes=shapes)
         if config.columns is None
     )
     return min(candidates, key=lambda config: heuristics.estimate(tall, config, sms))

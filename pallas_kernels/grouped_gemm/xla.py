@@ -1,5 +1,6 @@
 """The jnp path of the grouped GEMM. It reads one expert for each tile of rows, and no other."""
 
+import dataclasses
 import functools
 import math
 
@@ -10,6 +11,7 @@ from jax import lax
 from pallas_kernels.blockwise import map_blocks
 from pallas_kernels.dense_product import UNROLLED_ROWS, times_weight
 from pallas_kernels.gemm import xla
+from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.grouped_gemm.row_tiles import RowTiles
 from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout, dequantize
 from pallas_kernels.sizes import cdiv, pad_to_multiple
@@ -98,3 +100,49 @@ def on_accelerator(
     weights = x.shape[1] * stack.shape[1] * (1 if layout is None else TILE_N)
     most = _ACCELERATOR_BLOCK_WEIGHTS // weights
     return tiles.collect(map_blocks(jax.vmap(product), tiles.spread(x), tiles.experts, most=most))
+
+
+def indexed_gemm(
+    x: jax.Array,
+    stack: jax.Array,
+    ids: jax.Array,
+    fusion: Fusion,
+    weights: jax.Array | None,
+    layout: Layout,
+) -> jax.Array:
+    """`api.indexed_gemm`, one row at a time."""
+
+    def product(row: jax.Array, expert: jax.Array) -> jax.Array:
+        return xla.gemm(row[None], stack[expert], layout, False)[0]
+
+    rows, flat = x.repeat(ids.size // len(x), axis=0), ids.ravel()
+    y = epilogue(lax.map(lambda pair: product(*pair), (rows, flat)), flat, fusion)
+    if weights is None:
+        return jnp.where(_exists(flat, len(stack))[:, None], y, 0)
+    return weighted_sum(y, weights, ids, len(stack)).astype(x.dtype)
+
+
+def epilogue(y: jax.Array, ids: jax.Array, fusion: Fusion) -> jax.Array:
+    """`Fusion.after`, where each row has the bias of its expert."""
+    bias = None if fusion.bias is None else bias_of_each(fusion.bias, ids)
+    return dataclasses.replace(fusion, bias=bias).after(y)
+
+
+def bias_of_each(bias: jax.Array, ids: jax.Array) -> jax.Array:
+    """``bias[ids]`` in float32, with zeros for an id out of range."""
+    rows = bias.astype(jnp.float32).at[ids]
+    return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def weighted_sum(y: jax.Array, weights: jax.Array, ids: jax.Array, experts: int) -> jax.Array:
+    """Each token's rows of `y`, weighted and added in order, in float32.
+
+    `weights` and `ids` are ``[tokens, chosen]``. An id out of range adds nothing.
+    """
+    terms = y.astype(jnp.float32).reshape(*ids.shape, -1) * weights.astype(jnp.float32)[..., None]
+    terms = jnp.where(_exists(ids, experts)[..., None], terms, 0)
+    return sum((terms[:, i] for i in range(1, ids.shape[1])), terms[:, 0])
+
+
+def _exists(ids: jax.Array, experts: int) -> jax.Array:
+    return (ids >= 0) & (ids < experts)

@@ -26,6 +26,7 @@ KERNELS = {
         ("delta_net.kernel", "step"),
         ("gather.kernel", "stored_rows"),
         ("gather.kernel", "tiled_rows"),
+        ("gemm.gemv.indexed", "gemm"),
         ("gemm.gemv.kernel", "gemm"),
         ("gemm.reorder", "reorder"),
         ("gemm.sm80.kernel", "gemm"),

@@ -21,6 +21,10 @@ class Operand(NamedTuple):
     start: ir.Value
     dtype: np.dtype
 
+    def row(self, index: Any, width: int) -> "Operand":
+        """The `index`-th row, if a row has `width` values."""
+        return self._replace(start=ptx.advance(self.start, index, width * self.dtype.itemsize))
+
     def load(self, index: Any, count: int) -> list[ir.Value]:
         """The words of the `index`-th piece of `count` values."""
         size = count * self.dtype.itemsize

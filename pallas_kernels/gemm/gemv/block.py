@@ -2,6 +2,8 @@
 
 shared memory: | the rows of x | sums of squares, by row and warp | turn 0: strip 0, strip 1 ... |
 a strip:       | 16 sums for each row, from worker 0 | from worker 1 | ... | bias plus residual |
+
+If a block has several teams, each has all of that for itself, and sees itself as the whole block.
 """
 
 import functools
@@ -26,7 +28,11 @@ class Block:
         self.problem, self.plan, self.index = problem, plan, index
         self.thread, self.threads = ptx.thread(), 32 * plan.warps
         self.warp, self.lane = ptx.integer(mgpu.warp_idx()), self.thread % 32
-        self._smem = ptx.shared_address(smem)
+        self._smem, self.team = ptx.shared_address(smem), ptx.integer(0)
+        if plan.teams > 1:
+            self.team, self.warp = self.warp // plan.warps, self.warp % plan.warps
+            self.thread %= self.threads
+            self._smem += self.team * plan.team_bytes(problem)
 
     @property
     def turns(self) -> Any:

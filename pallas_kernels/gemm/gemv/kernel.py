@@ -6,12 +6,13 @@ sums are added inside a block, with no cluster.
 
     plan.py, block.py   who does what        activations.py   x and its norm
     weights.py          loads, products      this file        the loop and the epilogue
+    indexed.py          a weight from a stack for each row
 
 It has no interpreter fallback: the interpreter gives these rows to the sm90 or sm80 kernel.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
-from pallas_kernels.gemm.gating import Activation, gate_and_logit, up_factor
+from pallas_kernels.gemm.gating import gate_and_logit, up_factor
 from pallas_kernels.gemm.gemv.activations import Operand, SharedRows
 from pallas_kernels.gemm.gemv.block import Block, add_up
 from pallas_kernels.gemm.gemv.plan import STRIP, Plan
@@ -49,26 +50,30 @@ def gemm(
 
     def body(index: Any, smem: ir.Value, y: ir.Value, *inputs: ir.Value) -> None:
         x, tiles, fusion = jax.tree.unflatten(tree, map(Operand, inputs, dtypes))
-        _run(Block(problem, plan, index, smem), x, tiles, fusion, y)
+        block = Block(problem, plan, index, smem)
+        partial_sums(block, x, tiles, fusion)
+        store(block, y, functools.partial(result, block, fusion))
 
     y = jax.ShapeDtypeStruct((len(x), problem.n // (1 + problem.gated)), x.dtype)
     smem = plgpu.SMEM((plan.shared_bytes(problem) // 4,), jnp.float32)
     return ptx.launch(body, y, smem, plan.blocks, 32 * plan.warps, "dequant_gemv")(*arrays)
 
 
-def _run(block: Block, x: Operand, tiles: Operand, fusion: Any, y: ir.Value) -> None:
-    """`fusion` is a `Fusion` of `Operand`s. All first loads start before any is awaited."""
-    has_addends = fusion.bias is not None or fusion.residual is not None
+def partial_sums(block: Block, x: Operand, tiles: Operand, fusion: Any, wanted: Any = None) -> None:
+    """Leaves them in shared memory. All first loads start before any is awaited.
+
+    `fusion` is a `Fusion` of `Operand`s. Where the scalar `wanted` is false, the sums are
+    undefined, and only the first weights are read.
+    """
     rows, strips = SharedRows(block, x, fusion.norm), Strips(block, tiles.start)
     words = strips.load(0, block.warp)
-    if has_addends:
+    if fusion.has_addends:
         block.for_outputs(block.plan.strips, functools.partial(_stage_addends, block, fusion))
     rows.finish(fusion.epsilon)
-    with ptx.when(block.warp < block.plan.workers):
+    is_worker = block.warp < block.plan.workers
+    with ptx.when(is_worker if wanted is None else is_worker & wanted):
         _multiply(block, rows, strips, words)
     ptx.effect("bar.sync 0;")
-    store = functools.partial(_store, block, y, fusion.activation, block.plan.workers + has_addends)
-    block.for_outputs(1 if fusion.gated else block.plan.strips, store)
 
 
 def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Value]) -> None:
@@ -122,19 +127,28 @@ def _stage_addends(block: Block, fusion: Any, turn: Any, i: Any, output: Any) ->
     ptx.store_shared(block.sum_at(turn, i, block.plan.workers, output), total)
 
 
-def _store(
-    block: Block, y: ir.Value, activation: Activation, sources: int, turn: Any, i: Any, output: Any
-) -> None:
-    def total(strip: Any) -> Any:
-        addresses = (block.sum_at(turn, strip, source, output) for source in range(sources))
-        return add_up(list(map(ptx.load_shared, addresses)))
+def result(block: Block, fusion: Any, turn: Any, i: Any, output: Any) -> Any:
+    """One output of a job's i-th strip, in float32, from the `partial_sums`."""
+    sources = range(block.plan.workers + fusion.has_addends)
 
-    value = total(i)
-    if block.problem.gated:
-        minimum, maximum = mgpu.FragmentedArray.min, mgpu.FragmentedArray.max
-        gate, logit = gate_and_logit(activation, value, minimum)
-        below = (logit * -1.0).exp(approx=True) + 1.0
-        sigmoid = ptx.floating(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32"))
-        value = gate * (sigmoid * up_factor(activation, total(1), minimum, maximum))
-    to = ptx.advance(y, block.place_in_y(turn, i, output)[1], 2)
-    ptx.effect("st.global.b16 [$0], $1;", to, PairMath(block.problem.dtype).splat(value))
+    def total(strip: Any) -> Any:
+        return add_up([ptx.load_shared(block.sum_at(turn, strip, at, output)) for at in sources])
+
+    if not fusion.gated:
+        return total(i)
+    minimum, maximum = mgpu.FragmentedArray.min, mgpu.FragmentedArray.max
+    gate, logit = gate_and_logit(fusion.activation, total(i), minimum)
+    below = (logit * -1.0).exp(approx=True) + 1.0
+    sigmoid = ptx.floating(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32"))
+    return gate * (sigmoid * up_factor(fusion.activation, total(1), minimum, maximum))
+
+
+def store(block: Block, y: ir.Value, value_of: Callable[[Any, Any, Any], Any]) -> None:
+    """Rounds ``value_of(turn, i, output)`` and writes it, for each of the block's outputs."""
+
+    def one(turn: Any, i: Any, output: Any) -> None:
+        value = value_of(turn, i, output)
+        to = ptx.advance(y, block.place_in_y(turn, i, output)[1], 2)
+        ptx.effect("st.global.b16 [$0], $1;", to, PairMath(block.problem.dtype).splat(value))
+
+    block.for_outputs(1 if block.problem.gated else block.plan.strips, one)

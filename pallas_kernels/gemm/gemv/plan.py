@@ -2,12 +2,16 @@
 
 A strip is 16 outputs, the height of one `mma`, and a job is a few strips through all of K. Blocks
 take jobs in turn, and a block's warps take the tiles along K in turn.
+
+With a stack of weights, each row of y has blocks of its own. Where it is a sum over several
+experts, a block has a team of warps for each of them.
 """
 
 import dataclasses
+import math
 
 from pallas_kernels.gemm.config import Problem
-from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N
+from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout
 from pallas_kernels.sizes import cdiv
 
 STRIP = 16
@@ -23,15 +27,16 @@ _SHARED_BYTES = 96 * 1024  # What a block can have on every supported card.
 class Plan:
     strips: int  # In a job. A gated job has two: one in each half of the outputs.
     workers: int  # The warps that share K. A block has up to three more, to make whole warpgroups.
-    blocks: int  # The size of the grid.
+    blocks: int  # The size of the grid; with a stack, for each row of y.
+    teams: int = 1  # In a block. The fields above, and `warps`, are for each team.
 
     @property
     def warps(self) -> int:
-        return cdiv(self.workers, 4) * 4
+        return cdiv(self.workers, _warp_step(self.teams)) * _warp_step(self.teams)
 
     def wave(self, sms: int) -> int:
         """The blocks that are meant to run at once."""
-        return sms * max(_MOST_WARPS // self.warps, 1)
+        return sms * max(_MOST_WARPS // (self.teams * self.warps), 1)
 
     def strip_bytes(self, p: Problem) -> int:
         """A strip's partial sums: one from each worker, and one for the bias and the residual."""
@@ -56,47 +61,85 @@ class Plan:
     def jobs(self, p: Problem) -> int:
         return p.n_tiles * (TILE_N // STRIP) // self.strips
 
-    def shared_bytes(self, p: Problem) -> int:
-        """The input, and the partial sums of all a block's jobs."""
+    def team_bytes(self, p: Problem) -> int:
+        """The input, and the partial sums of all a block's jobs, in whole loads of 16 bytes."""
         sums = cdiv(self.jobs(p), self.blocks) * self.strips * self.strip_bytes(p)
-        return self.input_bytes(p) + sums
+        return cdiv(self.input_bytes(p) + sums, 16) * 16
+
+    def shared_bytes(self, p: Problem) -> int:
+        return self.teams * self.team_bytes(p)
+
+    def most_turns(self, p: Problem) -> int:
+        """The jobs whose partial sums a block has room for."""
+        spare = _SHARED_BYTES // self.teams // 16 * 16 - self.input_bytes(p)
+        return spare // (self.strips * self.strip_bytes(p))
+
+
+def _warp_step(teams: int) -> int:
+    """A team's warps are a multiple of this, so that a block has whole warpgroups."""
+    return 4 // math.gcd(teams, 4)
 
 
 def suits(p: Problem, sms: int) -> bool:
     """Whether this kernel takes the product, rather than the sm90 or sm80 kernel."""
-    layout = p.layout
-    # Two iterations' words must fit in registers. These have too many scales and zero points.
-    is_heavy = layout.scale_block == 16 or (layout.bits, layout.scale_block, layout.scale_bits) == (
-        8,
-        32,
-        32,
-    )
-    fits = p.m * cdiv(p.k, _VALUES_A_LOAD) * _VALUES_A_LOAD <= MOST_VALUES
-    if p.m > MOST_ROWS or is_heavy or not fits:
+    if p.m > MOST_ROWS or not fits_in_registers(p.m, p.k, p.layout):
         return False
     # More rows leave room for fewer jobs' sums. That makes more blocks, and each reads all of x.
     plan = choose(p, sms)
     return p.m == 1 or plan.blocks <= 2 * plan.wave(sms)
 
 
+def fits_in_registers(m: int, k: int, layout: Layout) -> bool:
+    """Whether a thread has room for its part of x, and for two iterations' words."""
+    # These have too many scales and zero points.
+    kind = layout.bits, layout.scale_block, layout.scale_bits
+    is_heavy = layout.scale_block == 16 or kind == (8, 32, 32)
+    return not is_heavy and m * cdiv(k, _VALUES_A_LOAD) * _VALUES_A_LOAD <= MOST_VALUES
+
+
 def can_norm(p: Problem) -> bool:
     return p.m * p.k <= _MOST_NORMED_VALUES
 
 
+def can_sum(p: Problem, teams: int) -> bool:
+    """Whether a block has room for so many teams, each with one row of x."""
+    return teams * _warp_step(teams) <= _MOST_WARPS and teams * p.k_tiles * TILE_K <= MOST_VALUES
+
+
 def choose(p: Problem, sms: int) -> Plan:
     """One wave of blocks with equally many jobs, as far as shared memory allows."""
-    strips = p.n_tiles * (TILE_N // STRIP)
+    plan = _block_shape(p, sms)
+    turns = min(cdiv(plan.jobs(p), plan.wave(sms)), plan.most_turns(p))
+    return dataclasses.replace(plan, blocks=cdiv(plan.jobs(p), turns))
+
+
+def choose_for_stack(p: Problem, sms: int, rows: int, teams: int) -> Plan:
+    """For `rows` rows of y, each from `teams` products `p`. This was not timed on a card."""
+    plan = _block_shape(p, sms, rows, teams)
+    jobs = plan.jobs(p)
+
+    def duration(turns: int) -> int:
+        """In jobs. A block is taken to spend as long as one job on starting and ending."""
+        return cdiv(rows * cdiv(jobs, turns), plan.wave(sms)) * (turns + 1)
+
+    turns = min(range(1, min(jobs, plan.most_turns(p)) + 1), key=duration)
+    return dataclasses.replace(plan, blocks=cdiv(jobs, turns))
+
+
+def _block_shape(p: Problem, sms: int, rows: int = 1, teams: int = 1) -> Plan:
+    """All of a plan but its `blocks`."""
+    in_row = p.n_tiles * (TILE_N // STRIP)
+    strips = rows * in_row
     # A light layout's words take few registers, and the lightest leave room for a third strip.
     is_light = p.layout.bits <= 4 and p.layout.scales_per_row * p.layout.scale_bits <= 32
     is_lightest = is_light and p.layout.scales_per_row == 1
     # With one strip to a job, twice as many warps keep as many loads in flight.
-    most = _MOST_WARPS * (2 if is_light and not p.gated and strips <= sms else 1)
-    plan = Plan(2, workers=cdiv(p.k_tiles, cdiv(p.k_tiles, most)), blocks=1)
+    most = _MOST_WARPS * (2 if is_light and not p.gated and strips <= sms else 1) // teams
+    most -= most % _warp_step(teams)
+    plan = Plan(2, workers=cdiv(p.k_tiles, cdiv(p.k_tiles, most)), blocks=1, teams=teams)
     room = plan.wave(sms)
     if not p.gated and strips <= room:
-        plan = dataclasses.replace(plan, strips=1)
-    elif not p.gated and is_lightest and strips % 3 == 0 and 2 * room < strips <= 3 * room:
-        plan = dataclasses.replace(plan, strips=3)
-    spare = _SHARED_BYTES - plan.input_bytes(p)
-    turns = min(cdiv(plan.jobs(p), room), spare // (plan.strips * plan.strip_bytes(p)))
-    return dataclasses.replace(plan, blocks=cdiv(plan.jobs(p), turns))
+        return dataclasses.replace(plan, strips=1)
+    if not p.gated and is_lightest and in_row % 3 == 0 and 2 * room < strips <= 3 * room:
+        return dataclasses.replace(plan, strips=3)
+    return plan

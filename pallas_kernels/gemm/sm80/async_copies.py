@@ -59,7 +59,10 @@ class AsyncCopies:
             for chunk, mine in self._share(count):
                 column = k_tile * per_tile + chunk
                 target = ptx.shared_address(to) + ((stage * c.width + i) * count + chunk) * _CHUNK
-                _copy(target, w, (n_tile + i, column), (p.n_tiles, p.k_tiles * per_tile), mine)
+                tile = n_tile + i
+                if p.gated:  # As `Place.weight_tile`.
+                    tile = tile // 2 + tile % 2 * (p.n_tiles // 2)
+                _copy(target, w, (tile, column), (p.n_tiles, p.k_tiles * per_tile), mine)
 
     def _copy_rows(self, x: ir.Value, to: ir.Value, stage: Any, row: Any, k_tile: Any) -> None:
         c, p = self.place.schedule.config, self.place.schedule.problem
@@ -110,13 +113,15 @@ class InterpretedCopies(AsyncCopies):
 
     def start(self, i: Index, stage: Index) -> None:
         c = self.place.schedule.config
-        row, n_tile, k_tile = self.place.locate(i)
+        row, _, k_tile = self.place.locate(i)
 
         @pl.when(self.place.worker == 0)
-        def _() -> None:
+        def copy() -> None:
             x = self.x_gmem[pl.ds(row, c.rows), pl.ds(k_tile * TILE_K, c.depth * TILE_K)]
             self.x_smem[stage] = x.reshape(c.rows, -1, SLAB).swapaxes(0, 1)
-            self.w_smem[stage] = self.w_gmem[pl.ds(n_tile, c.width), pl.ds(k_tile, c.depth)]
+            for j in range(c.width):
+                tile = self.place.weight_tile(0, j)
+                self.w_smem[stage, j] = self.w_gmem[tile, pl.ds(k_tile, c.depth)]
 
     def commit(self) -> None:
         pass

@@ -4,6 +4,7 @@ It shares the sm90 kernel's products and stores, but has no TMA, no cluster and 
 whole block copies, then computes, with one barrier in each iteration.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -14,8 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
+from pallas_kernels.gemm import epilogue
 from pallas_kernels.gemm.config import Config, Problem, Schedule
 from pallas_kernels.gemm.expert_rows import with_experts
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.place import Place, stage_shapes
 from pallas_kernels.gemm.products import Products
 from pallas_kernels.gemm.register_store import RegisterStore
@@ -28,17 +31,23 @@ from pallas_kernels.sizes import pad_to_multiple
 
 @functools.partial(jax.jit, static_argnames=("layout", "config"))
 def gemm(
-    x: jax.Array, tiles: jax.Array, layout: Layout, config: Config, experts: jax.Array | None = None
+    x: jax.Array,
+    tiles: jax.Array,
+    layout: Layout,
+    config: Config,
+    fusion: Fusion = NO_FUSION,
+    experts: jax.Array | None = None,
 ) -> jax.Array:
     """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
 
-    With `experts`, `tiles` is a stack: see `with_experts`.
+    `fusion` holds at most a bias and a gate. With `experts`, `tiles` and the bias are stacks: see
+    `with_experts`.
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
     problem = Problem(len(x), x.shape[1], tiles.shape[-3] * TILE_N, x.dtype, layout)
-    schedule = Schedule(problem, config)
+    schedule = Schedule(fusion.applied_to(problem), config)
     partial = config.split > 1 or target.interpreting()
-    store = PartialStore(schedule) if partial else RegisterStore(schedule)
+    store = (PartialStore if partial else RegisterStore)(schedule.after_gate())
     # One stage is refilled while the others are in flight or in use.
     stages = min(config.stages, schedule.iterations + 1)
     x_shape, w_shape = stage_shapes(schedule, min(stages, schedule.iterations))
@@ -52,7 +61,7 @@ def gemm(
         x = pad_to_multiple(pad_to_multiple(x, config.rows, axis=0), k_tiles * TILE_K)
         tiles = pad_to_multiple(pad_to_multiple(tiles, config.width, axis=-3), k_tiles, axis=-2)
         scratch["barrier"] = plgpu.Barrier(num_arrivals=config.workers)
-    kernel = functools.partial(_kernel, schedule, store, stages)
+    kernel = functools.partial(_kernel, schedule, store, stages, fusion.only(["gated"]))
     body, leading = with_experts(kernel, schedule, 1, experts)
     out = plgpu.kernel(
         body,
@@ -64,12 +73,14 @@ def gemm(
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
         kernel_name="dequant_gemm_sm80",
-    )(*leading, x, tiles)
+    )(*leading, x, tiles, fusion.bias)
     return store.result(out)
 
 
-def _kernel(schedule: Schedule, store: Store, stages: int, *refs: Any, **buffers: Any) -> None:
-    (x_gmem, w_gmem, y_gmem), y_smem = refs, buffers.pop("y_smem")
+def _kernel(
+    schedule: Schedule, store: Store, stages: int, gate: Fusion, *refs: Any, **buffers: Any
+) -> None:
+    (x_gmem, w_gmem, bias_gmem, y_gmem), y_smem = refs, buffers.pop("y_smem")
     place = Place.here(schedule)
     kind = InterpretedCopies if target.interpreting() else AsyncCopies
     copies = kind(place, x_gmem, w_gmem, **buffers)
@@ -88,5 +99,7 @@ def _kernel(schedule: Schedule, store: Store, stages: int, *refs: Any, **buffers
         return products.add_by_mma(divide(i, stages)[1], sums)
 
     zeros = [products.zeros()] * schedule.config.n_tiles
+    biases = epilogue.load_bias(place, bias_gmem)
     sums = lax.fori_loop(jnp.int32(0), jnp.int32(schedule.iterations), iterate, zeros)
-    store.write(place, 0, sums, y_gmem, y_smem)
+    sums = epilogue.finish(sums, biases, gate)
+    store.write(dataclasses.replace(place, schedule=store.schedule), 0, sums, y_gmem, y_smem)

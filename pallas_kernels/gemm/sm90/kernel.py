@@ -19,10 +19,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
+from pallas_kernels.gemm import epilogue
 from pallas_kernels.gemm.config import Config, Problem, Schedule
 from pallas_kernels.gemm.expert_rows import with_experts
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
-from pallas_kernels.gemm.gating import gated_unit
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.register_store import RegisterStore
@@ -48,13 +48,15 @@ def gemm(
     """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
 
     `fusion` holds only ops that `Fusion.divide` gives to the kernel, and no norm. With
-    `experts`, `tiles` is a stack: see `with_experts`.
+    `experts`, `tiles` and any bias are stacks: see `with_experts`.
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
     problem = fusion.applied_to(
         Problem(len(x), x.shape[1], tiles.shape[-3] * TILE_N, x.dtype, layout)
     )
-    schedule, x_scales = Schedule(problem, config), None
+    schedule, x_scales, biases = Schedule(problem, config), None, None
+    if experts is not None:  # Their bias is added last, which suits every kind of math.
+        biases, fusion = fusion.bias, dataclasses.replace(fusion, bias=None)
     if config.math == "fp8":
         x, x_scales = fp8_rows.round_rows(x, layout.bits)
     store = _choose_store(schedule.after_gate())
@@ -74,7 +76,7 @@ def gemm(
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
         kernel_name="dequant_gemm_sm90",
-    )(*leading, x, x_scales, tiles, fusion)
+    )(*leading, x, x_scales, tiles, biases, fusion)
     return store.result(out)
 
 
@@ -87,13 +89,13 @@ def _choose_store(schedule: Schedule) -> Store:
 def _kernel(
     schedule: Schedule, store: Store, ring: type[StageRing], *refs: Any, y_smem: Any, **buffers: Any
 ) -> None:
-    x_gmem, x_scales_gmem, w_gmem, fusion, y_gmem = refs
+    x_gmem, x_scales_gmem, w_gmem, bias_gmem, fusion, y_gmem = refs
     c, place = schedule.config, Place.here(schedule)
     pipeline = TmaPipeline(place, x_gmem, w_gmem, ring(schedule, **buffers))
     products = Products(place, pipeline.ring.x_slab, pipeline.ring.w_smem)
 
     def run_tiles(job: Index, count: int) -> None:
-        first = job * schedule.iterations
+        first, biases = job * schedule.iterations, epilogue.load_bias(place, bias_gmem)
         if c.math == "wgmma_scaled":
             sums = _sum_scaled(pipeline, products, first, count)
         elif c.math == "fp8":
@@ -103,7 +105,7 @@ def _kernel(
         else:
             sums = initial_sums(place, fusion, products.zeros(), count)
             sums = _sum_exact(pipeline, products, first, sums)
-        sums = [gated_unit(fusion.activation, *sums)] if fusion.gated else sums
+        sums = epilogue.finish(sums, biases, fusion)
         store.write(dataclasses.replace(place, schedule=store.schedule), job, sums, y_gmem, y_smem)
 
     def run_job(job: Index) -> None:
