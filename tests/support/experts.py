@@ -5,10 +5,13 @@ import dataclasses
 import jax
 import numpy as np
 
-from jquant.array import stack
+from jquant.array import concatenate, stack
 from jquant.ops.experts import ClampedSwiGLU
 from tests.support.floats import random_floats
+from tests.support.machine_code import abstract_weight
 from tests.support.weights import random_activations, random_weight
+
+CLAMPED = ClampedSwiGLU(limit=1.0)  # Low enough to be reached.
 
 
 def random_stack(experts, n, k, encoding="int", seed=0, **options):
@@ -19,6 +22,11 @@ def random_stack(experts, n, k, encoding="int", seed=0, **options):
     else:
         weights = [random_floats(n, k, encoding, seed=seed, **options) for seed in seeds]
     return stack([w.pack() for w in weights]), np.stack([w.exact() for w in weights])
+
+
+def abstract_stack(experts, n, k):
+    weight = abstract_weight(n, k)
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((experts, *a.shape), a.dtype), weight)
 
 
 def exact_ragged_dot(x, exact, sizes):
@@ -79,6 +87,10 @@ class Layer:
             "down_bias": random_activations(experts, hidden),
         }
         return cls(*stacks, (np.concatenate([gate, up], axis=1), down), biases)
+
+    def joined(self):
+        """Gate and up as one stack, and down."""
+        return concatenate([self.gate, self.up]), self.down
 
     def dense(self):
         """Gate, up and down in float32."""

@@ -2,13 +2,17 @@
 
 import numpy as np
 
+from tests.support.experts import CLAMPED, exact_activation
 from tests.support.weights import random_activations
 
 EPSILON = 1e-2  # Large enough that leaving it out shows.
 
 
 def random_steps(names, leading, k, n, dtype):
-    """The options of `jquant.matmul` that `names` lists, separated by spaces."""
+    """The options of `jquant.matmul` that `names` lists, separated by spaces.
+
+    "gated" is SiLU; "gated=gelu" and "gated=clamped" are the other activations.
+    """
     gated = "gated" in names
     options = {
         "norm": random_activations(k, dtype=dtype, seed=2),
@@ -16,7 +20,11 @@ def random_steps(names, leading, k, n, dtype):
         "gated": gated,
         "residual": random_activations(*leading, n // 2 if gated else n, dtype=dtype, seed=4),
     }
-    return {name: options[name] for name in names.split()} | {"epsilon": EPSILON}
+    others = {"gated=gelu": {"gated": "gelu"}, "gated=clamped": {"gated": CLAMPED}}
+    steps = {"epsilon": EPSILON}
+    for name in names.split():
+        steps |= others.get(name) or {name: options[name]}
+    return steps
 
 
 def exact(
@@ -28,8 +36,7 @@ def exact(
         x = norm.astype("f8") * x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + epsilon)
     y = (x @ weight.T)[..., rows] + (0 if bias is None else bias.astype("f8"))
     if gated:
-        gate, up = np.split(y, 2, axis=-1)
-        y = gate / (1 + np.exp(-gate)) * up
+        y = exact_activation(gated, *np.split(y, 2, axis=-1))
     return y + (0 if residual is None else residual.astype("f8"))
 
 

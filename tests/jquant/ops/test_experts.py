@@ -10,9 +10,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jquant.ops.experts import ClampedSwiGLU, moe, ragged_dot
+from jquant.ops.experts import moe, ragged_dot
 from tests.support.compiling import compilations
 from tests.support.experts import (
+    CLAMPED,
     Layer,
     assert_is_gradient,
     exact_moe,
@@ -24,7 +25,6 @@ from tests.support.floats import FLOAT_ENCODINGS
 from tests.support.weights import TOLERANCE, random_activations
 
 EXPERTS, HIDDEN, WIDTH, ROWS = 4, 96, 40, 60
-CLAMPED = ClampedSwiGLU(limit=1.0)  # Low enough to be reached.
 
 
 @pytest.fixture(scope="module")

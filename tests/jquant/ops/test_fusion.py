@@ -29,6 +29,8 @@ def implementation(request):
         ("norm", (), 70, None, "float32"),
         ("bias residual", (2, 3), 70, None, "float16"),
         ("gated", (9,), 70, None, "bfloat16"),
+        ("bias gated=gelu", (2,), 70, None, "float32"),
+        ("gated=clamped", (2,), 70, None, "float32"),
         (ALL, (1, 2), 128, "shuffled", "float32"),
     ],
 )
@@ -114,6 +116,7 @@ def test_batch_invariance_covers_the_steps(k, implementation, dtype):
         ({"bias": np.ones(65, int)}, "bias must be floating-point"),
         ({"residual": np.ones(65)}, r"residual must be \[2, 65\]"),
         ({"gated": True}, "two halves, but w has 65"),
+        ({"gated": "relu"}, "or a ClampedSwiGLU; got 'relu'"),
         ({"epsilon": -1.0}, "epsilon must be a Python number, 0 or more; got -1.0"),
         ({"epsilon": None}, "epsilon must be a Python number"),
     ],

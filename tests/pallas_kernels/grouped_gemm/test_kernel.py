@@ -1,5 +1,6 @@
 """The grouped GEMM's kernels: in the interpreter, as machine code, and on a GPU."""
 
+import itertools
 import time
 
 import jax
@@ -9,12 +10,21 @@ import pytest
 
 import jquant
 from jquant.ops.experts import moe, ragged_dot
-from pallas_kernels import group_ends
+from pallas_kernels import Fusion, group_ends
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.grouped_gemm import api
-from tests.pallas_kernels.conftest import interpreted_and_on_gpu
-from tests.support.experts import Layer, exact_moe, exact_ragged_dot, random_stack, routed_tokens
-from tests.support.machine_code import abstract_weight, check, compile_kernels, count_kernels
+from tests.pallas_kernels.conftest import interpreted_and_experimental
+from tests.support.experts import (
+    CLAMPED,
+    Layer,
+    abstract_stack,
+    exact_activation,
+    exact_moe,
+    exact_ragged_dot,
+    random_stack,
+    routed_tokens,
+)
+from tests.support.machine_code import check, compile_kernels, count_kernels
 from tests.support.repeats import repeats
 from tests.support.weights import TOLERANCE, random_activations, relative_error
 
@@ -31,18 +41,19 @@ PIPELINES = {
     ),
     "sm80": ("sm_80", 6, [2, 0, 3], 200, 130, Config(n_tiles=2)),
 }
+# (target, activation, rows of the one group, N, config). The scaled block's last pair is past N.
+GATED = {
+    "mma": ("sm_90", "gelu", 3, 256, Config(n_tiles=2)),
+    "scaled": ("sm_90", CLAMPED, 35, 128, Config(40, "wgmma_scaled", 2, 2, producer=True)),
+    "sm80": ("sm_80", CLAMPED, 3, 256, Config(n_tiles=2)),
+}
 
 
 def product(x, w, sizes):
     return ragged_dot(x, w.mT, sizes, implementation="mosaic_gpu")
 
 
-def abstract_stack(experts, n, k):
-    weight = abstract_weight(n, k)
-    return jax.tree.map(lambda leaf: Shape((experts, *leaf.shape), leaf.dtype), weight)
-
-
-@interpreted_and_on_gpu
+@interpreted_and_experimental
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipeline(name, place):
     from pallas_kernels.grouped_gemm.kernel import grouped_gemm
@@ -55,6 +66,22 @@ def test_pipeline(name, place):
     assert relative_error(y[:, :n], exact_ragged_dot(x, exact, sizes)) < TOLERANCE["float16"]
 
 
+@interpreted_and_experimental
+@pytest.mark.parametrize("name", GATED)
+def test_pipeline_with_a_bias_and_a_gate(name, place):
+    from pallas_kernels.grouped_gemm.kernel import grouped_gemm
+
+    target, activation, m, n, config = GATED[name]
+    (w, exact), x = random_stack(2, n, 128), random_activations(m, 128, dtype="float16")
+    fusion = Fusion(bias=random_activations(2, n, dtype="bfloat16"), gated=activation)
+    gemm = jax.jit(grouped_gemm, static_argnums=(3, 4))
+    with jquant.gpu_target(target):
+        y = gemm(x, w._tiles_v1, np.array([0, m]), w._packing.layout, config, fusion)
+    both = x.astype("f8") @ exact[1].T + fusion.bias[1].astype("f8")
+    want = exact_activation(activation, *np.split(both, 2, axis=1))
+    assert relative_error(y, want) < TOLERANCE["float16"]
+
+
 @pytest.mark.kernel
 @pytest.mark.usefixtures("interpreted")
 def test_ragged_dot_with_act_order():
@@ -65,11 +92,32 @@ def test_ragged_dot_with_act_order():
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("capability", "m"), [(90, 8), (90, 32768), (80, 1024)])
+@pytest.mark.parametrize(("capability", "m"), [(90, 128), (90, 32768), (80, 1024)])
 def test_machine_code(capability, m):
     arguments = Shape((m, 2048), "bfloat16"), abstract_stack(128, 1536, 2048), Shape((128,), "i4")
     kernels = compile_kernels(product, *arguments, capability=capability)
     check(kernels, shared_kib=227 if capability == 90 else 99)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("capability", [90, 80])
+def test_machine_code_with_a_bias_and_a_gate(capability):
+    w = abstract_stack(32, 1408, 2048)
+
+    def gated(x, tiles, ends, bias):
+        options = {"rows_per_group": 512, "implementation": "mosaic_gpu"}
+        return api.ragged_gemm(
+            x, tiles, ends, w._packing.layout, Fusion(bias=bias, gated=CLAMPED), **options
+        )
+
+    arguments = (
+        Shape((16384, 2048), "bfloat16"),
+        w._tiles_v1,
+        Shape((32,), "i4"),
+        Shape((32, 1408), "bfloat16"),
+    )
+    kernels = compile_kernels(gated, *arguments, capability=capability)
+    assert "ex2" in check(kernels, shared_kib=227 if capability == 90 else 99)
 
 
 @pytest.mark.kernel
@@ -88,7 +136,7 @@ def test_the_kernel_runs_only_by_name_until_it_is_made_the_default(monkeypatch):
 @pytest.mark.parametrize(
     ("target", "encoding", "hidden", "width", "tokens"),
     [
-        ("sm_90", "int", 1024, 704, 1),
+        ("sm_90", "int", 1024, 704, 5),
         ("sm_90", "fp8", 512, 256, 100),
         ("sm_90", "mxfp4", 2880, 704, 700),
         ("sm_80", "nvfp4", 512, 256, 100),
@@ -97,8 +145,8 @@ def test_the_kernel_runs_only_by_name_until_it_is_made_the_default(monkeypatch):
 def test_moe(target, encoding, hidden, width, tokens):
     layer = Layer.random(4, hidden, width, encoding=encoding)
     x, ids, weights = routed_tokens(tokens, hidden, 4, dtype="bfloat16")
-    stacks = (layer.gate, layer.up), layer.down
-    for routing in ids, np.full_like(ids, 3):
+    apart = (layer.gate, layer.up), layer.down
+    for stacks, routing in itertools.product((apart, layer.joined()), (ids, np.full_like(ids, 3))):
         with jquant.gpu_target(target):
             y = moe(x, *stacks, routing, weights, implementation="mosaic_gpu", **layer.biases)
         want = exact_moe(x, *layer.exact, routing, weights, **layer.biases)
@@ -122,7 +170,9 @@ def test_batch_invariance(target):
 
 @pytest.mark.gpu
 @pytest.mark.experimental
-@pytest.mark.parametrize(("target", "m"), [("sm_90", 8), ("sm_90", 32768), ("sm_80", 1024)])
+@pytest.mark.parametrize(
+    ("target", "m"), [("sm_90", 8), ("sm_90", 128), ("sm_90", 32768), ("sm_80", 1024)]
+)
 def test_soak(target, m):
     """Seconds of back-to-back calls, with two routings in turn, give the same bits."""
     w = jax.tree.map(lambda tiles: jnp.tile(tiles, (32, 6, 1, 1)), random_stack(4, 256, 2048)[0])
