@@ -4,7 +4,9 @@
     python -m benchmarks.experts --cpu
 
 Each result on a GPU is checked first. "Products" are the two grouped products on sorted rows, and
-`moe` is the whole layer. With --cpu, it gives the time of a small layer on this CPU instead.
+`moe` is the whole layer, for gpt-oss with its biases and activation. A second table times a dense
+gated product, with the activation inside the kernel and beside it. With --cpu, it gives the time of
+a small layer on this CPU instead.
 """
 
 import argparse
@@ -23,13 +25,14 @@ import numpy as np
 from benchmarks import runner, timing
 from benchmarks.encodings import DISTINCT, VARIANTS, random_rows
 from benchmarks.tables import grid, markdown
-from jquant.ops.experts import moe, ragged_dot
+from jquant.ops.api import matmul
+from jquant.ops.experts import Activation, ClampedSwiGLU, moe, ragged_dot
 from pallas_kernels import TILE_N
 
-TOKENS, ROUTINGS = (1, 16, 128, 4096), ("uniform", "skewed")
-MOST_TOKENS_FOR_XLA = (
-    128  # With more, the contenders that have no kernel would take most of the run.
-)
+TOKENS, ROUTINGS = (1, 4, 16, 128, 4096), ("uniform", "skewed")
+# With more, the contenders that have no kernel would take most of the run.
+MOST_TOKENS_FOR_XLA = 128
+CLAMPED = ClampedSwiGLU()
 
 
 class Layer(NamedTuple):
@@ -38,15 +41,18 @@ class Layer(NamedTuple):
     hidden: int
     width: int
     variant: str
+    activation: Activation = "silu"
+    has_biases: bool = False
 
 
 LAYERS = {
     "Qwen3-30B-A3B": Layer(128, 8, 2048, 768, "4-bit"),
     "Qwen3.5-35B-A3B": Layer(256, 8, 2048, 512, "FP8"),
-    "gpt-oss-20b": Layer(32, 4, 2880, 2880, "MXFP4"),
+    "gpt-oss-20b": Layer(32, 4, 2880, 2880, "MXFP4", CLAMPED, has_biases=True),
     "Mixtral": Layer(8, 2, 4096, 14336, "4-bit"),
 }
 GRANITE_1B = Layer(32, 8, 1024, 512, "4-bit")
+GEMMA_27B = Layer(1, 1, 5376, 21504, "4-bit", "gelu")
 
 
 class Stack:
@@ -80,6 +86,16 @@ def error(got: jax.Array, want: np.ndarray) -> float:
     return float(np.linalg.norm(np.asarray(got).astype(np.float64) - want) / np.linalg.norm(want))
 
 
+def activated(activation: Activation, both: np.ndarray) -> np.ndarray:
+    """The activation of gates and ups side by side, in float64."""
+    gate, up = np.split(both, 2, axis=1)
+    if isinstance(activation, ClampedSwiGLU):
+        gate, up = np.minimum(gate, activation.limit), up.clip(-activation.limit, activation.limit)
+        return (up + 1) * gate * (1 + np.tanh(activation.alpha * gate / 2)) / 2
+    inner = np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3) if activation == "gelu" else gate / 2
+    return up * gate * (1 + np.tanh(inner)) / 2
+
+
 def cases(name: str, kernel: str = "mosaic_gpu") -> Iterator[runner.Case]:
     layer, rng = LAYERS[name], np.random.default_rng(0)
     first, last = stacks_of(layer)
@@ -87,6 +103,9 @@ def cases(name: str, kernel: str = "mosaic_gpu") -> Iterator[runner.Case]:
         (first.packed, last.packed),
         tuple(s.dense("bfloat16").mT for s in (first, last)),
     )
+    shapes = (layer.experts, 2 * layer.width), (layer.experts, layer.hidden)
+    biases = [layer.has_biases * rng.standard_normal(shape, np.float32) for shape in shapes]
+    named = dict(zip(("gate_up_bias", "down_bias"), jax.device_put(biases), strict=True))
 
     def products(dot: Callable[..., jax.Array]) -> Callable[..., Any]:
         return jax.jit(
@@ -121,8 +140,8 @@ def cases(name: str, kernel: str = "mosaic_gpu") -> Iterator[runner.Case]:
         def check_layer(y: jax.Array) -> float:
             experts = routings[0][:8].ravel()
             rows = host[0][:tokens][:8].repeat(layer.chosen, axis=0)
-            gate, up = np.split(first.times(rows, experts), 2, axis=1)
-            each = last.times(up * gate / (1 + np.exp(-gate)), experts)
+            inner = activated(layer.activation, first.times(rows, experts) + biases[0][experts])
+            each = last.times(inner, experts) + biases[1][experts]
             want = each.reshape(-1, layer.chosen, layer.hidden).mean(1)
             return runner.require(error(y[:8], want), 1e-2)
 
@@ -134,8 +153,12 @@ def cases(name: str, kernel: str = "mosaic_gpu") -> Iterator[runner.Case]:
             return runner.Case(labels, lambda: check(call(0)), measure)
 
         def whole(implementation: Any) -> Callable[[int], jax.Array]:
-            jitted = jax.jit(functools.partial(moe, implementation=implementation))
-            return lambda i: jitted(x, *packed, ids[i], weights)
+            jitted = jax.jit(
+                functools.partial(moe, activation=layer.activation, implementation=implementation)
+            )
+            return lambda i: jitted(
+                x, *packed, ids[i], weights, **named if layer.has_biases else {}
+            )
 
         yield case("products", lambda i: ours(xs, packed, sizes[i]), check_products)
         yield case("moe", whole(kernel), check_layer)
@@ -144,6 +167,33 @@ def cases(name: str, kernel: str = "mosaic_gpu") -> Iterator[runner.Case]:
             yield case("lax.ragged_dot", lambda i: theirs(xs, dense, sizes[i]), check_products)
 
     return (case for tokens in TOKENS for routing in ROUTINGS for case in cells(tokens, routing))
+
+
+def gated_cases() -> Iterator[runner.Case]:
+    """By name, the kernel applies the activation. By default, so far, jnp does."""
+    layer, expert = GEMMA_27B, np.zeros(1, int)
+    stack = Stack(layer, 2 * layer.width, layer.hidden)
+    copies = timing.rotation(stack.packed[0])
+
+    def case(tokens: int, implementation: Any) -> runner.Case:
+        host = np.random.default_rng(0).standard_normal((tokens, layer.hidden)).astype(jnp.bfloat16)
+        x, want = jnp.asarray(host), activated(layer.activation, stack.times(host, expert))
+        product = jax.jit(
+            lambda x, w: matmul(x, w.T, gated=layer.activation, implementation=implementation)
+        )
+
+        def call(i: int) -> jax.Array:
+            return product(x, copies[i % len(copies)])
+
+        labels = {
+            "who": "by name" if implementation else "default",
+            "gated": "gelu",
+            "tokens": tokens,
+        }
+        measure = functools.partial(timing.kernel_microseconds, call, 16)
+        return runner.Case(labels, lambda: runner.require(error(call(0), want), 1e-2), measure)
+
+    return (case(tokens, choice) for tokens in (1, 16) for choice in ("mosaic_gpu", None))
 
 
 def on_cpu() -> str:
@@ -172,11 +222,13 @@ def main() -> None:
         jax.config.update("jax_platforms", "cpu")
         print(on_cpu())
         return
-    rows = runner.run([functools.partial(cases, name) for name in LAYERS], time_seconds=120)
+    jobs = [functools.partial(cases, name) for name in LAYERS]
+    rows = runner.run([*jobs, gated_cases], time_seconds=120)
     if args.out:
         args.out.write_text(json.dumps({"card": timing.card(), "rows": rows}))
-    table = markdown(rows, ("layer", "routing", "tokens"))
-    print(f"Kernel time in µs on an {timing.card()}.\n\n{table}")
+    layers = markdown([row for row in rows if "gated" not in row], ("layer", "routing", "tokens"))
+    gated = markdown([row for row in rows if "gated" in row], ("gated", "tokens"))
+    print(f"Kernel time in µs on an {timing.card()}.\n\n{layers}\n\n{gated}")
 
 
 if __name__ == "__main__":

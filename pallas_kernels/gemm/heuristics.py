@@ -25,7 +25,7 @@ _BARRIER_BYTES = 24  # For each stage.
 _HEIGHTS = (16, 32, 64, 96, 128, 192, 256)
 # `Config.n_workers`, `n_tiles` and `k_workers`, and the most rows whose sums then fit in registers.
 # If two have the same cost, the earlier is taken.
-WORKER_SHAPES = {
+_WORKER_SHAPES = {
     (1, 1, 1): 256,
     (4, 1, 1): 64,
     (3, 1, 1): 96,
@@ -125,7 +125,7 @@ def scaled_configs(
     sms: int,
     math: Math = "wgmma_scaled",
     most_rows: Sequence[int] = _HEIGHTS,
-    shapes: Mapping[tuple[int, int, int], int] = WORKER_SHAPES,
+    shapes: Mapping[tuple[int, int, int], int] = _WORKER_SHAPES,
 ) -> Iterator[Config]:
     """The candidates for more than a few rows."""
     heights = {_round_rows(cdiv(p.m, cdiv(p.m, most))) for most in most_rows}
@@ -175,7 +175,8 @@ def sm80_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
     rows = min(_round_rows(p.m), 32 if p.layout.bits < 8 else 16)
     jobs = p.n_tiles * cdiv(p.m, rows)
     split = 1 if batch_invariant else min(max(4 * sms // jobs, 1), 8, cdiv(p.k_tiles, 2))
-    if p.gated:
+    if p.gated:  # With several scales in a tile's row, more rows would spill registers.
+        rows = rows if p.layout.scales_per_row == 1 else min(rows, FEW_ROWS)
         config = Config(rows, n_tiles=2, stages=4)
     elif rows <= FEW_ROWS and split == 1:
         config = Config(rows, k_tiles=2, stages=3)

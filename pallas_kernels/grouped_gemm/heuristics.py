@@ -12,7 +12,9 @@ from pallas_kernels.sizes import cdiv
 
 _HEIGHTS = (8, 16, 32, 64, 96, 128)
 _TALLEST = 256  # For groups so large that half a tile of padding matters little.
-_GATED_SHAPES = {(2, 2, 1): 128, (1, 2, 1): 128}  # As the GEMM's; a worker needs a pair of tiles.
+_PAIRS = {
+    (2, 2, 1): 128
+}  # The GEMM's one shape in which each worker has two tiles, as a gate needs.
 
 
 def suits_gemv(rows: int, experts: int, k_tiles: int, layout: Layout) -> bool:
@@ -35,13 +37,15 @@ def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool)
     if batch_invariant or height <= FEW_ROWS or not p.can_scale_weights:
         return heuristics.sm90_config(wide, sms, batch_invariant)
     tall = dataclasses.replace(p, m=busy * height)
-    heights = height, min(height, _HEIGHTS[-1])  # The tallest tile may not fit in shared memory.
-    shapes = _GATED_SHAPES if p.gated else heuristics.WORKER_SHAPES
-    candidates = (
-        dataclasses.replace(config, blocks=None)  # A block has one expert, and so one job.
-        for config in heuristics.scaled_configs(tall, sms, most_rows=heights, shapes=shapes)
-        if config.columns is None
-    )
+    if p.gated:  # With the largest layouts, only tiles of 64 rows fit in shared memory.
+        tries = ([min(height, most)] for most in (_HEIGHTS[-1], 64))
+        configs = (heuristics.scaled_configs(tall, sms, most_rows=h, shapes=_PAIRS) for h in tries)
+        options = next(filter(None, map(list, configs)))
+    else:  # The tallest tile may not fit in shared memory.
+        heights = height, min(height, _HEIGHTS[-1])
+        options = list(heuristics.scaled_configs(tall, sms, most_rows=heights))
+    # A block has one expert, and so one job.
+    candidates = (dataclasses.replace(c, blocks=None) for c in options if c.columns is None)
     return min(candidates, key=lambda config: heuristics.estimate(tall, config, sms))
 
 
