@@ -54,7 +54,7 @@ class GatedMLP:
         layers = block.gate_up_proj
         if len(layers) == 1:
             units = self.norm.then_linear(block, x, layers[0], compute, gated=self.activation)
-        else:
+        else:  # Layers that could not be joined stay in the dtype of x throughout.
             gate, up = (self.norm.then_linear(block, x, layer, compute) for layer in layers)
             units = gated_unit(self.activation, gate, up)
         if self.output_gate is not None:  # One factor for a token, so it may come before `down`.

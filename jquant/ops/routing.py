@@ -78,12 +78,8 @@ def moe(
         return jnp.zeros_like(x)
     plain, fused = (functools.partial(_on_devices, options, fuses) for fuses in (False, True))
     arrays = x, stacks, biases, ids, weights
-    are_packed = all(isinstance(w, PackedWeight) for w in stacks)
-    if (
-        are_packed
-        and takes_grouped_kernel(x, options.implementation)
-        and not options.batch_invariant
-    ):
+    can_fuse = all(isinstance(w, PackedWeight) for w in stacks) and not options.batch_invariant
+    if can_fuse and takes_grouped_kernel(x, options.implementation):
         return with_rules_of(plain, fused, *arrays)
     return plain(*arrays)
 

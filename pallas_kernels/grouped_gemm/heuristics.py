@@ -12,9 +12,8 @@ from pallas_kernels.sizes import cdiv
 
 _HEIGHTS = (8, 16, 32, 64, 96, 128)
 _TALLEST = 256  # For groups so large that half a tile of padding matters little.
-_PAIRS = {
-    (2, 2, 1): 128
-}  # The GEMM's one shape in which each worker has two tiles, as a gate needs.
+# The GEMM's one shape in which each worker has two tiles, as a gate needs.
+_PAIRS = {(2, 2, 1): 128}
 
 
 def suits_gemv(rows: int, experts: int, k_tiles: int, layout: Layout) -> bool:
