@@ -22,12 +22,13 @@ import jax
 import numpy as np
 
 from benchmarks import runner, timing
-from benchmarks.decode_models import Plain, Quantized, Shape
+from benchmarks.decode_family_models import FamilyShape
+from benchmarks.decode_models import Plain, Quantized, Shape, Streamed
 from benchmarks.tables import grid
 from jquant.cli import keep_compiled_programs
 from jquant.generation.steps import bucket
 
-Model = Plain | Quantized
+Model = Plain | Streamed
 
 # (batch, prompt tokens, new tokens)
 WORKLOADS = {
@@ -48,7 +49,7 @@ def contenders(on_gpu: bool) -> dict[str, Callable[[Shape], Model]]:
     return models
 
 
-def workload(name: str, shape: Shape) -> tuple[np.ndarray, int]:
+def workload(name: str, shape: Shape | FamilyShape) -> tuple[np.ndarray, int]:
     """The prompts, and the number of new tokens."""
     batch, length, count = WORKLOADS[name]
     size = batch, length // shape.shrink

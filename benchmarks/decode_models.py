@@ -56,7 +56,17 @@ def _random(seed: int, size: tuple[int, ...]) -> jax.Array:
     return (jax.random.normal(jax.random.key(seed), size) * size[1] ** -0.5).astype(jnp.bfloat16)
 
 
-class Quantized:
+@dataclasses.dataclass
+class Streamed:
+    model: jquant.LanguageModel
+
+    def steps(self, prompts: np.ndarray, count: int) -> Iterator[int]:
+        """Yields the last row's token as each step's tokens reach the host."""
+        stream = self.model.stream(prompts, max_new_tokens=count, top_p=TOP_P, stop=[])
+        return (token.id for token in stream if token.request == len(prompts) - 1)
+
+
+class Quantized(Streamed):
     """4-bit layers in groups of 128, through the public interface."""
 
     def __init__(self, shape: Shape, tables_too: bool) -> None:
@@ -67,11 +77,6 @@ class Quantized:
         checkpoint = jquant.Checkpoint(tensors, shape.config)
         self.model = jquant.LanguageModel.from_pretrained(checkpoint, dtype="bfloat16")
         self.bytes_read = self.model.nbytes - tensors[EMBEDDING].nbytes
-
-    def steps(self, prompts: np.ndarray, count: int) -> Iterator[int]:
-        """Yields the last row's token as each step's tokens reach the host."""
-        stream = self.model.stream(prompts, max_new_tokens=count, top_p=TOP_P, stop=[])
-        return (token.id for token in stream if token.request == len(prompts) - 1)
 
 
 class Plain:
