@@ -8,6 +8,7 @@ from jquant.formats import settings as read
 from jquant.formats.byte_codes import Block
 from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, is_embedding
+from jquant.formats.wrappers import as_loaded
 from jquant.packed.checks import FLOAT_ENCODINGS, EncodingName
 
 PACKED, NAIVE, _MIXED = "pack-quantized", "naive-quantized", "mixed-precision"
@@ -24,8 +25,6 @@ _FP4_SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
 # Whether each value of ``actorder`` comes with a weight_g_idx.
 _STORES_ORDER = dict.fromkeys(("group", "dynamic", "true"), True)
 _STORES_ORDER |= dict.fromkeys(("weight", "static", "false", "none"), False)
-# How transformers renames the text model in wrappers such as Gemma 3's, before it matches targets.
-_RENAMED = {"language_model.model.": "model.language_model.", f"language_model.{HEAD}": HEAD}
 
 
 class Scheme(NamedTuple):
@@ -241,7 +240,4 @@ def _ignored(dense: list[str], quantized: Collection[str]) -> list[str]:
 
 def _names(path: str) -> list[str]:
     """A module's path in the file and, if it differs, in transformers' model."""
-    for stored, loaded in _RENAMED.items():
-        if path.startswith(stored):
-            return [path, loaded + path.removeprefix(stored)]
-    return [path]
+    return list(dict.fromkeys([path, as_loaded(path)]))

@@ -3,9 +3,8 @@
 import dataclasses
 from typing import Literal
 
-# Where a multimodal checkpoint keeps its text model. Tools that save it again may change it.
-_TEXT_PREFIXES = "model.language_model.", "language_model.model."
-_HEADS = "lm_head.", "language_model.lm_head."
+from jquant.formats.wrappers import TEXT_PREFIX, as_loaded
+
 _BARE = "embed_tokens", "layers.", "norm.", "rotary_emb.", "per_layer_"
 
 
@@ -31,9 +30,9 @@ class Naming:
 
     def read(self, stored: str) -> str:
         """The spec's spelling of a name in a file. A model saved with no head has no prefix."""
-        name = f"model.{stored}" if stored.startswith(_BARE) else stored
-        for starts, ours in (_TEXT_PREFIXES, "model."), (_HEADS, "lm_head."):
-            name = next((ours + name.removeprefix(s) for s in starts if name.startswith(s)), name)
+        name = f"model.{stored}" if stored.startswith(_BARE) else as_loaded(stored)
+        if name.startswith(TEXT_PREFIX):
+            name = "model." + name.removeprefix(TEXT_PREFIX)
         for ours, theirs in self.renamed:
             name = name.replace(theirs, ours)
         return name

@@ -57,7 +57,7 @@ def to_logits(
     rows = [tuple(axis for axis in axes if axis not in outputs + inputs) for axes in rows]
     x = meshes.retype(x, mesh, [*rows, inputs])
     spec = meshes.spec_of([*rows, outputs], mesh.axis_names)
-    return meshes.retype(_with_automatic_axes(mesh, product, spec, x, head), mesh, rows)
+    return meshes.retype(with_automatic_axes(mesh, product, spec, x, head), mesh, rows)
 
 
 def automatically(stage: Callable[..., Any], *args: Any, like: Any) -> Any:
@@ -70,9 +70,10 @@ def automatically(stage: Callable[..., Any], *args: Any, like: Any) -> Any:
     if mesh is None or not mesh.explicit_axes:
         return stage(*args)
     specs = jax.tree.map(lambda a: meshes.spec_of(meshes.typed_axes(a)[:2], mesh.axis_names), like)
-    return _with_automatic_axes(mesh, stage, specs, *args)
+    return with_automatic_axes(mesh, stage, specs, *args)
 
 
-def _with_automatic_axes(mesh: AbstractMesh, f: Callable[..., Any], specs: Any, *args: Any) -> Any:
+def with_automatic_axes(mesh: AbstractMesh, f: Callable[..., Any], specs: Any, *args: Any) -> Any:
+    """``f(*args)`` with the explicit axes left to the compiler, and its result typed by `specs`."""
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(f, out_sharding=specs)(*args)

@@ -17,6 +17,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import NamedSharding
 
+from jquant.models.parallel import with_automatic_axes
 from jquant.nn.layout import size_of
 from jquant.nn.uses import Use, find_use
 from jquant.nn.views import VIEW_RULES, NoKernel, Parameter, View, result_type
@@ -309,9 +310,4 @@ def _typed(f: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]
     mesh = result.sharding.mesh
     if not mesh.explicit_axes:
         return f
-
-    def on_mesh(*args: Any) -> jax.Array:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(f, out_sharding=result.sharding)(*args)
-
-    return jax.jit(on_mesh)
+    return jax.jit(functools.partial(with_automatic_axes, mesh, f, result.sharding))
