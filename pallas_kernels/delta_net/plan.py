@@ -7,7 +7,7 @@ from pallas_kernels import target
 from pallas_kernels.delta_net.reference import DeltaNetWeights, Rows, count_key_heads
 
 HEAD_DIM = 128  # A thread for each feature, and 128 registers for its share of the state.
-_TAPS = range(2, 5)  # More would take more registers than a thread has.
+_TAPS = range(2, 5)  # Each tap takes six more registers, and a thread has few to spare.
 _LARGEST_CLUSTER = 8
 
 
