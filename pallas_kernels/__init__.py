@@ -5,7 +5,7 @@ The names in `__all__` are public. The rest are what jquant uses, and may change
 
 from pallas_kernels.attention.api import decode_attention, has_attention_kernel
 from pallas_kernels.attention.head_ops import NO_NORMS, HeadNorms, apply_gate, rotate
-from pallas_kernels.attention.pages import PAGE_SIZE, read_pages, write_pages
+from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.reference import hide_unseen, softmax, write_cache
 from pallas_kernels.blockwise import map_blocks
 from pallas_kernels.checks import (

@@ -99,7 +99,7 @@ def has_attention_kernel(
     append: bool = True,
 ) -> bool:
     """Whether `decode_attention` runs a kernel on this card, for these shapes and dtypes."""
-    if implementation == "xla" or target.compute_capability() != target.HOPPER:
+    if implementation == "xla" or target.compute_capability() not in target.SINCE_AMPERE:
         return False
     return _why_no_kernel(qkv, keys, has_sinks, append, implementation) is None
 
@@ -127,13 +127,15 @@ def _why_no_kernel(
         return f"the kernel takes up to {largest} query heads to a key head, not {group}"
     if not _may_be_untested(implementation) and (what := _untested(head_dim, has_sinks, append)):
         return (
-            f"its kernel for {what} is untested on a card, and runs only with "
+            f"no kernel for {what} has been tested on a card, so one runs only with "
             "implementation='mosaic_gpu'"
         )
     return None
 
 
 def _untested(head_dim: int, has_sinks: bool, append: bool) -> str | None:
+    if (capability := target.compute_capability()) != target.HOPPER:
+        return f"sm_{capability}"
     if head_dim not in (64, 128, 256):
         return f"a head_dim of {head_dim}"
     if has_sinks:
@@ -154,8 +156,7 @@ def _decode_attention(
         qkv, keys, has_sinks = inputs.qkv, inputs.keys, inputs.sinks is not None
         paths = on_xla, on_xla if qkv.shape[0] == 0 else on_kernel
         reason = _why_no_kernel(qkv, keys, has_sinks, options.append, implementation)
-        cards = (target.HOPPER,)
-        return dispatch("decode_attention", implementation, *paths, reason, True, cards)(inputs)
+        return dispatch("decode_attention", implementation, *paths, reason)(inputs)
 
     @batchable.def_vmap
     def _(size: int, is_mapped: list[Inputs], inputs: Inputs) -> tuple[Any, Any]:

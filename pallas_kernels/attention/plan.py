@@ -1,11 +1,12 @@
 """How the attention kernel's work is shared among blocks."""
 
 import dataclasses
+from typing import Literal
 
 from pallas_kernels import target
 from pallas_kernels.sizes import cdiv
 
-TILE = 64  # Tokens in an iteration: the rows of one wgmma.
+TILE = 64  # Tokens in an iteration: the rows of a warpgroup's product.
 # For each head_dim, the most query heads to a key head whose sums fit in registers.
 LARGEST_GROUPS = {64: 16, 96: 16, 128: 16, 256: 16, 512: 8}
 PAIRS_STEP = 16  # The kernel's rope turns a multiple of this many pairs.
@@ -13,13 +14,24 @@ PAIRS_STEP = 16  # The kernel's rope turns a multiple of this many pairs.
 _MOST_SPLITS = 32  # Each one lengthens the kernel that joins them.
 _UNSPLIT_TILES = 4  # A row this short should take no longer than that kernel's launch.
 _STAGES = 2  # More copies in flight only delay the first.
-WIDEST_WITH_STAGES = 256  # Of wider heads, shared memory holds one tile of keys and of values.
+WIDEST_WITH_STAGES = 256  # Of wider heads, Hopper has room for one stage.
+_SM80_FEATURES = 512  # Tiles of this many features in all take 64 of the 99 KB.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    splits: int  # The blocks that share one row's tokens for one key head.
-    stages: int  # The tiles of keys, and of values, in a block's shared memory or in flight.
+    """How one call is cut up.
+
+    Attributes:
+        splits: The blocks that share one row's tokens for one key head.
+        stages: The tiles in a block's ring. sm90 has a ring of keys and one of values, and sm80 has
+            one for both.
+        pipeline: Hopper's, or the one for every card.
+    """
+
+    splits: int
+    stages: int
+    pipeline: Literal["sm90", "sm80"] = "sm90"
 
 
 def choose(cache_shape: tuple[int, ...], window: int | None) -> Plan:
@@ -30,5 +42,7 @@ def choose(cache_shape: tuple[int, ...], window: int | None) -> Plan:
         tiles = min(tiles, cdiv(window - 1, TILE) + 1)
     room = target.multiprocessors() // (batch * kv_heads)
     splits = max(1, min(room, tiles, _MOST_SPLITS)) if tiles > _UNSPLIT_TILES else 1
-    stages = _STAGES if head_dim <= WIDEST_WITH_STAGES else 1
-    return Plan(splits, stages=min(stages, cdiv(tiles, splits)))
+    stages = min(_STAGES, cdiv(tiles, splits))
+    if target.compute_capability() != target.HOPPER:
+        return Plan(splits, min(2 * stages, _SM80_FEATURES // head_dim), "sm80")
+    return Plan(splits, stages if head_dim <= WIDEST_WITH_STAGES else 1)

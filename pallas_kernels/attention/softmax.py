@@ -35,11 +35,8 @@ class Sums(NamedTuple):
 
     @classmethod
     def empty(cls, heads: int, slabs: int) -> "Sums":
-        def zeros(rows: int) -> jax.Array:
-            return plgpu.layout_cast(jnp.zeros((rows, heads), jnp.float32), MATRIX)
-
         peak = plgpu.layout_cast(jnp.full(heads, -jnp.inf, jnp.float32), _HEADS)
-        return cls(peak, zeros(TILE), [zeros(SLAB) for _ in range(slabs)])
+        return cls(peak, zeros(TILE, heads), [zeros(SLAB, heads) for _ in range(slabs)])
 
     def with_sinks(self, sinks_gmem: Any, is_counted: jax.Array) -> "Sums":
         """Makes empty sums those of each head's sink: a token of weight 1, with no value.
@@ -66,6 +63,10 @@ class Sums(NamedTuple):
         mass = jnp.maximum(self.weights.sum(axis=0), 1.0)  # The peak's own weight is 1.
         values = jnp.concatenate(self.values)
         return values * _to_rows(1 / mass, len(values)), self.peak + jnp.log2(mass)
+
+
+def zeros(rows: int, heads: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((rows, heads), jnp.float32), MATRIX)
 
 
 def _to_rows(per_head: jax.Array, rows: int) -> jax.Array:

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# What each family adds to Llama's attention, as `random_case` takes it, with a `head_dim`.
+# Each family's `head_dim`, and its extras as `random_case` takes them.
 FAMILIES = {
+    "Llama": (128, {}),
     "gpt-oss": (64, {"arrays": "sinks", "window": 70}),
     "Phi-3": (96, {}),
     "Phi-4": (128, {"pairs": 48}),

@@ -10,7 +10,7 @@ import pytest
 import jquant
 from pallas_kernels import dispatch, notices
 from pallas_kernels.attention import api, reference
-from pallas_kernels.attention.plan import Plan
+from pallas_kernels.attention.plan import LARGEST_GROUPS, Plan, choose
 from pallas_kernels.attention.reference import Inputs, Options
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support import machine_code
@@ -27,6 +27,7 @@ from tests.support.attention import (
 from tests.support.repeats import repeats
 
 on_the_kernel = functools.partial(jquant.decode_attention, implementation="mosaic_gpu")
+CARDS = "sm_90", "sm_80"  # Hopper runs the other cards' kernel too.
 interpreted_and_experimental = pytest.mark.parametrize(
     "place",
     [
@@ -103,20 +104,59 @@ OPTIONS = {
 
 
 @interpreted_and_experimental
+@pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("name", OPTIONS)
-def test_pipeline_with_options(name, place):
+def test_pipeline_with_options(name, card, place):
     sizes, extras, paged = OPTIONS[name]
-    check_kernel(*random_case(sizes, extras), paged)
+    with jquant.gpu_target(card):
+        check_kernel(*random_case(sizes, extras), paged)
+
+
+@interpreted_and_experimental
+@pytest.mark.parametrize(("splits", "stages", "window"), [(1, 1, None), (1, 4, None), (2, 3, 290)])
+def test_pipeline_for_every_card(splits, stages, window, place):
+    """The ring wraps around, and the last tile passes the end of the cache."""
+    from pallas_kernels.attention import kernel
+
+    inputs = random_inputs([329], 2, 1, 330, 64, "float16")
+    plan = Plan(splits, stages, "sm80")
+    check(inputs, kernel.decode_attention(Inputs(*inputs), plan, Options(window)), window)
 
 
 @pytest.mark.gpu
 @pytest.mark.experimental
 @pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_families(family, paged):
+def test_the_families(family, card, paged):
     """One row is split over many blocks, and many rows are not."""
     (head_dim, extras), lengths = FAMILIES[family], range(0, 1024, 15) if paged else [1000]
-    check_kernel(*random_case((lengths, 16, 2, 1024, head_dim, "bfloat16"), extras), paged)
+    with jquant.gpu_target(card):
+        check_kernel(*random_case((lengths, 16, 2, 1024, head_dim, "bfloat16"), extras), paged)
+
+
+@pytest.mark.kernel
+def test_machine_code_for_other_cards():
+    kernels = compile_case(([0], 8, 2, 130, 128, "bfloat16"), {"arrays": "sinks"}, 86)
+    ptx = machine_code.check(kernels, shared_kib=99)
+    assert ".target sm_86" in ptx and "cp.async.wait_group 3" in ptx and "ldmatrix" in ptx
+
+
+@pytest.mark.kernel
+def test_the_kernel_does_not_claim_to_write_a_cache_that_it_only_reads():
+    """XLA would copy the cache."""
+    attend = functools.partial(on_the_kernel, append=False)
+    with jquant.gpu_target("sm_80"):
+        text = machine_code.lower_for_cuda(attend, *shapes(1, 1, 1, 64, 64, "float16"))
+    assert "decode_attention_sm80" in text and "output_operand_alias<" not in text
+
+
+@pytest.mark.parametrize("head_dim", LARGEST_GROUPS)
+def test_the_ring_for_other_cards_leaves_room_in_99_kb(head_dim):
+    with jquant.gpu_target("sm_86"):
+        plan = choose((200, 1, 4096, head_dim), None)
+    assert plan.pipeline == "sm80"
+    assert 0 < plan.stages * 64 * 2 * (head_dim + -head_dim % 64) <= 64 * 1024
 
 
 @pytest.mark.kernel
@@ -151,11 +191,17 @@ def test_what_the_kernel_may_not_do_runs_around_it(pairs, implementation, monkey
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    ("head_dim", "extras", "reason"),
-    [(96, {}, "of 96"), (64, {"arrays": "sinks"}, "sinks"), (64, {"append": False}, "appending")],
+    ("card", "head_dim", "extras", "reason"),
+    [
+        ("sm_90", 96, {}, "of 96"),
+        ("sm_90", 64, {"arrays": "sinks"}, "sinks"),
+        ("sm_90", 64, {"append": False}, "appending"),
+        ("sm_120", 64, {}, "sm_120"),
+    ],
 )
-def test_what_no_card_has_passed_runs_only_by_name(head_dim, extras, reason, monkeypatch):
+def test_what_no_card_has_passed_runs_only_by_name(card, head_dim, extras, reason, monkeypatch):
     reasons = []
+    monkeypatch.setenv("JQUANT_GPU_TARGET", card)
     monkeypatch.setattr(api, "KERNEL_IS_DEFAULT", False)
     monkeypatch.setattr(notices, "warn_of_slow_path", lambda _, why: reasons.append(why))
     inputs, options = random_case(([3], 2, 1, 13, head_dim, "float16"), extras)
