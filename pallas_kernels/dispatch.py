@@ -1,7 +1,7 @@
 """Chooses between an operation's kernel and its jnp path, and says why if the kernel cannot run."""
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, Literal, NoReturn, TypeVar, get_args
 
 import jax
@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from pallas_kernels import notices, target
+from pallas_kernels.shard_mapping import on_current_mesh
 
 Implementation = Literal["xla", "mosaic_gpu"]
 Result = TypeVar("Result")
@@ -27,7 +28,6 @@ def dispatch(
     kernel: Callable[..., Result],
     unsupported: str | None = None,
     worthwhile: bool = True,
-    capabilities: Container[int] = target.SINCE_AMPERE,
 ) -> Callable[..., Result]:
     """A function of arrays that runs `xla` or `kernel`; the platform is settled at lowering.
 
@@ -38,7 +38,6 @@ def dispatch(
         kernel: The Mosaic GPU path. It imports its modules when called: they need a recent JAX.
         unsupported: Why the kernel cannot take these arguments, if it cannot.
         worthwhile: False where the kernel works but the jnp path is as fast.
-        capabilities: The compute capabilities that `kernel` is written for.
     """
     check_implementation(implementation)
     if implementation == "xla" or (implementation is None and not worthwhile):
@@ -46,9 +45,10 @@ def dispatch(
 
     def on_kernel(*args: Any) -> Result:
         with target.instruction_set():
-            return kernel(*args)
+            results = kernel(*on_current_mesh(args))
+        return on_current_mesh(results)
 
-    unavailable = _why_unavailable(capabilities)
+    unavailable = _why_unavailable()
     if implementation is None:
         if unavailable is None and unsupported is None:
             if target.local_gpu() is not None:
@@ -86,12 +86,12 @@ def why_unsupported_dtype(x: jax.Array) -> str | None:
     return f"the kernel takes float16 or bfloat16 activations, not {x.dtype}"
 
 
-def _why_unavailable(capabilities: Container[int]) -> str | None:
+def _why_unavailable() -> str | None:
     if not target.jax_has_kernels():
         oldest = ".".join(map(str, target.OLDEST_JAX))
         return f"the kernels need jax {oldest} or later (Python 3.12+), not {jax.__version__}"
     capability = target.compute_capability()
-    if capability not in capabilities:
+    if capability not in target.SINCE_AMPERE:
         return f"there is no kernel for sm_{capability}"
     return None
 

@@ -64,6 +64,19 @@ def vary_alike(tree: Any) -> Any:
     return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - _varying_axes(x)), to="varying"), tree)
 
 
+def on_current_mesh(tree: Any) -> Any:
+    """Retypes the arrays whose mesh is the one in force but for its card: see `instruction_set`."""
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def move(array: jax.Array) -> jax.Array:
+        own = jax.typeof(array).sharding.mesh
+        if own.empty or own == mesh or own.update(abstract_device=mesh.abstract_device) != mesh:
+            return array
+        return _move_p.bind(array, mesh=mesh)
+
+    return jax.tree.map(move, tree)
+
+
 def _varying_axes(tree: Any) -> frozenset[str]:
     types = map(jax.typeof, jax.tree.leaves(tree))
     return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
@@ -73,9 +86,18 @@ def _unvarying(aval: Any) -> Any:
     return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
 
 
-# An identity whose result is typed as the same on every device.
-_forget_p = Primitive("forget_varying")
-_forget_p.def_impl(lambda array: array)
-_forget_p.def_abstract_eval(_unvarying)
-batching.defvectorized(_forget_p)
-mlir.register_lowering(_forget_p, lambda _, value: [value])
+def _on_mesh(aval: Any, mesh: AbstractMesh) -> Any:
+    return aval.update(sharding=aval.sharding.update(mesh=mesh))
+
+
+def _identity(name: str, retype: Callable[..., Any]) -> Primitive:
+    """A primitive that changes only the type of an array."""
+    primitive = Primitive(name)
+    primitive.def_impl(lambda array, **_: array)
+    primitive.def_abstract_eval(retype)
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, lambda _, value, **__: [value])
+    return primitive
+
+
+_forget_p, _move_p = _identity("forget_varying", _unvarying), _identity("move_to_mesh", _on_mesh)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jquant.formats.wrappers import TEXT_PREFIX
 from jquant.layers.module import Module
 from jquant.models.rearranging import FUSED
 from jquant.models.spec import ModelSpec
@@ -40,7 +41,7 @@ def all_targets(spec: ModelSpec) -> dict[str, Target]:
 def choose(spec: ModelSpec, targets: Targets) -> dict[str, Target]:
     """Those that `Adapter.create` documents, by their paths in transformers' model."""
     # Whatever its files say, transformers keeps a multimodal model's text part here.
-    prefix = "model." if spec.naming.prefix == "model." else "model.language_model."
+    prefix = "model." if spec.naming.prefix == "model." else TEXT_PREFIX
     found = {prefix + path.removeprefix("model."): t for path, t in all_targets(spec).items()}
     if targets is None or targets == "all-linear":
         return {path: target for path, target in found.items() if target.parts[0].role == "linear"}

@@ -123,7 +123,7 @@ class Attention:
         return mixed.reshape(batch, time, self.heads * self.head_dim), cache
 
     def _head_norms(self, block: Block) -> HeadNorms:
-        factor, appends = self.norm._factor, self.cache_of is None
+        factor, appends = self.norm.factor, self.cache_of is None
         return HeadNorms(
             factor(block.q_norm) if self.qk_norm else None,
             factor(block.k_norm) if self.qk_norm and appends else None,

@@ -30,17 +30,18 @@ class Norm:
         return self.apply(self._weight(block), x)
 
     def apply(self, weight: jax.Array, x: jax.Array) -> jax.Array:
-        return rms_norm(x, self._factor(weight), self.epsilon)
+        return rms_norm(x, self.factor(weight), self.epsilon)
 
     def then_linear(
         self, block: Block, x: jax.Array, layer: Linear, compute: Compute, **options: Any
     ) -> jax.Array:
         """`linear` of the normed x, in one kernel where that is faster."""
-        factor = self._factor(self._weight(block))
+        factor = self.factor(self._weight(block))
         return linear(x, layer, compute, factor, epsilon=self.epsilon, **options)
+
+    def factor(self, weight: jax.Array) -> jax.Array:
+        """What multiplies ``x / rms(x)``."""
+        return 1 + weight.astype(jnp.float32) if self.adds_one else weight
 
     def _weight(self, block: Block) -> jax.Array:
         return getattr(block, self.module(0).name)
-
-    def _factor(self, weight: jax.Array) -> jax.Array:
-        return 1 + weight.astype(jnp.float32) if self.adds_one else weight

@@ -1,7 +1,7 @@
 """The jnp path of decode attention.
 
 On a CPU it loops over just those chunks of the cache that hold visible tokens. On a GPU such a loop
-would wait for the host in each iteration, so there it runs the reference, which reads every slot.
+would wait for the host in each iteration, so there it reads every slot.
 """
 
 import functools
@@ -13,8 +13,12 @@ from jax import lax
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.pages import PAGE_SIZE, read_pages
 from pallas_kernels.attention.reference import Inputs, Options, Results
+from pallas_kernels.sizes import cdiv
 
-CHUNK = 128
+_CPU_CHUNK = 128
+# Pages are copied into rows to be read. Rows that share pages may be far larger than the pool, so
+# a GPU takes this many slots at a time.
+_MOST_PAGED_SLOTS = 2**18
 
 
 def decode_attention(inputs: Inputs, options: Options) -> Results:
@@ -22,13 +26,17 @@ def decode_attention(inputs: Inputs, options: Options) -> Results:
     whole = functools.partial(reference.decode_attention, options=options)
     batch, _, max_length, _ = inputs.rows_shape
     is_symbolic = any(map(jax.export.is_symbolic_dim, (batch, max_length)))
-    if is_symbolic or not batch or max_length <= CHUNK:
+    if is_symbolic or not batch or max_length <= _CPU_CHUNK:
         return whole(inputs)
-    by_chunks = functools.partial(_by_chunks, options=options)
-    return lax.platform_dependent(inputs, cpu=by_chunks, default=whole)
+    if inputs.pages is not None and batch * max_length > _MOST_PAGED_SLOTS:
+        size = max(1, _MOST_PAGED_SLOTS // (batch * PAGE_SIZE)) * PAGE_SIZE
+        whole = functools.partial(_by_chunks, options=options, size=size, skips=False)
+    on_cpu = functools.partial(_by_chunks, options=options, size=_CPU_CHUNK, skips=True)
+    return lax.platform_dependent(inputs, cpu=on_cpu, default=whole)
 
 
-def _by_chunks(inputs: Inputs, options: Options) -> Results:
+def _by_chunks(inputs: Inputs, options: Options, size: int, skips: bool) -> Results:
+    """Takes `size` slots of each row at a time. With `skips`, only where some row sees a token."""
     q, keys, values = reference.prepare(inputs, options.append)
     max_length, window = inputs.rows_shape[2], options.window
     newest = jnp.clip(inputs.lengths, 0, max_length - 1)
@@ -36,16 +44,16 @@ def _by_chunks(inputs: Inputs, options: Options) -> Results:
 
     def chunk(cache: jax.Array, start: jax.Array) -> jax.Array:
         if inputs.pages is None:
-            return lax.dynamic_slice_in_dim(cache, start, CHUNK, axis=2)
-        first, count = start // PAGE_SIZE, CHUNK // PAGE_SIZE
+            return lax.dynamic_slice_in_dim(cache, start, size, axis=2)
+        first, count = start // PAGE_SIZE, size // PAGE_SIZE
         return read_pages(cache, lax.dynamic_slice_in_dim(inputs.pages, first, count, axis=1))
 
     def add_chunk(i: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         """The sums are of weights ``exp(score - peak)``, and of values times those."""
         old_peak, mass, total = sums
-        start = jnp.minimum(i * CHUNK, max_length - CHUNK)  # The last may overlap the one before.
+        start = jnp.minimum(i * size, max_length - size)  # The last may overlap the one before.
         k, v = chunk(keys, start), chunk(values, start)
-        is_new = start + jnp.arange(CHUNK, dtype=jnp.int32) >= i * CHUNK
+        is_new = start + jnp.arange(size, dtype=jnp.int32) >= i * size
         scores = reference.score(q, k, newest - start, options)
         scores = jnp.where(is_new, scores, reference.UNSEEN)
         peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
@@ -56,7 +64,9 @@ def _by_chunks(inputs: Inputs, options: Options) -> Results:
 
     zeros = jnp.zeros_like(q, jnp.float32)
     empty = zeros[..., :1] + reference.UNSEEN, zeros[..., :1], zeros
-    peak, mass, total = lax.fori_loop(oldest // CHUNK, newest.max() // CHUNK + 1, add_chunk, empty)
+    first = oldest // size if skips else 0
+    end = newest.max() // size + 1 if skips else cdiv(max_length, size)
+    peak, mass, total = lax.fori_loop(first, end, add_chunk, empty)
     if inputs.sinks is not None:
         mass += jnp.exp(inputs.sinks.astype(jnp.float32).reshape(peak.shape[1:]) - peak)
     return reference.finish(total / mass, inputs), keys, values

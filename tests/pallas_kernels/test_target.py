@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jquant
 import pallas_kernels
 from tests.pallas_kernels.conftest import interpreted_without_races
-from tests.support.machine_code import abstract_weight, lower_for_cuda
+from tests.support.machine_code import abstract_weight, count_kernels, lower_for_cuda
 
 Shape = jax.ShapeDtypeStruct
 
@@ -31,6 +32,15 @@ def test_a_target_decides_the_instructions_with_no_gpu(split):
         with pallas_kernels.gpu_target(target):
             text = lower_for_cuda(f, Shape((16, 256), "bfloat16"), abstract_weight(256, 256))
         assert ("mul.rn.bf16x2" in text) == (target == "sm_90")
+
+
+def test_a_kernel_that_reads_scalars_lowers_for_a_target_inside_shard_map():
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "data"), jax.P("data")
+    draw = jax.shard_map(
+        lambda x: jquant.sample(x, 0) + 1, mesh=mesh, in_specs=spec, out_specs=spec
+    )
+    with pallas_kernels.gpu_target("sm_80"):
+        assert count_kernels(draw, Shape((2, 256), "float32")) == 1
 
 
 def exchange(with_barrier):

@@ -4,6 +4,7 @@ and last layers that read an earlier one's cache. Its norms do not add one.
 
 import dataclasses
 
+from jquant.formats.wrappers import TEXT_PREFIX
 from jquant.layers.layer_embeddings import EmbeddingGate, LayerEmbeddings
 from jquant.layers.norm import Norm
 from jquant.models.architectures import gemma3, llama, mixtral
@@ -14,7 +15,7 @@ from jquant.models.spec import BlockSpec, ModelSpec
 
 CLASS = "Gemma4ForCausalLM"
 _TOWERS = "vision_tower", "audio_tower", "embed_vision", "embed_audio"
-WRAPPER = Naming("model.language_model.", skipped=tuple(f"model.{name}." for name in _TOWERS))
+WRAPPER = Naming(TEXT_PREFIX, skipped=tuple(f"model.{name}." for name in _TOWERS))
 DEFAULTS = gemma3.DEFAULTS | {
     "vocab_size": 262144,
     "sliding_window": 512,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jquant.formats.wrappers import TEXT_PREFIX
 from jquant.layers.delta_net import DeltaNet
 from jquant.layers.norm import Norm
 from jquant.models.architectures import llama
@@ -10,7 +11,7 @@ from jquant.models.naming import Naming
 from jquant.models.spec import BlockSpec, ModelSpec
 
 CLASS = "Qwen3_5ForCausalLM"
-WRAPPER = Naming("model.language_model.", skipped=("model.visual.", "visual.", "mtp."))
+WRAPPER = Naming(TEXT_PREFIX, skipped=("model.visual.", "visual.", "mtp."))
 DEFAULTS = llama.DEFAULTS | {
     "max_position_embeddings": 32768,
     "partial_rotary_factor": 0.25,

@@ -1,12 +1,17 @@
 """`decode_attention` on its jnp path."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax import lax
 
 import jquant
+from pallas_kernels.attention import xla
+from pallas_kernels.attention.reference import Inputs, Options
 from tests.support.attention import EVERYTHING, check, in_pages, in_rows, random_case, random_inputs
 
 
@@ -73,6 +78,18 @@ def test_the_gradient_reaches_the_sinks():
         lambda s: jquant.decode_attention(qkv, keys, values, *rest, sinks=s)[0].mean()
     )
     np.testing.assert_allclose(gradient(np.log([2.0])), -4 * 2 / (4 + 2) ** 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_a_gpus_jnp_path_reads_many_pages_in_pieces(window, monkeypatch):
+    monkeypatch.setattr(xla, "_MOST_PAGED_SLOTS", 3 * 128)
+    monkeypatch.setattr(lax, "platform_dependent", lambda x, cpu, default: default(x))
+    inputs = random_inputs([0, 200, 319], 6, 2, 320, 8, "float32", unused=7.0)
+    paged, table = in_pages(inputs)
+    attend = functools.partial(xla.decode_attention, options=Options(window))
+    arrays = jax.device_put(Inputs(*paged, table))
+    check(inputs, in_rows(attend(arrays), table), window)
+    assert "f32[3,2,320,8]" not in str(jax.make_jaxpr(attend)(arrays))
 
 
 def test_under_vmap_a_page_that_does_not_exist_stores_nothing_in_another_pool():
