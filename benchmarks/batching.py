@@ -6,7 +6,6 @@ python -m benchmarks.batching MODEL --suites throughput [--activations fp8]
 
 import argparse
 import functools
-import resource
 import statistics
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ import numpy as np
 import jquant
 from benchmarks.decode import in_new_process
 from benchmarks.generate import device_name
+from benchmarks.load import peak_bytes
 from benchmarks.tables import grid
 
 RANDOM = np.random.default_rng(0)
@@ -121,14 +121,11 @@ def many(count: int) -> list[str]:
         model.complete(prompts, max_new_tokens=counts, temperature=1.0, progress=False)
         return time.perf_counter() - start
 
-    def peak_megabytes() -> float:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3  # Linux counts in kB.
-
     for _ in range(3):
         run(COUNTS[0])  # Compiles.
-    before, seconds = peak_megabytes(), run(count)
-    figures = f"{seconds:.1f}", f"{1e3 * seconds / count:.2f}", f"{peak_megabytes() - before:.0f}"
-    return [f"{count:,}", *figures]
+    before, seconds = peak_bytes(), run(count)
+    grew = (peak_bytes() - before) / 1e6
+    return [f"{count:,}", f"{seconds:.1f}", f"{1e3 * seconds / count:.2f}", f"{grew:.0f}"]
 
 
 def main() -> None:

@@ -103,8 +103,13 @@ def step(action: str, folder: pathlib.Path) -> None:
     elif action == "save":
         jquant.save(jquant.load(folder), folder.with_name("saved"))
     seconds = time.perf_counter() - start
-    peak = re.findall(r"VmHWM:\s*(\d+) kB", pathlib.Path("/proc/self/status").read_text())
-    print(json.dumps([seconds, 1024 * int(peak[0])]))
+    print(json.dumps([seconds, peak_bytes()]))
+
+
+def peak_bytes() -> int:
+    """This process's resident memory. `getrusage` would count its parent's peak too."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0])
 
 
 def in_fresh_process(action: str, folder: pathlib.Path) -> Result:
