@@ -59,7 +59,7 @@ def _check_settings(batch: tuple[int, ...], seed: arguments.AnyArray, **given: A
     checked = {name: arguments.check_setting(name, value) for name, value in given.items()}
     for name, value in {**checked, "seed": seed}.items():
         arguments.check_per_row(name, value.shape, batch)
-    return Settings(**checked, stream=None, seed=arguments.seed_words(seed))
+    return Settings(**checked, stream=None, seed=arguments.seed_setting(seed))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -108,7 +108,10 @@ def _streams(seeds: tuple[int, ...], batch: tuple[int, ...]) -> arguments.AnyArr
     count = math.prod(shape)
     if jax.export.is_symbolic_dim(count):
         return jnp.arange(count, dtype=jnp.int32).reshape(shape)
-    return np.arange(count, dtype=np.int32).reshape(shape if count != 1 else ())  # Costs no launch.
+    if count == 1:
+        return np.zeros((), np.int32)
+    # XLA would turn a constant vector 0, 1, 2, ... into an iota, which takes a launch of its own.
+    return lax.optimization_barrier(np.arange(count, dtype=np.int32)[None]).reshape(shape)
 
 
 def _draw(

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.checks import AnyArray, check_floats, is_integer
+from pallas_kernels.checks import AnyArray, check_floats, is_integer, is_traced
 from pallas_kernels.sampling.mass import MAX_VOCAB
+from pallas_kernels.sampling.settings import split_seed
 
 _INT32_MAX = 2**31 - 1
 _KEY_TYPE = "threefry2x32"
@@ -88,7 +89,13 @@ def seed_words(seed: AnyArray) -> AnyArray:
         # Not vmap, under which keys of the type "rbg" all draw from the first.
         return jax.lax.map(two_words, seed.reshape(-1)).reshape(*seed.shape, 2)
     wide = seed if seed.dtype.itemsize >= 4 else seed.astype(jnp.int32)
-    return jnp.stack([wide >> 16 >> 16, wide], axis=-1).astype(jnp.uint32)
+    return jnp.stack(split_seed(wide), axis=-1)
+
+
+def seed_setting(seed: AnyArray) -> AnyArray:
+    """As `seed_words`; but a traced 32-bit seed stays whole, since to split it takes a launch."""
+    is_whole = is_traced(seed) and seed.dtype in (jnp.int32, jnp.uint32)
+    return seed[..., None] if is_whole else seed_words(seed)
 
 
 def as_keys(seeds: Any) -> jax.Array:

@@ -107,4 +107,5 @@ def _read_settings(refs: Settings, row: jax.Array) -> Settings:
     def read(ref: Any, *rest: int) -> jax.Array:
         return ref[(row if ref.shape[0] > 1 else 0, *rest)]
 
-    return Settings._make([*map(read, refs[:-1]), (read(refs.seed, 0), read(refs.seed, 1))])
+    words = range(refs.seed.shape[1])
+    return Settings._make([*map(read, refs[:-1]), tuple(read(refs.seed, i) for i in words)])

@@ -28,12 +28,13 @@ class Settings(NamedTuple):
     min_p: Any  # float32
     step: Any  # int32 or uint32
     stream: Any  # int32; tells apart the rows that share a seed
-    seed: Any  # uint32, with a last axis of 2: the high word and the low word
+    seed: Any  # The last axis has the high and the low uint32 word; or one int32 or uint32.
 
     def key(self) -> noise.RowKey:
         """The noise of a single row."""
         step, stream = self.step.astype(jnp.uint32), self.stream.astype(jnp.uint32)
-        return noise.row_key(self.seed[0], self.seed[1], step, stream)
+        words = self.seed if len(self.seed) == 2 else split_seed(self.seed[0])
+        return noise.row_key(words[0], words[1], step, stream)
 
     def uses_top_k(self, vocab: int) -> jax.Array:
         return (self.top_k > 0) & (self.top_k < vocab)
@@ -44,6 +45,11 @@ class Settings(NamedTuple):
     def is_greedy(self, top: jax.Array) -> jax.Array:
         """Whether a row whose maximum is at level `top` takes its first largest value."""
         return ~(self.temperature >= _COLDEST) | (top >= levels.INFINITY)
+
+
+def split_seed(seed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The high and the low word of integers of 32 bits or more, in two's complement."""
+    return (seed >> 16 >> 16).astype(jnp.uint32), seed.astype(jnp.uint32)
 
 
 class Draw(NamedTuple):

@@ -84,8 +84,6 @@ def compile_kernels(f, *args, capability=90, dump_to=None):
 
     Mosaic compiles a kernel once per process, so each test must bring a kernel of its own.
     """
-    if importlib.util.find_spec("jax_cuda13_plugin") is None:
-        pytest.skip("compiling to machine code needs the cuda extra")
     with tempfile.TemporaryDirectory() as scratch:
         folder = pathlib.Path(dump_to or scratch)
         work = functools.partial(_compile, _export(f, args, capability, folder), capability, folder)
@@ -96,7 +94,16 @@ def compile_kernels(f, *args, capability=90, dump_to=None):
     return kernels
 
 
+def launches(f, *args):
+    """The kinds of the operations that XLA launches for `f(*args)` on a Hopper card."""
+    with tempfile.TemporaryDirectory() as folder:
+        text = _compile(_export(f, args, 90, folder), 90, folder)
+    return re.findall(r" (fusion|custom-call|copy)\(", text[text.index("ENTRY") :])
+
+
 def _export(f, args, capability, folder):
+    if importlib.util.find_spec("jax_cuda13_plugin") is None:
+        pytest.skip("compiling to machine code needs the cuda extra")
     leaves, tree = jax.tree.flatten(args)
     flat = jax.jit(lambda *leaves: jax.tree.leaves(f(*tree.unflatten(leaves))))
     export = jax.export.export(flat, platforms=["cuda"], disabled_checks=_ALLOW_MOSAIC)
@@ -116,7 +123,7 @@ def _compile(serialized, capability, folder):
     sharding = jax.sharding.NamedSharding(mesh, jax.P())
     args = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in exported.in_avals]
     with _dumping_to(folder):
-        jax.jit(exported.call).lower(*args).compile()
+        return jax.jit(exported.call).lower(*args).compile().as_text()
 
 
 @contextlib.contextmanager

@@ -62,6 +62,18 @@ def test_a_call_is_one_launch():
     assert "stablehlo.while" not in text
 
 
+def test_one_traced_seed_for_many_rows_takes_no_launch_of_its_own():
+    args = Shape((16, 300), "float32"), Shape((), "int32")
+    assert machine_code.launches(functools.partial(sample, top_p=0.95), *args) == ["custom-call"]
+
+
+def test_a_traced_seed_is_split_inside_the_kernel():
+    logits, seed = np.zeros((2, 300), np.float32), np.int32(-5)
+    with pallas_kernels.interpret(), pallas_kernels.gpu_target("sm_80"):
+        tokens = np.asarray(jax.jit(sample)(logits, seed))
+    np.testing.assert_array_equal(tokens, jquant.sample(logits, 2**64 - 5, implementation="xla"))
+
+
 def test_vmap_grad_and_x64_lower_to_one_launch():
     def loss(logits, seeds):
         draw = jax.checkpoint(functools.partial(sample, return_logprobs=True))

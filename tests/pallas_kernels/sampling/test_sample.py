@@ -104,6 +104,7 @@ def test_key_holds_all_64_bits(seed, words):
 def test_traced_seeds_mean_what_concrete_ones_do():
     for seeds in (np.int32([-5, 0, 7]), np.uint32([2**32 - 1, 0, 7])):
         assert (jax.jit(jquant.key)(seeds) == jquant.key(seeds)).all()
+        assert (jax.jit(jquant.sample)(FLAT[:3], seeds) == jquant.sample(FLAT[:3], seeds)).all()
 
 
 def test_other_kinds_of_key_are_taken():
