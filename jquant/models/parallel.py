@@ -19,7 +19,7 @@ from pallas_kernels import is_traced
 
 def replicated_like(array: jax.Array) -> NamedSharding | None:
     """A copy on each device of the mesh that `array` is on; None if it is on none."""
-    placed = jax.typeof(array).sharding if is_traced(array) else array.sharding
+    placed = jax.typeof(array).sharding if is_traced(array) else getattr(array, "sharding", None)
     if not isinstance(placed, NamedSharding) or placed.mesh.empty or placed.mesh.manual_axes:
         return None
     return NamedSharding(placed.mesh, PartitionSpec())

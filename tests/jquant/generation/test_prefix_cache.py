@@ -85,6 +85,13 @@ def test_other_weights_use_nothing_and_memory_goes_with_its_model(paged, spy):
     assert len(jax.live_arrays()) < before and not embedding.is_deleted()
 
 
+def test_numpy_weights_keep_nothing_since_they_may_change_in_place(paged, spy):
+    on_host = jax.device_get(paged)
+    for prompt in FIRST, [*FIRST, 1]:
+        assert on_host.generate(prompt, max_new_tokens=1) == greedy(prompt, 1, PAGED)
+        assert tokens_read(spy) == len(prompt)
+
+
 def test_the_oldest_prompt_makes_room(paged, spy, monkeypatch):
     one = sum(array.nbytes for array in jax.tree.leaves(paged.init_cache(1, 128).layers))
     monkeypatch.setattr(limits.Limits, "prefix_cache_bytes", lambda *_: one)
