@@ -76,6 +76,8 @@ def test_transformers_opens_our_stacks_and_wrappers(tmp_path, name, format):
     ids, want = goldens.expected(folder)
     kind = getattr(transformers, checkpoint.config["architectures"][0])
     theirs = kind.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
+    # MXFP4 experts arrive in bfloat16, and transformers' own `float` refuses a quantized model.
+    torch.nn.Module.float(theirs)
     with torch.no_grad():
-        got = theirs.float()(torch.tensor(ids).long()).logits.numpy()
+        got = theirs(torch.tensor(ids).long()).logits.numpy()
     assert relative_error(got, want) < 1e-4
