@@ -15,7 +15,7 @@ from jquant.models.families import read_spec
 from jquant.models.spec import EMBEDDING, HEAD
 from jquant.models.weights import build_decoder
 from jquant.text.assets import Assets
-from pallas_kernels import TILE_N, cdiv
+from pallas_kernels import TILE_N, cdiv, nbytes
 
 _SIZES = "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"
 _WIDTHS = "hidden_size", "vocab_size", "intermediate_size", "moe_intermediate_size"
@@ -125,10 +125,6 @@ def _rounded(k: int, encoding: str) -> jquant.QuantizedArray:
 
 def step_bytes(model: jquant.LanguageModel, context: int) -> float:
     """What one row's decode step must read: the weights but for idle experts, and the cache."""
-
-    def nbytes(tree: Any) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
     decoder = model.decoder
     total = model.nbytes + nbytes(decoder.cache_shapes(1, context))
     for block, spec in zip(decoder.blocks, model.config.blocks, strict=True):

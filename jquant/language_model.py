@@ -29,7 +29,13 @@ from jquant.quantization.recipe import Recipe
 from jquant.quantization.rounding import GroupSize
 from jquant.text.assets import Assets
 from jquant.text.tokenizer import Tokenizer
-from pallas_kernels import Activations, Implementation, check_activations, check_implementation
+from pallas_kernels import (
+    Activations,
+    Implementation,
+    check_activations,
+    check_implementation,
+    nbytes,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -113,7 +119,7 @@ class LanguageModel:
     @property
     def nbytes(self) -> int:
         """The memory that the weights take."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return nbytes(self)
 
     @property
     def tokenizer(self) -> Tokenizer:

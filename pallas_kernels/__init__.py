@@ -17,6 +17,7 @@ from pallas_kernels.checks import (
     check_integers,
     check_shape,
     is_integer,
+    is_number,
     is_traced,
 )
 from pallas_kernels.delta_net.api import delta_net_step, has_delta_net_kernel
@@ -30,7 +31,7 @@ from pallas_kernels.gather.reference import tiled_rows as reference_gather
 from pallas_kernels.gemm.activations import Activations, check_activations, suits_fp8
 from pallas_kernels.gemm.api import packed_gemm, reorder_inputs
 from pallas_kernels.gemm.config import FEW_ROWS
-from pallas_kernels.gemm.fusion import NO_FUSION, Fusion, rms_norm
+from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.gating import (
     Activation,
     ClampedSwiGLU,
@@ -65,13 +66,14 @@ from pallas_kernels.layout.tiles import (
     pack,
     unpack,
 )
+from pallas_kernels.norm import rms_norm
 from pallas_kernels.notices import SlowPathWarning, UntestedJaxWarning, warn_of_slow_path
 from pallas_kernels.notices import give as give_warnings
 from pallas_kernels.notices import recording as recording_warnings
 from pallas_kernels.sampling.api import sample_logits, top_p_sampling
 from pallas_kernels.sampling.arguments import as_keys, check_setting
 from pallas_kernels.shard_mapping import call_unvarying, open_axes, split_rows
-from pallas_kernels.sizes import cdiv, pad_to_multiple
+from pallas_kernels.sizes import cdiv, nbytes, next_power_of_2, pad_to_multiple
 from pallas_kernels.target import (
     SINCE_AMPERE,
     compute_capability,

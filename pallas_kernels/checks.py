@@ -20,6 +20,10 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def as_array(value: Any) -> AnyArray:
     """A JAX array as it is, and anything else as a NumPy array, on the host."""
     return value if isinstance(value, jax.Array) else np.asarray(value)

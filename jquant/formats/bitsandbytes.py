@@ -23,7 +23,7 @@ from jquant.formats import settings as read
 from jquant.formats.base import Format
 from jquant.formats.module import SCALES, STACKED, WEIGHT, Geometry, Module
 from jquant.formats.settings import Settings
-from pallas_kernels import NF4_LEVELS, cdiv
+from pallas_kernels import NF4_LEVELS, cdiv, next_power_of_2
 
 _ABSMAX, _LEVELS = "weight.absmax", "weight.quant_map"
 _NESTED_ABSMAX, _NESTED_LEVELS = "weight.nested_absmax", "weight.nested_quant_map"
@@ -76,7 +76,7 @@ class BitsAndBytes(Format):
         if not module.parts[_STATE].is_readable:
             (blocks,) = module.require(_ABSMAX, (*SCALES, "uint8"), None)
             count = 2 * module.parts[WEIGHT].nbytes
-            block = 1 << (cdiv(count, blocks) - 1).bit_length()  # It is a power of two.
+            block = next_power_of_2(cdiv(count, blocks))  # It is a power of two.
             return Geometry(count, 1, 4, block, encoding="nf4")
         state = _read_state(module)
         _check_sizes(module, state)

@@ -24,7 +24,7 @@ from jquant.formats.module import INDICES, SCALES, WORDS, Geometry, Module, join
 from jquant.formats.settings import Settings
 from jquant.formats.survey import HEAD, Survey, Traits, host_codes, is_embedding, survey
 from jquant.packed.packing import count_groups
-from pallas_kernels import BITS
+from pallas_kernels import BITS, next_power_of_2
 
 # Settings that record how the codes were chosen, and so stay true when they are saved again.
 _PROVENANCE = ("damp_percent", "static_groups", "true_sequential", "meta")
@@ -213,7 +213,7 @@ def warn_of_embeddings(found: Survey, format: str) -> None:
 def _usual_sizes(k: int, groups: int) -> list[int]:
     """Sizes that might cut `k` inputs into `groups`: the least, and the next power of two."""
     least = -(-k // groups)
-    return [1 << (least - 1).bit_length(), least]
+    return [next_power_of_2(least), least]
 
 
 def _check_fit(traits: Traits) -> None:

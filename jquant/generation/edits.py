@@ -12,6 +12,7 @@ from jquant.generation.requests import Request
 from jquant.models import parallel
 from jquant.models.programs import program
 from jquant.text.generation_config import PENALTIES
+from pallas_kernels import next_power_of_2
 
 _LEAST_BIASES = 64
 
@@ -32,7 +33,7 @@ def bias_entries(requests: Sequence[Request]) -> int | None:
     if not any(request.edits_logits for request in requests):
         return None
     most = max(len(request.logit_bias) for request in requests)
-    return max(_LEAST_BIASES, 1 << (most - 1).bit_length())
+    return max(_LEAST_BIASES, next_power_of_2(most))
 
 
 def gather_edits(requests: Sequence[Request], entries: int) -> Edits:

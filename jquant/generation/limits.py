@@ -8,7 +8,7 @@ from jquant.layers.window_cache import WindowCache
 from jquant.models import paging
 from jquant.models.decoder import Decoder
 from jquant.models.inputs import check_size
-from pallas_kernels import PAGE_SIZE, cdiv
+from pallas_kernels import PAGE_SIZE, cdiv, nbytes
 
 _MOST_ROWS = 256
 _CACHE_BYTES_ON_CPU, _PREFIX_BYTES_ON_CPU = 2 << 30, 1 << 30
@@ -32,7 +32,7 @@ class Limits:
         """As `given_rows`; but without `cache_tokens`, no more than the device has room for."""
         if self.cache_tokens is not None:
             return self.given_rows(size)
-        fitting = _cache_bytes(decoder) // max(1, paging.nbytes(decoder.cache_shapes(1, size)))
+        fitting = _cache_bytes(decoder) // max(1, nbytes(decoder.cache_shapes(1, size)))
         return min(self.given_rows(size), _power_of_2_in(fitting))
 
     def rows_and_pages(self, decoder: Decoder, size: int) -> tuple[int, int]:
@@ -42,8 +42,8 @@ class Limits:
             rings = [layer.window for layer in unpaged if isinstance(layer, WindowCache)]
             pages = cdiv(self.cache_tokens, PAGE_SIZE)
             return min(self.given_rows(max(rings, default=1)), pages), pages
-        room, row_bytes = _cache_bytes(decoder), paging.nbytes(unpaged)
-        page_bytes = paging.nbytes(paging.shapes(decoder, 0, size, 1))
+        room, row_bytes = _cache_bytes(decoder), nbytes(unpaged)
+        page_bytes = nbytes(paging.shapes(decoder, 0, size, 1))
         if row_bytes:  # Rows and pages get half of the room each, if there are both.
             room //= 2 if page_bytes else 1
             rows = min(rows, _power_of_2_in(room // row_bytes))
@@ -59,7 +59,7 @@ class Limits:
         most = _PREFIX_BYTES_ON_CPU if on_cpu else _cache_bytes(decoder) // 12
         if self.cache_tokens is None:
             return most
-        return min(most, paging.nbytes(decoder.cache_shapes(1, self.cache_tokens)))
+        return min(most, nbytes(decoder.cache_shapes(1, self.cache_tokens)))
 
 
 def _power_of_2_in(count: int) -> int:

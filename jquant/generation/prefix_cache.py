@@ -10,9 +10,8 @@ from jquant.generation.limits import Limits
 from jquant.generation.prefixes import Prefix, can_rewind, common_length
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder
-from jquant.models.paging import nbytes
 from jquant.packed import meshes
-from pallas_kernels import PAGE_SIZE
+from pallas_kernels import PAGE_SIZE, nbytes
 
 _MOST_ENTRIES = 32
 _SHORT_ENDING = 1024

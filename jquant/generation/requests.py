@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -25,7 +24,7 @@ from jquant.models.spec import ModelSpec
 from jquant.text import generation_config
 from jquant.text.assets import Assets
 from jquant.text.generation_config import PENALTIES, SETTINGS
-from pallas_kernels import is_integer
+from pallas_kernels import is_integer, is_number
 
 T = TypeVar("T")
 
@@ -135,7 +134,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     """Checks those of `jquant.sample`, and the penalties."""
     sampling.check_settings(**{name: settings[name] for name in SETTINGS if name in settings})
     for name, off in PENALTIES.items():
-        if not _is_number(value := settings.get(name, off)):
+        if not is_number(value := settings.get(name, off)):
             raise TypeError(f"{name} must be a number; got {value!r}.")
         is_factor = name == "repetition_penalty"
         if not float(_FLOAT32.tiny if is_factor else _FLOAT32.min) <= value <= float(_FLOAT32.max):
@@ -219,7 +218,7 @@ def _check_bias(given: Any, stored: Mapping[str, Any], config: ModelSpec) -> dic
         if not is_integer(token):
             raise TypeError(f"The keys of logit_bias must be token ids; got {key!r}.")
         amount = to_python(value)
-        if not _is_number(amount) or not amount <= float(_FLOAT32.max):
+        if not is_number(amount) or not amount <= float(_FLOAT32.max):
             raise ValueError(
                 f"logit_bias[{key!r}] must be a finite number or -inf; got {amount!r}."
             )
@@ -281,7 +280,3 @@ def _split_stops(
     if strings:
         _ = assets.tokenizer  # Stop strings need it, so a missing one is reported before any work.
     return assets.stop_ids if strings and not ids else frozenset(ids), strings
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)

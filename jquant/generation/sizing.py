@@ -13,7 +13,7 @@ import numpy as np
 from jquant.generation import steps
 from jquant.generation.prefill_plan import Place
 from jquant.generation.requests import Request
-from pallas_kernels import FEW_ROWS, PAGE_SIZE, cdiv
+from pallas_kernels import FEW_ROWS, PAGE_SIZE, cdiv, next_power_of_2
 
 _LEAST_PAGES = 32
 
@@ -39,7 +39,7 @@ def choose(
     own = np.array([(len(r.ids) - len(place.prefix.ids)) / len(place.copies) for r, place in pairs])
     new = np.array([request.max_new_tokens for request in requests])
     busy = most_pages * PAGE_SIZE / max(PAGE_SIZE, (own + new).mean())
-    rows = min(most_rows, _next_power_of_2(min(len(requests), busy)))
+    rows = min(most_rows, next_power_of_2(min(len(requests), math.ceil(busy))))
     most_pages = min(most_pages, rows * steps.cache_size(requests) // PAGE_SIZE)
 
     # Most answers end long before a generous max_new_tokens. The pool grows for those that do not,
@@ -47,7 +47,7 @@ def choose(
     likely = np.minimum(new[:rows], 128 if jax.default_backend() == "cpu" else 1024)
     tokens = _peak(own[:rows] + PAGE_SIZE, likely)  # A row's last page may be almost empty.
     tokens += sum(len(prefix.ids) for prefix in {place.prefix for place in places[:rows]})
-    pages = _next_power_of_2(max(_LEAST_PAGES, tokens / PAGE_SIZE))
+    pages = next_power_of_2(max(_LEAST_PAGES, math.ceil(tokens / PAGE_SIZE)))
     return Size(rows, min(pages, most_pages), most_pages)
 
 
@@ -63,7 +63,3 @@ def _peak(start: np.ndarray, new: np.ndarray) -> float:
     longest_first = np.argsort(-new)
     running = np.arange(1, len(new) + 1)
     return (np.cumsum(start[longest_first]) + running * new[longest_first]).max()
-
-
-def _next_power_of_2(least: float) -> int:
-    return 1 << (math.ceil(least) - 1).bit_length()

@@ -23,7 +23,7 @@ from jquant.models.decoder import Decoder, hidden_states, logits
 from jquant.models.programs import program
 from jquant.sampling import sample
 from jquant.text.generation_config import SETTINGS
-from pallas_kernels import Implementation
+from pallas_kernels import Implementation, next_power_of_2
 
 # Which log-probabilities to compute: none, those of the draw, or the model's own too.
 Logprobs = Literal[None, "drawn", "both"]
@@ -65,7 +65,7 @@ class Draw(NamedTuple):
 
 def bucket(length: int, least: int) -> int:
     """The next of ..., 128, 256, 512, 768, 1024, 1536, 2048, 3072, ..."""
-    power = 1 << (max(length, least) - 1).bit_length()
+    power = next_power_of_2(max(length, least))
     between = power // 4 * 3
     return between if power > _DOUBLING_ENDS and length <= between else power
 

@@ -6,8 +6,7 @@ them, and a layer's old arrays are freed before the next layer's new ones are ma
 """
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,11 +33,6 @@ def shapes(decoder: Decoder, rows: int, max_length: int, pages: int) -> Layers:
         return PagedCache(pool, pool, max_length)
 
     return tuple(map(paged, decoder.cache_shapes(rows, max_length)))
-
-
-def nbytes(layers: Iterable[LayerCache]) -> int:
-    """Of arrays, or of their shapes."""
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(list(layers)))
 
 
 def empty(decoder: Decoder, rows: int, max_length: int, pages: int) -> Layers:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jquant.packed.meshes import Axes
 from jquant.packed.packing import Packing
-from pallas_kernels import TILE_K
+from pallas_kernels import TILE_K, nbytes
 
 OUTPUTS, INPUTS = 0, 1  # The axes of a weight.
 
@@ -74,7 +74,7 @@ class PackedWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return nbytes(self)
 
     @property
     def spread(self) -> Split:

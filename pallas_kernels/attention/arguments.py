@@ -1,9 +1,7 @@
 """Checks on the arguments of `decode_attention`."""
 
 import math
-import numbers
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +94,7 @@ def as_window(window: int | None, max_length: int) -> int | None:
 def as_scale(scale: float | None) -> float | None:
     if scale is None:
         return None
-    if not _is_number(scale):
+    if not checks.is_number(scale):
         raise TypeError(f"scale must be None or a number that is static under jit; got {scale!r}.")
     if not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite; got {scale}.")
@@ -104,12 +102,8 @@ def as_scale(scale: float | None) -> float | None:
 
 
 def as_epsilon(epsilon: float) -> float:
-    if not _is_number(epsilon):
+    if not checks.is_number(epsilon):
         raise TypeError(f"epsilon must be a number that is static under jit; got {epsilon!r}.")
     if not 0 <= epsilon < math.inf:
         raise ValueError(f"epsilon must be finite and at least 0; got {epsilon}.")
     return float(epsilon)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.norm import rms_norm
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -30,20 +32,11 @@ class HeadNorms:
 
     def __call__(self, *heads: jax.Array) -> list[jax.Array]:
         """Norms the queries, and any keys and values after them: ``[..., head_dim]`` each."""
-        return [self._apply(*pair) for pair in zip(heads, self.weights, strict=False)]
-
-    def _apply(self, x: jax.Array, weight: jax.Array | None) -> jax.Array:
-        if weight is None:
-            return x
-        mean_square = jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True)
-        return rescale(x, lax.rsqrt(mean_square + self.epsilon), weight)
+        pairs = zip(heads, self.weights, strict=False)
+        return [x if w is None else rms_norm(x, w, self.epsilon) for x, w in pairs]
 
 
 NO_NORMS = HeadNorms()
-
-
-def rescale(x: jax.Array, inverse_rms: jax.Array, weight: jax.Array) -> jax.Array:
-    return (x.astype(jnp.float32) * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

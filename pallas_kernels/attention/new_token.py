@@ -8,11 +8,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.head_ops import rescale, rotate_pairs
+from pallas_kernels.attention.head_ops import rotate_pairs
 from pallas_kernels.attention.reference import Inputs
 from pallas_kernels.attention.share import Share
 from pallas_kernels.attention.slabs import slabs
 from pallas_kernels.mosaic.helpers import SLAB, Index
+from pallas_kernels.norm import rescale
 from pallas_kernels.sizes import cdiv
 
 

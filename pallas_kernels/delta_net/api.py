@@ -10,12 +10,11 @@ from jax.custom_batching import custom_vmap
 from pallas_kernels import checks
 from pallas_kernels.delta_net import plan, reference
 from pallas_kernels.delta_net.reference import DeltaNetWeights, Results, Rows
-from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.dispatch import UNTESTED, Implementation, dispatch
 from pallas_kernels.shard_mapping import call_unvarying
 
 # Set this once the kernel's `gpu` tests have passed on a card. Until then it runs only by name.
 KERNEL_IS_DEFAULT = False
-_NOT_DEFAULT = "its kernel is untested on a card, and runs only with implementation='mosaic_gpu'"
 
 
 @functools.partial(jax.jit, static_argnames=("epsilon", "implementation"))
@@ -52,7 +51,7 @@ def delta_net_step(
     def batchable(rows: Rows, weights: DeltaNetWeights) -> Results:
         reason = plan.why_unsupported(rows, weights)
         if implementation is None and not KERNEL_IS_DEFAULT:
-            reason = reason or _NOT_DEFAULT
+            reason = reason or UNTESTED
         paths = on_xla, on_xla if rows.state.shape[0] == 0 else on_kernel
         return dispatch("delta_net_step", implementation, *paths, reason)(rows, weights)
 

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.norm import rms_norm
+
 UNIT_EPSILON = 1e-6  # Added to the squared lengths of q and k.
 Results = tuple[jax.Array, jax.Array, jax.Array]  # The output, the state and the recent inputs.
 
@@ -107,8 +109,7 @@ def delta_rule_inputs(
 
 def gated_norm(y: jax.Array, z: jax.Array, weight: jax.Array, epsilon: float) -> jax.Array:
     """``rms_norm(y) * silu(z)`` for float32 y ``[..., heads, size]``, in z's shape and dtype."""
-    y *= lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + epsilon)
-    normed = (y * weight.astype(jnp.float32)).reshape(z.shape)
+    normed = rms_norm(y, weight, epsilon).reshape(z.shape)
     return (normed * jax.nn.silu(z.astype(jnp.float32))).astype(z.dtype)
 
 

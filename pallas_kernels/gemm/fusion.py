@@ -8,37 +8,16 @@ y = y + residual
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_kernels.gemm.config import FEW_ROWS, Problem
 from pallas_kernels.gemm.gating import Activation, gated_unit
 from pallas_kernels.layout.tiles import TILE_N
-from pallas_kernels.sizes import pad_to_multiple
-
-_mean = functools.partial(jnp.mean, axis=-1, keepdims=True)
-
-
-def _mean_in_fixed_order(x: jax.Array) -> jax.Array:
-    """Adds halves. With `jnp.mean`, XLA would pick an order that depends on the batch size."""
-    count = x.shape[-1]
-    while x.shape[-1] > 1:
-        x = jnp.add(*jnp.split(pad_to_multiple(x, 2), 2, axis=-1))
-    return x / count
-
-
-def rms_norm(
-    x: jax.Array, weight: jax.Array, epsilon: float, mean: Callable[..., jax.Array] = _mean
-) -> jax.Array:
-    """``weight * x / rms(x)`` over the last axis, in float32 and rounded once."""
-    wide = x.astype(jnp.float32)
-    normed = wide * lax.rsqrt(mean(wide * wide) + epsilon)
-    return (normed * weight.astype(jnp.float32)).astype(x.dtype)
+from pallas_kernels.norm import rms_norm
 
 
 @jax.tree_util.register_dataclass
@@ -69,8 +48,7 @@ class Fusion:
 
     def before(self, x: jax.Array, batch_invariant: bool = False) -> jax.Array:
         """The prologue: the product's input."""
-        mean = _mean_in_fixed_order if batch_invariant else _mean
-        return x if self.norm is None else rms_norm(x, self.norm, self.epsilon, mean)
+        return x if self.norm is None else rms_norm(x, self.norm, self.epsilon, batch_invariant)
 
     def after(self, y: jax.Array) -> jax.Array:
         """The epilogue, on the product `y`: computed in float32 at least, and rounded once."""

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
+from pallas_kernels.dispatch import UNTESTED, Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.grouped_gemm import xla
@@ -17,7 +17,7 @@ from pallas_kernels.layout.tiles import TILE_N, Layout
 
 # Set this once the kernels' `gpu` tests have passed on a card. Until then they run only by name.
 KERNEL_IS_DEFAULT = False
-_NOT_DEFAULT = "its kernel is untested on a card, and runs only with implementation='mosaic_gpu'"
+
 
 Product = Callable[..., jax.Array]
 
@@ -136,7 +136,7 @@ def takes_grouped_kernel(x: jax.Array, implementation: Implementation | None) ->
 
 def _why_no_kernel(x: jax.Array, implementation: Implementation | None) -> str | None:
     is_asked_for = implementation is not None or KERNEL_IS_DEFAULT
-    return why_unsupported_dtype(x) or (None if is_asked_for else _NOT_DEFAULT)
+    return why_unsupported_dtype(x) or (None if is_asked_for else UNTESTED)
 
 
 def _dispatch(

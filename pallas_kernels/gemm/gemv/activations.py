@@ -80,7 +80,7 @@ class SharedRows:
         ]
 
     def _normed(self, rows: list[Pieces], norm: Operand, epsilon: float) -> list[Pieces]:
-        """As `fusion.rms_norm`."""
+        """As `norm.rms_norm`."""
         wide = [[self.x.values(words, _PIECE) for words in pieces] for pieces in rows]
         totals = self._block_sums([add_up([x * x for piece in xs for x in piece]) for xs in wide])
         math = PairMath(self.x.dtype)

@@ -12,7 +12,7 @@ from pallas_kernels import dispatch, notices
 from pallas_kernels.attention import api, reference
 from pallas_kernels.attention.plan import LARGEST_GROUPS, Plan, choose
 from pallas_kernels.attention.reference import Inputs, Options
-from tests.pallas_kernels.conftest import interpreted_and_on_gpu
+from tests.pallas_kernels.conftest import interpreted_and_experimental, interpreted_and_on_gpu
 from tests.support import machine_code
 from tests.support.attention import (
     EVERYTHING,
@@ -28,14 +28,6 @@ from tests.support.repeats import repeats
 
 on_the_kernel = functools.partial(jquant.decode_attention, implementation="mosaic_gpu")
 CARDS = "sm_90", "sm_80"  # Hopper runs the other cards' kernel too.
-interpreted_and_experimental = pytest.mark.parametrize(
-    "place",
-    [
-        pytest.param("interpreted", marks=pytest.mark.kernel),
-        pytest.param("on_gpu", marks=[pytest.mark.gpu, pytest.mark.experimental]),
-    ],
-    indirect=True,
-)
 
 
 def check_kernel(inputs, options, paged):

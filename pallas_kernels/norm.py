@@ -1,0 +1,30 @@
+"""RMSNorm in jnp, for the GEMM's prologue and for the heads of attention and the delta net."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.sizes import pad_to_multiple
+
+
+def rms_norm(
+    x: jax.Array, weight: jax.Array, epsilon: float, batch_invariant: bool = False
+) -> jax.Array:
+    """``weight * x / rms(x)`` over the last axis, in float32 and rounded once."""
+    wide = x.astype(jnp.float32)
+    squares = wide * wide
+    mean = _mean_in_fixed_order(squares) if batch_invariant else squares.mean(-1, keepdims=True)
+    return rescale(x, lax.rsqrt(mean + epsilon), weight)
+
+
+def rescale(x: jax.Array, inverse_rms: jax.Array, weight: jax.Array) -> jax.Array:
+    """The norm's last step, which the attention kernel runs too."""
+    return (x.astype(jnp.float32) * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)
+
+
+def _mean_in_fixed_order(x: jax.Array) -> jax.Array:
+    """Adds halves. With `jnp.mean`, XLA would pick an order that depends on the batch size."""
+    count = x.shape[-1]
+    while x.shape[-1] > 1:
+        x = jnp.add(*jnp.split(pad_to_multiple(x, 2), 2, axis=-1))
+    return x / count
