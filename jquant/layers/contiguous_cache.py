@@ -107,14 +107,15 @@ class ContiguousCache(NamedTuple):
     def _by_jnp(self, q: jax.Array, positions: Positions, scores: Scores) -> jax.Array:
         (batch, time, heads, head_dim), kv_heads = q.shape, self.keys.shape[1]
         scale, window, sinks = scores[:3]
-        offset, first, shared = positions.offset, positions.first, positions.shared
+        offset, first = positions.offset, positions.first
         assert offset is not None
+        shared = offset[:, :1]  # The tokens that each row held before these.
 
         def mix(q: jax.Array, offset: jax.Array, first: jax.Array | None) -> jax.Array:
             grouped = q.reshape(*q.shape[:2], kv_heads, heads // kv_heads, head_dim)
             scores = einsum("btkgd,bksd->bktgs", grouped, self.keys) * scale
             newest = offset[:, None, :, None, None]
-            if first is not None and shared is not None:
+            if first is not None:
                 # A packed token sees its own sequence, and the shared tokens as if just before it.
                 own, end = (x[:, None, :, None, None] for x in (first, shared))
                 slots = jnp.arange(self.max_length)
@@ -142,6 +143,7 @@ def attend_one_token(
     positions: Positions,
     scores: Scores,
     implementation: Implementation | None,
+    pages: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`decode_attention`, for the arguments of `attend` and a cache's arrays."""
     assert positions.offset is not None and q.shape[1] == 1
@@ -153,7 +155,7 @@ def attend_one_token(
         implementation = None  # The products can still use theirs, so warn and go on.
     mixed, keys, values = decode_attention(
         *(qkv, keys, values, positions.offset[:, 0], positions.cos[:, 0], positions.sin[:, 0]),
-        pages=positions.pages,
+        pages=pages,
         window=scores.window,
         scale=scores.scale,
         sinks=scores.sinks,

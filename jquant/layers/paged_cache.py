@@ -36,7 +36,7 @@ class PagedCache:
         scores: Scores,
         implementation: Implementation | None,
     ) -> tuple[jax.Array, PagedCache]:
-        assert positions.pages is not None
-        arrays = q, k, v, self.keys, self.values
-        mixed, keys, values = attend_one_token(*arrays, positions, scores, implementation)
+        arrays, pages = (q, k, v, self.keys, self.values), positions.pages
+        assert pages is not None
+        mixed, keys, values = attend_one_token(*arrays, positions, scores, implementation, pages)
         return mixed, PagedCache(keys, values, self.max_length)

@@ -50,9 +50,9 @@ class Positions(NamedTuple):
         mask: bool ``[batch, time]``: False for padding, which no token sees. None if there is none.
         cos, sin: float32 ``[batch, time, pairs]``, of the rotary angles.
         first: Where a row packs several sequences, the offset at which each token's own begins.
+            Each of them follows the tokens that the row held before.
         embedding: ``[batch, time, size]``, if the model has an embedding for each layer.
-        shared: With `first`, ``[batch, 1]``: the row's earlier tokens, which each sequence follows.
-        pages: The page table ``[batch, count]``, for the layers with a `PagedCache`.
+        pages: The page table ``[batch, count]``, which only a `PagedCache` reads.
     """
 
     offset: jax.Array | None
@@ -61,7 +61,6 @@ class Positions(NamedTuple):
     sin: jax.Array
     first: jax.Array | None = None
     embedding: jax.Array | None = None
-    shared: jax.Array | None = None
     pages: jax.Array | None = None
 
     def as_prompt(self) -> "Positions":
@@ -83,10 +82,9 @@ def locate(
     first: jax.Array | None = None,
 ) -> Positions:
     """`lengths` are those that the sequences will reach: one for each row, or for each token."""
-    shared = None if first is None else offset[:, :1]
-    place = offset if first is None or shared is None else offset - first + shared
+    place = offset if first is None else offset - first + offset[:, :1]
     angles = place.astype(jnp.float32)[..., None] * rope.frequencies_for(lengths)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     if rope.scale != 1:
         cos, sin = cos * rope.scale, sin * rope.scale
-    return Positions(offset, mask, cos, sin, first, shared=shared)
+    return Positions(offset, mask, cos, sin, first)

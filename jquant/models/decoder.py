@@ -18,7 +18,6 @@ from jquant.array import QuantizedArray
 from jquant.layers.cache import LayerCache
 from jquant.layers.linear import Adapted, Compute, Linear, Matrix, embed, linear
 from jquant.layers.module import Block
-from jquant.layers.paged_cache import PagedCache
 from jquant.layers.rope import Positions, Rope, locate
 from jquant.models import parallel
 from jquant.models.block import run_block, run_block_in_place
@@ -156,10 +155,9 @@ def hidden_states(
     run = run_block_in_place if donate else run_block
     run = jax.checkpoint(run, static_argnums=(4, 5)) if remat else run
     for index, (block, spec) in enumerate(zip(decoder.blocks, specs, strict=True)):
-        at = positions[ropes.index(spec.mixer.rope)]
+        at = positions[ropes.index(spec.mixer.rope)]._replace(pages=cache.pages)
         at = at if embeddings is None else at._replace(embedding=embeddings[index])
         owner = index if spec.mixer.cache_of is None else spec.mixer.cache_of
-        at = at._replace(pages=cache.pages) if isinstance(layers[owner], PagedCache) else at
         x, layers[owner] = run(block, x, layers[owner], at, spec, compute)
     return x, dataclasses.replace(cache, layers=tuple(layers), lengths=lengths)
 

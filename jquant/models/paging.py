@@ -61,6 +61,8 @@ def fill_pages(layers: Layers, source: Layers, moves: Sequence[np.ndarray]) -> L
 
 def fill_rows(layers: Layers, source: Layers, moves: Sequence[tuple[int, int]]) -> Layers:
     """Each move is a row, and the row of `source` that fills it."""
+    if all(isinstance(layer, PagedCache) for layer in layers):  # Send the device nothing.
+        return layers
     for some in _in_fixed_counts(moves):
         layers = tuple(
             x if isinstance(x, PagedCache) else _fill_rows(x, new, some)
