@@ -1,5 +1,6 @@
 import gc
 import itertools
+import types
 from unittest import mock
 
 import jax
@@ -8,7 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jquant.generation import limits, rows, sizing, steps
+from jquant.generation import limits, prefixes, rows, sizing, steps
+from jquant.generation.prefill_plan import Place
 from tests.jquant.generation.shared import (
     CONFIG,
     PAGED,
@@ -138,14 +140,17 @@ def test_samples_and_a_common_prefix_are_read_once(model, spy):
     assert [tokens for tokens, _ in spy.read] == [0 + 1 + 2 + 3, 70]
 
 
-@pytest.mark.parametrize("make", [tiny_model, paged_model])
-def test_other_counts_and_lengths_compile_nothing(make):
+@pytest.mark.parametrize(("make", "first_calls"), [(tiny_model, [9]), (paged_model, [9, 20])])
+def test_other_counts_and_lengths_compile_nothing(make, first_calls):
+    """Packed prompts need a first call for each of the two sizes of chunk."""
+
     def run(count):
         prompts = [tiny.token_ids(1 + i * count % 33, seed=i).tolist() for i in range(count)]
         model.generate(prompts, max_new_tokens=[9] + [1 + i % 3 for i in range(count - 1)], **limit)
 
     model, limit = make(), {"max_batch": 4}
-    run(9), run(20)
+    for count in first_calls:
+        run(count)
     with compilations() as compiled:
         for count in 3, 7, 70:
             run(count)
@@ -251,6 +256,10 @@ def test_by_default_the_pages_take_what_there_is_room_for(paged, monkeypatch):
         assert limits.Limits(None, None).rows_and_pages(paged.decoder, 256) == expected
 
 
-@given(st.integers(1, 300))
-def test_there_are_few_widths(first):
+@given(st.integers(1, 2000), st.integers(1, 300))
+def test_there_are_few_widths(count, most):
+    request = types.SimpleNamespace(ids=[1], max_new_tokens=1, length=2)
+    places = [Place([i], prefixes.NOTHING, 0, 0) for i in range(count)]
+    first = sizing.choose([request] * count, places, most, most_pages=most).rows
+    assert min(count, most) <= first <= min(2 * count, most)
     assert sizing.narrower(first) == [n for n in (256, 64, 16, 4, 1) if 2 * n <= first]
