@@ -14,28 +14,36 @@ from pallas_kernels import NO_FUSION, Fusion, Implementation, bias_of_each, weig
 
 
 class SortedChoices:
-    """From ids ``[tokens, chosen]``. Afterwards, `ids` holds the expert of each row."""
+    """From ids ``[tokens, chosen]``. Afterwards, `ids` holds the expert of each row.
 
-    def __init__(self, ids: jax.Array, experts: int, plan: Plan) -> None:
-        self._given, self._plan, ids = ids, plan, ids.ravel()
+    If it `fuses`, it takes quantized stacks only, and has no rules for `grad` and `vmap`.
+    """
+
+    def __init__(self, ids: jax.Array, experts: int, plan: Plan, fuses: bool) -> None:
+        self._given, self._plan, self._fuses, ids = ids, plan, fuses, ids.ravel()
         ids = jnp.where((ids >= 0) & (ids < experts), ids, experts)  # These come after all groups.
-        self._ends = jnp.sum(ids <= jnp.arange(experts)[:, None], axis=1, dtype=jnp.int32)
+        self._sizes = jnp.sum(ids == jnp.arange(experts)[:, None], axis=1, dtype=jnp.int32)
         self.ids, self._order = lax.sort_key_val(ids, jnp.arange(len(ids), dtype=jnp.int32))
 
     def to_rows(self, x: jax.Array, w: Stack, fusion: Fusion = NO_FUSION) -> jax.Array:
         """Each row's product, from the tokens `x`."""
-        rows = x[self._order // self._given.shape[1]]
-        return grouped.product(rows, w, self._ends, self._plan, fusion)
+        return self._product(x, w, fusion, self._order // self._given.shape[1])
 
     def to_tokens(
         self, rows: jax.Array, w: Stack, bias: jax.Array | None, weights: jax.Array
     ) -> jax.Array:
         """Each token's weighted sum of its rows' products plus `bias`."""
-        y, order = grouped.product(rows, w, self._ends, self._plan).astype(jnp.float32), self._order
-        if bias is not None:
-            y += bias_of_each(bias, self.ids)
+        y, order = self._product(rows, w, Fusion(bias=bias), None), self._order
         places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
-        return weighted_sum(y[places], weights, self._given, len(self._ends))
+        return weighted_sum(y[places], weights, self._given, len(self._sizes))
+
+    def _product(
+        self, x: jax.Array, w: Stack, fusion: Fusion, sources: jax.Array | None
+    ) -> jax.Array:
+        if self._fuses:
+            return grouped.fused_product(x, w, self._sizes, self._plan, fusion, sources)
+        y = grouped.product(x if sources is None else x[sources], w, self._sizes, self._plan)
+        return y if fusion.bias is None else y + bias_of_each(fusion.bias, self.ids)
 
 
 class UnsortedChoices:

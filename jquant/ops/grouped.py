@@ -13,7 +13,6 @@ from jax.custom_derivatives import SymbolicZero
 from jquant.ops.per_device import all_inputs
 from jquant.packed.weight import PackedWeight
 from pallas_kernels import (
-    NO_FUSION,
     TILE_N,
     Fusion,
     Implementation,
@@ -22,6 +21,7 @@ from pallas_kernels import (
     call_unvarying,
     cdiv,
     dequantize,
+    group_ends,
     group_of,
     indexed_gemm,
     pad_to_multiple,
@@ -41,23 +41,31 @@ class Plan(NamedTuple):
     implementation: Implementation | None
 
 
-def product(
-    x: jax.Array, w: Stack, ends: jax.Array, plan: Plan, fusion: Fusion = NO_FUSION
-) -> jax.Array:
-    """``x[rows of group e] @ w[e].T`` for groups that end at `ends`; 0 for the rows after them.
-
-    A `fusion` needs `can_gate`, and the product then has no rules for `grad` and `vmap`.
-    """
+def product(x: jax.Array, w: Stack, sizes: jax.Array, plan: Plan) -> jax.Array:
+    """``x[rows of group e] @ w[e].T`` for groups of these `sizes`; 0 for the rows after them."""
     if not isinstance(w, PackedWeight):
-        return _product(x, w, ends, None, plan)
-    x, layout = _kernel_inputs(x, w, group_of(jnp.arange(len(x)), ends)), w.packing.layout
-    if fusion.is_empty:
-        return _outputs(_product(x, w.tiles, ends, layout, plan), w)
+        return _product(x, w, sizes, None, plan)
+    x = _kernel_inputs(x, w, _expert_of_each(len(x), sizes))
+    return _outputs(_product(x, w.tiles, sizes, w.packing.layout, plan), w)
 
-    def gemm(x: jax.Array, tiles: jax.Array, ends: jax.Array, fusion: Fusion) -> jax.Array:
-        return ragged_gemm(x, tiles, ends, layout, fusion, **plan._asdict())
 
-    return call_unvarying(gemm, x, w.tiles, ends, fusion)
+def fused_product(
+    x: jax.Array, w: Stack, sizes: jax.Array, plan: Plan, fusion: Fusion, sources: jax.Array | None
+) -> jax.Array:
+    """`pallas_kernels.ragged_gemm` for a quantized stack, with no rules for `grad` and `vmap`.
+
+    A gate needs `can_gate`.
+    """
+    assert isinstance(w, PackedWeight)
+    if w.order is not None and sources is not None:
+        x, sources = x[sources], None
+
+    def gemm(x: jax.Array, tiles: jax.Array, sizes: jax.Array, *rest: Any) -> jax.Array:
+        return ragged_gemm(x, tiles, sizes, w.packing.layout, *rest, **plan._asdict())
+
+    x = _kernel_inputs(x, w, _expert_of_each(len(x), sizes))
+    y = call_unvarying(gemm, x, w.tiles, sizes, _kernel_fusion(fusion, w), sources)
+    return y if fusion.gated else _outputs(y, w)
 
 
 def indexed_product(
@@ -72,14 +80,12 @@ def indexed_product(
     assert isinstance(w, PackedWeight)
     if w.order is not None:  # Each expert wants the inputs in an order of its own.
         x = x.repeat(ids.size // len(x), axis=0)
-    if fusion.bias is not None:
-        bias = pad_to_multiple(w.packing.outputs.spread(fusion.bias), TILE_N)
-        fusion = dataclasses.replace(fusion, bias=bias)
 
     def gemm(x: jax.Array, tiles: jax.Array, ids: jax.Array, *rest: Any) -> jax.Array:
         return indexed_gemm(x, tiles, ids, w.packing.layout, *rest, implementation=implementation)
 
-    y = call_unvarying(gemm, _kernel_inputs(x, w, ids.ravel()), w.tiles, ids, fusion, weights)
+    x = _kernel_inputs(x, w, ids.ravel())
+    y = call_unvarying(gemm, x, w.tiles, ids, _kernel_fusion(fusion, w), weights)
     return y if fusion.gated else _outputs(y, w)
 
 
@@ -97,6 +103,18 @@ def takes_gemv(w: Stack, rows: int, experts: int) -> bool:
     return suits_gemv(rows, experts, w.tiles.shape[2], w.packing.layout)
 
 
+def _expert_of_each(rows: int, sizes: jax.Array) -> jax.Array:
+    return group_of(jnp.arange(rows), group_ends(sizes, rows))
+
+
+def _kernel_fusion(fusion: Fusion, w: PackedWeight) -> Fusion:
+    """`fusion`, with the gaps and the padding of the outputs in its bias."""
+    if fusion.bias is None:
+        return fusion
+    bias = pad_to_multiple(w.packing.outputs.spread(fusion.bias), TILE_N)
+    return dataclasses.replace(fusion, bias=bias)
+
+
 def _kernel_inputs(x: jax.Array, w: PackedWeight, experts: jax.Array) -> jax.Array:
     """`x` with any gaps, or in the packed order of each row's expert."""
     if w.order is None:
@@ -111,10 +129,10 @@ def _outputs(y: jax.Array, w: PackedWeight) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
 def _product(
-    x: jax.Array, stack: jax.Array, ends: jax.Array, layout: Layout | None, plan: Plan
+    x: jax.Array, stack: jax.Array, sizes: jax.Array, layout: Layout | None, plan: Plan
 ) -> jax.Array:
     gemm = functools.partial(ragged_gemm, layout=layout, **plan._asdict())
-    return sequential_vmap(functools.partial(call_unvarying, gemm))(x, stack, ends)
+    return sequential_vmap(functools.partial(call_unvarying, gemm))(x, stack, sizes)
 
 
 @functools.partial(_product.defjvp, symbolic_zeros=True)
@@ -122,9 +140,9 @@ def _product_jvp(
     layout: Layout | None, plan: Plan, primals: Any, tangents: Any
 ) -> tuple[jax.Array, jax.Array]:
     """The tangent is made of operations that JAX can transpose, so its loop has a fixed length."""
-    (x, stack, ends), (dx, dstack, _) = primals, tangents
+    (x, stack, sizes), (dx, dstack, _) = primals, tangents
     # Tiles as tall as the mean group: there are then at most twice as many as experts.
-    tiles = RowTiles.of(ends, len(x), cdiv(len(x), len(ends)))
+    tiles = RowTiles.of(sizes, len(x), cdiv(len(x), len(sizes)))
 
     # The backward pass dequantizes each expert again, so no dense weight is saved for it.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -140,7 +158,7 @@ def _product_jvp(
         terms.append(lax.map(times_expert, (tiles.spread(dx), tiles.experts)))
     if not isinstance(dstack, SymbolicZero):
         terms.append(_dot(tiles.spread(x), dstack[tiles.experts]))
-    return _product(x, stack, ends, layout, plan), tiles.collect(sum(terms[1:], terms[0]))
+    return _product(x, stack, sizes, layout, plan), tiles.collect(sum(terms[1:], terms[0]))
 
 
 def _dot(rows: jax.Array, weight: jax.Array) -> jax.Array:

@@ -52,13 +52,14 @@ def ragged_dot(
         x, (w,) = shared(x, spread.experts + outputs), stacks
         ends = jnp.clip(group_ends(sizes, m) - first_of(len(x), spread.rows), 0, len(x))
         if not spread.experts:
-            return sum_across(grouped.product(x, w, ends, plan), inputs)
+            own = jnp.diff(ends, prepend=0) if spread.rows else sizes
+            return sum_across(grouped.product(x, w, own, plan), inputs)
         # The rows of this device's experts go to the top, and their results back.
         count = w.shape[0]
         bounds = lax.dynamic_slice(
             jnp.pad(ends, (1, 0)), [first_of(count, spread.experts)], [count + 1]
         )
-        y = grouped.product(jnp.roll(x, -bounds[0], axis=0), w, bounds[1:] - bounds[0], plan)
+        y = grouped.product(jnp.roll(x, -bounds[0], axis=0), w, jnp.diff(bounds), plan)
         return sum_across(jnp.roll(y, bounds[0], axis=0), spread.experts + inputs)
 
     return spread.run(on_each_device, (x, [spread.rows, inputs]), (sizes, []))
@@ -121,7 +122,7 @@ def _layer(
     choices = (
         UnsortedChoices(ids, options.implementation)
         if are_few
-        else SortedChoices(ids, experts, plan)
+        else SortedChoices(ids, experts, plan, fuses)
     )
 
     def first_product(w: Stack, sides: Sides) -> jax.Array:

@@ -17,7 +17,8 @@ FEW_ROWS = 16  # Up to this many rows, a product is bound by memory bandwidth.
 class Problem:
     """``[m, k]`` activations of `dtype` times a packed weight with `n` outputs.
 
-    `gated` says whether the kernel applies the gate of `fusion.py`.
+    `gated` says whether the kernel applies the gate of `fusion.py`. With `row_tiles`, the weight is
+    a stack, and a table of so many tiles says which rows each expert takes: see `groups.py`.
     """
 
     m: int
@@ -26,6 +27,7 @@ class Problem:
     dtype: np.dtype
     layout: Layout
     gated: bool = False
+    row_tiles: int | None = None
 
     @property
     def n_tiles(self) -> int:
@@ -116,7 +118,7 @@ class Schedule:
 
     def __init__(self, problem: Problem, config: Config) -> None:
         p, c = self.problem, self.config = problem, config
-        self.m_blocks = cdiv(p.m, c.rows)
+        self.m_blocks = p.row_tiles or cdiv(p.m, c.rows)
         self.n_blocks = c.columns or cdiv(p.n_tiles, c.width)
         # How many of `n_blocks` have the full width.
         self.wide_blocks = p.n_tiles - c.columns * (c.width - 1) if c.columns else self.n_blocks

@@ -13,23 +13,26 @@ from pallas_kernels.gemm.gating import gated_unit
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Sums
 from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.mosaic.helpers import Index
 
 
-def load_bias(place: Place, bias_gmem: Any) -> list[jax.Array]:
-    """The bias of each of the warpgroup's tiles, if there is one. The block must have one job.
+def load_bias(place: Place, job: Index, bias_gmem: Any) -> list[jax.Array]:
+    """The bias of each of the warpgroup's tiles, in a job, if there is one.
 
     Call this before the products, which then hide the wait. Past N, it reads the last tile's.
     """
     if bias_gmem is None:
         return []
     c, p = place.schedule.config, place.schedule.problem
-    if c.sources > 1:
-        raise ValueError(f"An expert's bias needs a whole K: {c}.")
 
     def load(i: int) -> jax.Array:
-        tile = jnp.minimum(place.weight_tile(0, place.n_worker * c.n_tiles + i), p.n_tiles - 1)
-        part_gmem = bias_gmem.at[pl.ds(tile * TILE_N, TILE_N)]
-        return plgpu.load(part_gmem, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        tile = jnp.minimum(place.weight_tile(job, place.n_worker * c.n_tiles + i), p.n_tiles - 1)
+        part_gmem = place.own_weight(job, bias_gmem).at[pl.ds(tile * TILE_N, TILE_N)]
+        bias = plgpu.load(part_gmem, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        if c.sources == 1:
+            return bias
+        is_first = (place.rank == 0) & (place.k_worker == 0)  # One partial sum gets the bias.
+        return bias.astype(jnp.float32) * jnp.where(is_first, jnp.float32(1), jnp.float32(0))
 
     return list(map(load, range(c.n_tiles)))
 

@@ -13,7 +13,7 @@ from jax import lax
 from pallas_kernels.gemm.config import Schedule
 from pallas_kernels.mosaic.helpers import SLAB, Index, divide
 
-_BAND = 8  # Up to this many blocks of rows go through the weights together, and so stay in L2.
+BAND = 8  # Up to this many blocks of rows go through the weights together, and so stay in L2.
 
 
 def stage_shapes(schedule: Schedule, stages: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -56,7 +56,7 @@ class Place:
         job = self.block + job * s.blocks
         if s.m_blocks == 1:
             return 0 * job, job  # The 0 is traced, as a static slice may not pass row M.
-        size = max(size for size in range(1, _BAND + 1) if s.m_blocks % size == 0)
+        size = max(size for size in range(1, BAND + 1) if s.m_blocks % size == 0)
         across, in_band = divide(job, size)
         band, column = divide(across, s.n_blocks)
         return band * size + in_band, column
@@ -72,6 +72,14 @@ class Place:
         if c.columns:
             tile -= jnp.maximum(column - self.schedule.wide_blocks, 0)
         return m_block * c.rows, tile
+
+    def stop(self, job: Index) -> Index:
+        """The first row that the `job` must not write."""
+        return self.schedule.problem.m
+
+    def own_weight(self, job: Index, gmem: Any) -> Any:
+        """The part of the weights, or of their biases, that the `job` takes."""
+        return gmem
 
     def own_corner(self, job: Index) -> tuple[Index, Index]:
         """The same for this warpgroup's part of the job."""

@@ -64,11 +64,12 @@ class RegisterStore(Store):
             return
         accumulators = [plgpu.Layout.WGMMA] * len(sums)
 
-        @plgpu.inline_mgpu(arg_types=(accumulators, ptx.REF, ptx.REF, *[ptx.SCALAR] * 3))
+        @plgpu.inline_mgpu(arg_types=(accumulators, ptx.REF, ptx.REF, *[ptx.SCALAR] * 4))
         def write(_: Any, sums: list[Any], y: ir.Value, inbox: ir.Value, *where: Any) -> None:
             _Warp(self.schedule, y, inbox, *map(ptx.integer, where)).write(sums)
 
-        write(sums, y_gmem, smem, *map(jnp.int32, (*place.own_corner(job), place.rank)))
+        where = *place.own_corner(job), place.stop(job), place.rank
+        write(sums, y_gmem, smem, *map(jnp.int32, where))
 
 
 def _units(config: Config) -> int:
@@ -78,11 +79,9 @@ def _units(config: Config) -> int:
 class _Warp:
     """One warp's part in `RegisterStore.write`."""
 
-    def __init__(
-        self, schedule: Schedule, y: ir.Value, inbox: ir.Value, row: Any, tile: Any, rank: Any
-    ) -> None:
+    def __init__(self, schedule: Schedule, y: ir.Value, inbox: ir.Value, *where: Any) -> None:
         self.problem, self.config, self.y = schedule.problem, schedule.config, y
-        self.row, self.tile, self.rank = row, tile, rank
+        self.row, self.tile, self.stop, self.rank = where
         self.inbox = ptx.shared_address(inbox)
         self.warp, self.lane = ptx.integer(mgpu.warp_idx()), ptx.thread() % 32
         self.k_worker = self.warp // (4 * self.config.n_workers)
@@ -155,11 +154,12 @@ class _Warp:
             f"""{{ .reg .pred inside; .reg .b32 a, b; .reg .b64 at;
             cvt.rn.{pair}.f32 a, $1, $0; movmatrix.sync.aligned.m8n8.trans.b16 a, a;
             cvt.rn.{pair}.f32 b, $3, $2; movmatrix.sync.aligned.m8n8.trans.b16 b, b;
-            setp.lt.u32 inside, $5, {p.m}; setp.lt.and.u32 inside, $6, {p.n_tiles * TILE_N}, inside;
+            setp.lt.u32 inside, $5, $7; setp.lt.and.u32 inside, $6, {p.n_tiles * TILE_N}, inside;
             mad.wide.u32 at, $5, {2 * p.n_tiles * TILE_N}, $4; mad.wide.u32 at, $6, 2, at;
             @inside st.global.b32 [at], a; @inside st.global.b32 [at + 16], b; }}""",
             *values,
             ptx.pointer(self.y),
             row,
             column,
+            self.stop,
         )

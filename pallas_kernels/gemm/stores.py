@@ -53,7 +53,7 @@ class TmaStore(Store):
         return tma_buffer((c.n_workers, c.piece_rows, TILE_N), self.schedule.problem.dtype)
 
     def write(self, place: Place, job: Index, sums: Sums, y_gmem: Any, smem: Any) -> None:
-        (row, tile), c = place.own_corner(job), self.schedule.config
+        (row, tile), stop, c = place.own_corner(job), place.stop(job), self.schedule.config
         for (i, total), start in itertools.product(enumerate(sums), range(0, c.rows, c.piece_rows)):
             size = min(c.piece_rows, c.rows - start)
             piece_smem, source_smem = (view.at[place.worker, :size] for view in views(smem))
@@ -61,8 +61,12 @@ class TmaStore(Store):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             piece_smem.T[...] = plgpu.layout_cast(piece, plgpu.Layout.WGMMA)  # stmatrix.trans
             plgpu.commit_smem()
-            to = pl.ds(row + start, size), pl.ds((tile + i) * TILE_N, TILE_N)
-            plgpu.copy_smem_to_gmem(source_smem, y_gmem.at[to])
+            self.send(source_smem, y_gmem, row + start, stop, (tile + i) * TILE_N)
+
+    def send(self, piece_smem: Any, y_gmem: Any, row: Index, stop: Index, column: Index) -> None:
+        """Starts a piece's copy. TMA itself leaves out what is past the edges of y."""
+        to = pl.ds(row, piece_smem.shape[0]), pl.ds(column, TILE_N)
+        plgpu.copy_smem_to_gmem(piece_smem, y_gmem.at[to])
 
     def finish(self) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -7,17 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.dispatch import UNTESTED, Implementation, dispatch, why_unsupported_dtype
+from pallas_kernels import target
+from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.grouped_gemm import xla
 from pallas_kernels.grouped_gemm.heuristics import choose, suits_gemv
-from pallas_kernels.grouped_gemm.row_tiles import group_of
+from pallas_kernels.grouped_gemm.row_tiles import group_ends, group_of
 from pallas_kernels.layout.tiles import TILE_N, Layout
-
-# Set this once the kernels' `gpu` tests have passed on a card. Until then they run only by name.
-KERNEL_IS_DEFAULT = False
-
 
 Product = Callable[..., jax.Array]
 
@@ -28,9 +25,10 @@ Product = Callable[..., jax.Array]
 def ragged_gemm(
     x: jax.Array,
     stack: jax.Array,
-    ends: jax.Array,
+    sizes: jax.Array,
     layout: Layout | None,
     fusion: Fusion = NO_FUSION,
+    sources: jax.Array | None = None,
     *,
     rows_per_group: int,
     batch_invariant: bool = False,
@@ -41,10 +39,10 @@ def ragged_gemm(
     Args:
         x: Activations ``[M, K]``, with M at least 1.
         stack: The tiles of each expert, from `pack`; or dense weights ``[experts, N, K]``.
-        ends: The row at which each group ends, from `group_ends`.
+        sizes: int32 ``[experts]``: the rows in each group. They count as for `group_ends`.
         layout: What the tiles hold; None for dense weights.
-        fusion: A gate, as for `indexed_gemm`, and with it perhaps a bias. It excludes
-            `batch_invariant`.
+        fusion: As for `indexed_gemm`. It excludes `batch_invariant`.
+        sources: int32 ``[M]``, all in range. With them, the rows are ``x[sources]``.
         rows_per_group: The size to plan for. Any sizes give the right result. With the same plan
             and M, a row has the same bits whatever the other rows and the sizes are.
         batch_invariant: Give a row the same bits at every M too.
@@ -55,33 +53,33 @@ def ragged_gemm(
         float32. Rows past the last group are 0.
     """
     _check_fusion(fusion, stack, layout)
-    if not fusion.is_empty and (batch_invariant or not fusion.gated):
-        raise ValueError(
-            "A grouped product fuses a bias only with a gate, and is then not batch-invariant."
-        )
+    if batch_invariant and not fusion.is_empty:
+        raise ValueError("Fused ops are not batch-invariant: do them around the product.")
+    m, arrays = len(x if sources is None else sources), (x, stack, sizes, fusion, sources)
 
-    def ids_of(ends: jax.Array) -> jax.Array:
-        """Each row's expert. Past the last group, it is out of range."""
-        return group_of(jnp.arange(len(x)), jnp.append(ends, len(x)))
-
-    def on_xla(x: jax.Array, stack: jax.Array, ends: jax.Array, fusion: Fusion) -> jax.Array:
-        height = 1 if batch_invariant else xla.tile_height(len(x), rows_per_group, layout)
-        y = xla.grouped_gemm(x, stack, ends, layout, height, batch_invariant)
-        return y if fusion.is_empty else xla.epilogue(y, ids_of(ends), fusion)
+    def on_xla(x: Any, stack: Any, sizes: Any, fusion: Fusion, sources: Any) -> jax.Array:
+        height = 1 if batch_invariant else xla.tile_height(m, rows_per_group, layout)
+        rows = x if sources is None else x[sources]
+        y = xla.grouped_gemm(rows, stack, sizes, layout, height, batch_invariant)
+        ids = group_of(jnp.arange(m), jnp.append(group_ends(sizes, m), m))  # Or past the last.
+        return y if fusion.is_empty else xla.epilogue(y, ids, fusion)
 
     if layout is None:
-        return on_xla(x, stack, ends, fusion)
+        return on_xla(*arrays)
 
-    def on_kernel(x: jax.Array, stack: jax.Array, ends: jax.Array, fusion: Fusion) -> jax.Array:
+    def on_kernel(x: Any, stack: Any, sizes: Any, fusion: Fusion, sources: Any) -> jax.Array:
         from pallas_kernels.grouped_gemm import kernel
 
-        if not batch_invariant and suits_gemv(len(x), len(stack), stack.shape[2], layout):
-            return kernel.indexed_gemm(x, stack, ids_of(ends)[:, None], fusion, None, layout)
-        problem = Problem(len(x), x.shape[1], stack.shape[1] * TILE_N, x.dtype, layout)
-        config = choose(fusion.applied_to(problem), len(stack), rows_per_group, batch_invariant)
-        return kernel.grouped_gemm(x, stack, ends, layout, config, fusion)
+        is_plain = sources is None and not (batch_invariant or target.interpreting())
+        if is_plain and suits_gemv(m, len(stack), stack.shape[2], layout):
+            return kernel.indexed_gemm(x, stack, sizes, fusion, None, layout)
+        problem = fusion.applied_to(
+            Problem(m, x.shape[1], stack.shape[1] * TILE_N, x.dtype, layout)
+        )
+        config = choose(problem, len(stack), rows_per_group, batch_invariant)
+        return kernel.grouped_gemm(x, stack, sizes, layout, config, fusion, sources)
 
-    return _dispatch(x, implementation, on_xla, on_kernel)(x, stack, ends, fusion)
+    return _dispatch(x, implementation, on_xla, on_kernel)(*arrays)
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "implementation"))
@@ -131,18 +129,13 @@ def indexed_gemm(
 
 def takes_grouped_kernel(x: jax.Array, implementation: Implementation | None) -> bool:
     """Whether the products above would give `x` to a kernel on a GPU."""
-    return implementation != "xla" and _why_no_kernel(x, implementation) is None
-
-
-def _why_no_kernel(x: jax.Array, implementation: Implementation | None) -> str | None:
-    is_asked_for = implementation is not None or KERNEL_IS_DEFAULT
-    return why_unsupported_dtype(x) or (None if is_asked_for else UNTESTED)
+    return implementation != "xla" and why_unsupported_dtype(x) is None
 
 
 def _dispatch(
     x: jax.Array, implementation: Implementation | None, on_xla: Product, on_kernel: Product
 ) -> Product:
-    unsupported = _why_no_kernel(x, implementation)
+    unsupported = why_unsupported_dtype(x)
     return dispatch("ragged_dot or moe", implementation, on_xla, on_kernel, unsupported)
 
 

@@ -32,7 +32,7 @@ def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool)
     side_by_side = 1 if batch_invariant else busy
     wide = dataclasses.replace(p, m=height, n=side_by_side * p.n_tiles * TILE_N)
     if target.compute_capability() != target.HOPPER:
-        return heuristics.sm80_config(wide, sms, batch_invariant)
+        return heuristics.sm80_config(wide, sms, batch_invariant=True)  # That does not split K.
     if batch_invariant or height <= FEW_ROWS or not p.can_scale_weights:
         return heuristics.sm90_config(wide, sms, batch_invariant)
     tall = dataclasses.replace(p, m=busy * height)
@@ -43,8 +43,7 @@ def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool)
     else:  # The tallest tile may not fit in shared memory.
         heights = height, min(height, _HEIGHTS[-1])
         options = list(heuristics.scaled_configs(tall, sms, most_rows=heights))
-    # A block has one expert, and so one job.
-    candidates = (dataclasses.replace(c, blocks=None) for c in options if c.columns is None)
+    candidates = (c for c in options if c.columns is None)
     return min(candidates, key=lambda config: heuristics.estimate(tall, config, sms))
 
 

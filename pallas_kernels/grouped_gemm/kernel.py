@@ -1,38 +1,50 @@
-"""The grouped GEMM on a GPU: the GEMM's own kernels, with an expert for each tile or row.
-
-The grid of tiles has room for any sizes. A block whose tile is unused reads its expert's index, and
-ends.
-"""
+"""The grouped GEMM on a GPU: the GEMM's own kernels, with an expert for each tile or row."""
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels import target
+from pallas_kernels.gemm import group_search
 from pallas_kernels.gemm.config import Config, Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.gemv import indexed
 from pallas_kernels.gemm.gemv import plan as gemv_plan
+from pallas_kernels.gemm.groups import Groups
 from pallas_kernels.gemm.sm80 import kernel as sm80
 from pallas_kernels.gemm.sm90 import kernel as sm90
 from pallas_kernels.grouped_gemm import xla
-from pallas_kernels.grouped_gemm.row_tiles import RowTiles
+from pallas_kernels.grouped_gemm.row_tiles import RowTiles, most_tiles
 from pallas_kernels.layout.tiles import TILE_N, Layout
 
 
 def grouped_gemm(
     x: jax.Array,
     stack: jax.Array,
-    ends: jax.Array,
+    sizes: jax.Array,
     layout: Layout,
     config: Config,
     fusion: Fusion = NO_FUSION,
+    sources: jax.Array | None = None,
 ) -> jax.Array:
     """`api.ragged_gemm`, by the sm90 or sm80 kernel."""
-    tiles = RowTiles.of(ends, len(x), config.rows)
-    experts = jnp.where(jnp.arange(len(tiles.experts)) < tiles.used, tiles.experts, -1)
-    gemm = sm90.gemm if target.compute_capability() == target.HOPPER else sm80.gemm
-    rows = tiles.spread(x).reshape(-1, x.shape[1])
-    return tiles.collect(gemm(rows, stack, layout, config, fusion, experts))
+    on_hopper = target.compute_capability() == target.HOPPER
+    if sources is not None and (target.interpreting() or not on_hopper):
+        x, sources = x[sources], None
+    gemm, m = sm90.gemm if on_hopper else sm80.gemm, len(x if sources is None else sources)
+    count = most_tiles(m, len(sizes), config.rows)
+    if not target.interpreting():
+        groups = Groups(group_search.tile_table(sizes, m, config.rows, count), sources)
+        return gemm(x, stack, layout, config, fusion, groups)
+    # The interpreter's stores cannot stop inside a tile, so jnp pads each to its full height.
+    tiles, first = RowTiles.of(sizes, m, config.rows), jnp.arange(count + 1) * config.rows
+    fields = (
+        jnp.append(tiles.experts, 0),
+        first,
+        first + config.rows,
+        jnp.full_like(first, tiles.used),
+    )
+    rows, groups = tiles.spread(x).reshape(-1, x.shape[1]), Groups(jnp.stack(fields, 1, dtype="i4"))
+    return tiles.collect(gemm(rows, stack, layout, config, fusion, groups))
 
 
 def indexed_gemm(
@@ -51,5 +63,6 @@ def indexed_gemm(
         return xla.weighted_sum(terms, weights, ids, len(stack)).astype(x.dtype)
     if target.interpreting():
         return xla.indexed_gemm(x, stack, ids, fusion, weights, layout)
-    plan = gemv_plan.choose_for_stack(problem, target.multiprocessors(), ids.size // teams, teams)
+    rows = len(x) if ids.ndim == 1 else ids.size // teams
+    plan = gemv_plan.choose_for_stack(problem, target.multiprocessors(), rows, teams)
     return indexed.gemm(x, stack, ids, layout, plan, fusion, weights)

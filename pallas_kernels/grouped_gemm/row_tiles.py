@@ -24,8 +24,13 @@ def group_of(index: jax.Array, ends: jax.Array) -> jax.Array:
     return jnp.sum(index[:, None] >= ends[:-1], axis=1, dtype=jnp.int32)
 
 
+def most_tiles(m: int, groups: int, height: int) -> int:
+    """As many tiles as any sizes could need."""
+    return (m + min(groups, m) * (height - 1)) // height
+
+
 class RowTiles(NamedTuple):
-    """As many tiles as any sizes could need. Those in use come first.
+    """`most_tiles` tiles. Those in use come first.
 
     Attributes:
         experts: ``[tiles]``: the group of each.
@@ -40,9 +45,9 @@ class RowTiles(NamedTuple):
     used: jax.Array
 
     @classmethod
-    def of(cls, ends: jax.Array, m: int, height: int) -> Self:
-        """The tiles for `m` rows in groups with these `group_ends`."""
-        count = (m + min(len(ends), m) * (height - 1)) // height
+    def of(cls, sizes: jax.Array, m: int, height: int) -> Self:
+        """The tiles for `m` rows in groups of these sizes, which count as for `group_ends`."""
+        count, ends = most_tiles(m, len(sizes), height), group_ends(sizes, m)
         sizes = jnp.diff(ends, prepend=0)
         tiles = (sizes + (height - 1)) // height
         tile_ends = jnp.cumsum(tiles, dtype=jnp.int32)

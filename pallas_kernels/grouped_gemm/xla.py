@@ -36,7 +36,7 @@ def tile_height(m: int, rows_per_group: int, layout: Layout | None) -> int:
 def grouped_gemm(
     x: jax.Array,
     stack: jax.Array,
-    ends: jax.Array,
+    sizes: jax.Array,
     layout: Layout | None,
     height: int,
     batch_invariant: bool,
@@ -45,7 +45,7 @@ def grouped_gemm(
     return lax.platform_dependent(
         x if layout is None else pad_to_multiple(x, TILE_K),
         stack,
-        RowTiles.of(ends, len(x), height),
+        RowTiles.of(sizes, len(x), height),
         cpu=functools.partial(_on_cpu, layout=layout),
         default=functools.partial(on_accelerator, layout=layout, singly=batch_invariant),
     )

@@ -79,4 +79,4 @@ def sync() -> None:
 
 def _run(text: str) -> None:
     if not target.interpreting():
-        plgpu.inline_mgpu()(lambda _: ptx.effect(text, convergent=True) or None)()
+        ptx.run(text)

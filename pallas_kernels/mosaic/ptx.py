@@ -1,7 +1,8 @@
 """Inline PTX, and the small tools that go with it.
 
-All of it but `launch` runs inside `plgpu.inline_mgpu`, where a value is one thread's MLIR value. A
-"scalar" is such a value wrapped by `integer` or `floating`, which gives it arithmetic operators.
+All of it but `launch` and `run` runs inside `plgpu.inline_mgpu`, where a value is one thread's MLIR
+value. A "scalar" is such a value wrapped by `integer` or `floating`, which gives it arithmetic
+operators.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,13 +35,13 @@ def launch(
     """
     outputs = len(jax.tree.leaves(out_type))
 
-    def run(_: Any, block: Any, *refs: ir.Value) -> None:
+    def inline(_: Any, block: Any, *refs: ir.Value) -> None:
         pointers = list(map(pointer, refs[:-1]))
         body(integer(block), refs[-1], *pointers[-outputs:], *pointers[:-outputs])
 
     def kernel(*refs: Any) -> None:
         kinds = SCALAR, *[INPUT] * (len(refs) - outputs - 1), *[REF] * (outputs + 1)
-        plgpu.inline_mgpu(arg_types=kinds)(run)(lax.axis_index("block"), *refs)
+        plgpu.inline_mgpu(arg_types=kinds)(inline)(lax.axis_index("block"), *refs)
 
     return plgpu.kernel(
         kernel,
@@ -53,6 +54,11 @@ def launch(
         compiler_params=PER_THREAD,
         kernel_name=name,
     )
+
+
+def run(text: str) -> None:
+    """A PTX snippet with no operands, from the Pallas level."""
+    plgpu.inline_mgpu()(lambda _: effect(text, convergent=True) or None)()
 
 
 def pure(text: str, *args: Any, out: str = "i32") -> ir.Value:

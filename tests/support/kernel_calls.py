@@ -28,6 +28,7 @@ KERNELS = {
         ("gather.kernel", "tiled_rows"),
         ("gemm.gemv.indexed", "gemm"),
         ("gemm.gemv.kernel", "gemm"),
+        ("gemm.group_search", "tile_table"),
         ("gemm.reorder", "reorder"),
         ("gemm.sm80.kernel", "gemm"),
         ("gemm.sm90.kernel", "gemm"),

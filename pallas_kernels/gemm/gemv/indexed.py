@@ -20,6 +20,7 @@ from pallas_kernels.gemm.gemv import kernel
 from pallas_kernels.gemm.gemv.activations import Operand
 from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.gemm.gemv.plan import Plan
+from pallas_kernels.gemm.group_search import find_tile
 from pallas_kernels.layout.tiles import TILE_N, Layout
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.sizes import pad_to_multiple
@@ -35,11 +36,19 @@ def gemm(
     fusion: Fusion = NO_FUSION,
     weights: jax.Array | None = None,
 ) -> jax.Array:
-    """As `indexed_gemm`. With `weights`, the plan has a team for each of a token's ids."""
+    """As `indexed_gemm`. With `weights`, the plan has a team for each of a token's ids.
+
+    If `ids` is a vector, it holds the sizes of groups of rows, as for `ragged_gemm`.
+    """
     x = pad_to_multiple(x, 8)  # It is read 16 bytes at a time.
     problem = fusion.applied_to(Problem(1, x.shape[1], stack.shape[1] * TILE_N, x.dtype, layout))
-    experts, expert_words, ids_per_row = len(stack), math.prod(stack.shape[1:]), ids.size // len(x)
-    rows, width = ids.size // plan.teams, problem.n // (1 + problem.gated)
+    experts, expert_words, are_sizes = len(stack), math.prod(stack.shape[1:]), ids.ndim == 1
+    terms = len(x) if are_sizes else ids.size
+    ids_per_row, rows, width = (
+        terms // len(x),
+        terms // plan.teams,
+        problem.n // (1 + problem.gated),
+    )
     arrays, tree = jax.tree.flatten((x, stack, ids, fusion, weights))
     dtypes = [array.dtype for array in arrays]
 
@@ -47,8 +56,11 @@ def gemm(
         x, stack, ids, fusion, weights = jax.tree.unflatten(tree, map(Operand, inputs, dtypes))
         row, block = index // plan.blocks, Block(problem, plan, index % plan.blocks, smem)
         term = row * plan.teams + block.team
+        if are_sizes:
+            given = find_tile(ids.start, experts, rows, 1, row).expert
+        else:
+            given = ptx.integer(ids.load(term, 1)[0])
         # Read as unsigned, a negative id is too large. Such a term points to the last expert.
-        given = ptx.integer(ids.load(term, 1)[0])
         exists, expert = given < experts, given.min(experts - 1)
         weight = weights and weights.load(term, 1)
         if fusion.bias is not None:

@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.layout.tiles import TILE_K
-from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic import cp_async, ptx
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index
 
 _CHUNK = 16
@@ -43,13 +43,9 @@ class AsyncCopies:
         at = map(jnp.int32, (stage, *self.place.locate(i)))
         start(self.x_gmem, self.w_gmem, self.x_smem, self.w_smem, *at)
 
-    def commit(self) -> None:
-        """Closes a batch of copies, which may be empty."""
-        _run("cp.async.commit_group;")
-
     def wait(self, pending: int) -> None:
         """Waits for the whole block, and for all but its latest `pending` batches."""
-        _run(f"cp.async.wait_group {pending}; bar.sync 0;")
+        cp_async.wait(pending)
 
     def _copy_tiles(self, w: ir.Value, to: ir.Value, stage: Any, n_tile: Any, k_tile: Any) -> None:
         c, p = self.place.schedule.config, self.place.schedule.problem
@@ -83,14 +79,6 @@ class AsyncCopies:
             yield chunk, chunk < count
 
 
-def _run(text: str) -> None:
-    @plgpu.inline_mgpu()
-    def run(_: Any) -> None:
-        ptx.effect(text)
-
-    run()
-
-
 def _copy(
     to: Any, matrix: ir.Value, at: tuple[Any, Any], shape: tuple[int, int], when: Any
 ) -> None:
@@ -122,9 +110,6 @@ class InterpretedCopies(AsyncCopies):
             for j in range(c.width):
                 tile = self.place.weight_tile(0, j)
                 self.w_smem[stage, j] = self.w_gmem[tile, pl.ds(k_tile, c.depth)]
-
-    def commit(self) -> None:
-        pass
 
     def wait(self, pending: int) -> None:
         plgpu.barrier_arrive(self.barrier)

@@ -21,13 +21,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.gemm import epilogue
 from pallas_kernels.gemm.config import Config, Problem, Schedule
-from pallas_kernels.gemm.expert_rows import with_experts
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
+from pallas_kernels.gemm.groups import Groups, in_place
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.register_store import RegisterStore
 from pallas_kernels.gemm.sm90 import fp8_products, fp8_rows
 from pallas_kernels.gemm.sm90.addends import initial_sums
+from pallas_kernels.gemm.sm90.group_copies import GatheringPipeline, GatheringRing, GroupStore
 from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
 from pallas_kernels.gemm.sm90.stage_ring import InterpretedStageRing, StageRing
 from pallas_kernels.gemm.stores import PartialStore, Store, TmaStore
@@ -43,29 +44,30 @@ def gemm(
     layout: Layout,
     config: Config,
     fusion: Fusion = NO_FUSION,
-    experts: jax.Array | None = None,
+    groups: Groups | None = None,
 ) -> jax.Array:
     """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
 
     `fusion` holds only ops that `Fusion.divide` gives to the kernel, and no norm. With
-    `experts`, `tiles` and any bias are stacks: see `with_experts`.
+    `groups`, `tiles` and any bias are stacks.
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
     problem = fusion.applied_to(
         Problem(len(x), x.shape[1], tiles.shape[-3] * TILE_N, x.dtype, layout)
     )
-    schedule, x_scales, biases = Schedule(problem, config), None, None
-    if experts is not None:  # Their bias is added last, which suits every kind of math.
+    schedule = Schedule(problem if groups is None else groups.applied_to(problem), config)
+    x_scales, biases = None, None
+    if groups is not None:  # An expert's bias is added last, which suits every kind of math.
         biases, fusion = fusion.bias, dataclasses.replace(fusion, bias=None)
     if config.math == "fp8":
         x, x_scales = fp8_rows.round_rows(x, layout.bits)
     store = _choose_store(schedule.after_gate())
     ring = InterpretedStageRing if target.interpreting() else StageRing
+    if groups is not None and groups.sources is not None:
+        ring = GatheringRing
     scratch = ring.scratch(schedule) | {"y_smem": store.scratch()}
-    kernel = functools.partial(_kernel, schedule, store, ring)
-    body, leading = with_experts(kernel, schedule, 2, experts)
     out = plgpu.kernel(
-        body,
+        in_place(functools.partial(_kernel, store, ring), schedule),
         out_type=store.out_type(),
         scratch_types=scratch,
         grid=(schedule.blocks,),
@@ -76,26 +78,28 @@ def gemm(
         thread_name="worker",
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True),
         kernel_name="dequant_gemm_sm90",
-    )(*leading, x, x_scales, tiles, biases, fusion)
+    )(groups, x, x_scales, tiles, biases, fusion)
     return store.result(out)
 
 
 def _choose_store(schedule: Schedule) -> Store:
     if schedule.config.sources == 1 and schedule.config.rows > 32:
-        return TmaStore(schedule)
+        is_ragged = schedule.problem.row_tiles and not target.interpreting()
+        return GroupStore(schedule) if is_ragged else TmaStore(schedule)
     return PartialStore(schedule) if target.interpreting() else RegisterStore(schedule)
 
 
 def _kernel(
-    schedule: Schedule, store: Store, ring: type[StageRing], *refs: Any, y_smem: Any, **buffers: Any
+    store: Store, ring: type[StageRing], place: Place, *refs: Any, y_smem: Any, **buffers: Any
 ) -> None:
     x_gmem, x_scales_gmem, w_gmem, bias_gmem, fusion, y_gmem = refs
-    c, place = schedule.config, Place.here(schedule)
-    pipeline = TmaPipeline(place, x_gmem, w_gmem, ring(schedule, **buffers))
+    schedule, c = place.schedule, place.schedule.config
+    kind = GatheringPipeline if ring is GatheringRing else TmaPipeline
+    pipeline = kind(place, x_gmem, w_gmem, ring(schedule, **buffers))
     products = Products(place, pipeline.ring.x_slab, pipeline.ring.w_smem)
 
     def run_tiles(job: Index, count: int) -> None:
-        first, biases = job * schedule.iterations, epilogue.load_bias(place, bias_gmem)
+        first, biases = job * schedule.iterations, epilogue.load_bias(place, job, bias_gmem)
         if c.math == "wgmma_scaled":
             sums = _sum_scaled(pipeline, products, first, count)
         elif c.math == "fp8":

@@ -101,10 +101,11 @@ class TmaPipeline:
         s, stage = self.schedule, self.stage(i)
         c, p = s.config, s.problem
         job, first_k = self.place.job_of(i)[0], self.place.locate(i)[2]
+        w_gmem = self.place.own_weight(job, self.w_gmem)
         for n, k in np.ndindex(c.width, c.depth // tiles_per_copy(s)):
             n_tile = self.place.weight_tile(job, n)
             if s.n_blocks * c.width > p.n_tiles:
                 n_tile = jnp.minimum(n_tile, p.n_tiles - 1)
             k_tile = jnp.minimum(first_k + k, p.k_tiles - 1) if s.overhangs_k else first_k
             is_used = self.place.is_wide(job) if c.columns and n == c.width - 1 else True
-            self.ring.copy_tiles(self.w_gmem, (n_tile, k_tile), (stage, n, k), is_used)
+            self.ring.copy_tiles(w_gmem, (n_tile, k_tile), (stage, n, k), is_used)

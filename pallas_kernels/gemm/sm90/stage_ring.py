@@ -40,9 +40,16 @@ class StageRing:
         words = plgpu.SMEM((int(np.prod(weights.shape)) + 6 * schedule.stages,), jnp.uint32)
         return {"x_buffer": _x_buffer(schedule), "w_buffer": plgpu.RefUnion(weights, words)}
 
+    @staticmethod
+    def arrivals(schedule: Schedule) -> tuple[int, int, int]:
+        """What completes a phase of each barrier: copies of x, copies of tiles, and warpgroups."""
+        c = schedule.config
+        x_copies = 1 if _x_in_one_copy(schedule) else c.depth * c.x_columns // SLAB
+        return x_copies, c.width * c.depth // tiles_per_copy(schedule), c.workers
+
     def open(self) -> None:
         """Every thread of the block calls this first."""
-        *copies, workers = _arrivals(self.schedule)
+        *copies, workers = self.arrivals(self.schedule)
         counts = np.repeat([*copies, ptx.WARPGROUP * workers], self.schedule.stages)
 
         @plgpu.inline_mgpu(arg_types=(ptx.REF,))
@@ -108,7 +115,7 @@ class StageRing:
     def copy_rows(self, x_gmem: Any, row: Index, column: Index, stage: Index) -> None:
         """Copies an iteration's activations. Rows past M and columns past K arrive as zeros."""
         s, c = self.schedule, self.schedule.config
-        whole, width = _x_in_one_copy(s), c.depth * c.x_columns // _arrivals(s)[X_FULL]
+        whole, width = _x_in_one_copy(s), c.depth * c.x_columns // self.arrivals(s)[X_FULL]
         target = plgpu.RefType(SWIZZLED if whole else SWIZZLED[1:])
 
         @plgpu.inline_mgpu(arg_types=(ptx.INPUT, target, ptx.REF, *[ptx.SCALAR] * 3))
@@ -163,7 +170,7 @@ class InterpretedStageRing(StageRing):
             "w_buffer": [plgpu.SMEM(stage_shapes(schedule, schedule.stages)[1], jnp.uint32)],
             "barriers": [
                 plgpu.Barrier(num_arrivals=count, num_barriers=schedule.stages)
-                for count in _arrivals(schedule)
+                for count in cls.arrivals(schedule)
             ],
         }
 
@@ -200,22 +207,16 @@ def _x_in_one_copy(schedule: Schedule) -> bool:
     """Whether an iteration's activations come as one tiled copy, rather than as one for each slab.
 
     With few rows, iterations are short and many copies delay them. But a tiled copy takes whole
-    slabs, and either at most 8 rows or a multiple of 8.
+    slabs, and either at most 8 rows or a multiple of 8, which a stack's groups are not.
     """
     p = schedule.problem
-    return schedule.config.math == "mma" and p.k % SLAB == 0 and (p.m <= 8 or p.m % 8 == 0)
+    has_whole_tiles = p.row_tiles is None and p.k % SLAB == 0 and (p.m <= 8 or p.m % 8 == 0)
+    return schedule.config.math == "mma" and has_whole_tiles
 
 
 def tiles_per_copy(schedule: Schedule) -> int:
     """All of an iteration's tiles along K, unless some may lie past the end of K."""
     return 1 if schedule.overhangs_k else schedule.config.depth
-
-
-def _arrivals(schedule: Schedule) -> tuple[int, int, int]:
-    """What completes a phase of each barrier: copies of x, copies of tiles, and warpgroups."""
-    c = schedule.config
-    x_copies = 1 if _x_in_one_copy(schedule) else c.depth * c.x_columns // SLAB
-    return x_copies, c.width * c.depth // tiles_per_copy(schedule), c.workers
 
 
 def _x_buffer(schedule: Schedule) -> Any:

@@ -111,8 +111,8 @@ def test_machine_code():
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("options", [{"implementation": None}, {"batch_invariant": True}])
-def test_the_default_and_batch_invariance_keep_the_sort(options):
+@pytest.mark.parametrize("options", [{"implementation": "xla"}, {"batch_invariant": True}])
+def test_the_jnp_path_and_batch_invariance_keep_the_sort(options):
     program = str(jax.make_jaxpr(functools.partial(moe, **options))(*abstract_layer(8, 2, 64, 64)))
     assert "sort[" in program
     assert "indexed_gemv" not in program
@@ -145,8 +145,9 @@ def test_what_a_stack_cannot_fuse_is_named():
             indexed_gemm(x, stack, ids, layout, *arguments)
     with pytest.raises(ValueError, match="do not fit"):
         indexed_gemm(np.ones((3, 128), "f2"), stack, ids, layout)
-    with pytest.raises(ValueError, match="a bias only with a gate"):
-        ragged_gemm(x, stack, ids.ravel(), layout, Fusion(bias=np.ones((4, 192))), rows_per_group=1)
+    with pytest.raises(ValueError, match="not batch-invariant"):
+        fusion = Fusion(bias=np.ones((4, 192)))
+        ragged_gemm(x, stack, ids.ravel(), layout, fusion, rows_per_group=1, batch_invariant=True)
 
 
 @pytest.mark.gpu

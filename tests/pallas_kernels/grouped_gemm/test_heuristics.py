@@ -15,14 +15,14 @@ ROWS = (1, 8, 128, 1000, 8192, 100_000)
 
 
 @pytest.mark.parametrize(("target", "shared_kib"), [("sm_90", 226), ("sm_80", 98)])
-def test_every_product_gets_blocks_with_one_job_that_fit(target, shared_kib):
+def test_every_product_gets_blocks_that_fit(target, shared_kib):
     shapes = (704, 2880, False), (4096, 28672, False), (2880, 1408, True)
     dtypes = map(jnp.dtype, ("float16", "bfloat16"))
     with gpu_target(target):
         for layout, m, (k, n, gated), dtype in itertools.product(LAYOUTS, ROWS, shapes, dtypes):
             p = Problem(m, k, n, dtype, layout, gated)
             config = choose(p, 32, -(-m // 32), False)
-            assert not Schedule(p, config).persistent and config.columns is None
+            assert Schedule(p, config).jobs and config.columns is None
             assert 2 <= config.stages <= shared_kib * 1024 // config.stage_bytes(layout)
 
 

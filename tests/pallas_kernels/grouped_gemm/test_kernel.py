@@ -10,9 +10,10 @@ import pytest
 
 import jquant
 from jquant.ops.experts import moe, ragged_dot
-from pallas_kernels import Fusion, group_ends
+from pallas_kernels import TILE_N, Fusion
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.grouped_gemm import api
+from pallas_kernels.grouped_gemm.row_tiles import most_tiles
 from tests.pallas_kernels.conftest import interpreted_and_experimental
 from tests.support.experts import (
     CLAMPED,
@@ -24,28 +25,44 @@ from tests.support.experts import (
     random_stack,
     routed_tokens,
 )
-from tests.support.machine_code import check, compile_kernels, count_kernels
+from tests.support.machine_code import check, compile_kernels
 from tests.support.repeats import repeats
 from tests.support.weights import TOLERANCE, random_activations, relative_error
 
 Shape = jax.ShapeDtypeStruct
 both_kernels = pytest.mark.parametrize("target", ["sm_90", "sm_80"])
 
-# (target, M, sizes, K, N, config). Each has an empty group, an unused tile and a row in no group.
-# The scaled case has one block in use: the interpreter sees races between two blocks' registers.
+# (target, M, sizes, K, N, activation, config). A scaled case has one block in use: the interpreter
+# sees races between two blocks' registers. In "gated, scaled", the block's last pair is past N.
 PIPELINES = {
-    "split K": ("sm_90", 12, [9, 0, 2], 256, 64, Config(split=2)),
-    "scaled": (
-        *("sm_90", 36, [0, 0, 35], 200, 128),
-        Config(40, "wgmma_scaled", n_workers=2, producer=True),
+    "split K": ("sm_90", 12, [9, 0, 2], 256, 64, False, Config(split=2)),
+    "persistent": (
+        *("sm_90", 47, [0, 3, 43], 200, 128, False),
+        Config(40, "wgmma_scaled", n_workers=2, producer=True, blocks=1),
     ),
-    "sm80": ("sm_80", 6, [2, 0, 3], 200, 130, Config(n_tiles=2)),
+    "sm80": ("sm_80", 6, [2, 0, 3], 200, 130, False, Config(n_tiles=2)),
+    "gated": ("sm_90", 3, [0, 3], 128, 256, "gelu", Config(n_tiles=2)),
+    "gated, scaled": (
+        *("sm_90", 35, [0, 35], 128, 128, CLAMPED),
+        Config(40, "wgmma_scaled", 2, 2, producer=True),
+    ),
+    "gated, sm80": ("sm_80", 3, [0, 3], 128, 256, CLAMPED, Config(n_tiles=2)),
 }
-# (target, activation, rows of the one group, N, config). The scaled block's last pair is past N.
-GATED = {
-    "mma": ("sm_90", "gelu", 3, 256, Config(n_tiles=2)),
-    "scaled": ("sm_90", CLAMPED, 35, 128, Config(40, "wgmma_scaled", 2, 2, producer=True)),
-    "sm80": ("sm_80", CLAMPED, 3, 256, Config(n_tiles=2)),
+# Too slow for the interpreter: several bands of tiles, and stages that are used again.
+LONG_PIPELINES = {
+    "short tiles": (
+        "sm_90",
+        90,
+        [17, 0, 1, 60],
+        1000,
+        256,
+        "silu",
+        Config(16, n_tiles=2, k_tiles=2),
+    ),
+    "tall tiles": (
+        *("sm_90", 900, [1, 250, 0, 72, 500], 704, 640, "silu"),
+        Config(72, "wgmma_scaled", 2, 2, producer=True, stages=3, blocks=7),
+    ),
 }
 
 
@@ -53,33 +70,60 @@ def product(x, w, sizes):
     return ragged_dot(x, w.mT, sizes, implementation="mosaic_gpu")
 
 
+def products_among(kernels):
+    return [kernel for kernel in kernels if "dequant_gemm" in kernel.ptx]
+
+
+def check_pipeline(target, m, sizes, k, n, activation, config, gathers=False):
+    """With a bias, and with rows in no group, which come out as zeros."""
+    from pallas_kernels.grouped_gemm.kernel import grouped_gemm
+
+    (w, exact), x = random_stack(len(sizes), n, k), random_activations(m, k, dtype="float16")
+    bias = random_activations(len(sizes), w._tiles_v1.shape[1] * TILE_N, dtype="bfloat16")
+    sources = np.random.default_rng(0).integers(m, size=m, dtype="i4") if gathers else None
+    arguments = np.int32(sizes), w._packing.layout, config, Fusion(bias=bias, gated=activation)
+    with jquant.gpu_target(target):
+        y = jax.jit(grouped_gemm, static_argnums=(3, 4))(x, w._tiles_v1, *arguments, sources)
+    want = exact_ragged_dot(x[sources] if gathers else x, exact, sizes)
+    want[: sum(sizes)] += bias[:, :n].astype("f8").repeat(sizes, axis=0)
+    want = exact_activation(activation, *np.split(want, 2, axis=1)) if activation else want
+    assert relative_error(y[:, :n], want) < TOLERANCE["float16"]
+    assert not np.any(y[sum(sizes) :])
+
+
 @interpreted_and_experimental
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipeline(name, place):
-    from pallas_kernels.grouped_gemm.kernel import grouped_gemm
-
-    target, m, sizes, k, n, config = PIPELINES[name]
-    (w, exact), x = random_stack(3, n, k), random_activations(m, k, dtype="float16")
-    gemm = jax.jit(grouped_gemm, static_argnums=(3, 4))
-    with jquant.gpu_target(target):
-        y = gemm(x, w._tiles_v1, group_ends(np.array(sizes), m), w._packing.layout, config)
-    assert relative_error(y[:, :n], exact_ragged_dot(x, exact, sizes)) < TOLERANCE["float16"]
+    check_pipeline(*PIPELINES[name])
 
 
-@interpreted_and_experimental
-@pytest.mark.parametrize("name", GATED)
-def test_pipeline_with_a_bias_and_a_gate(name, place):
-    from pallas_kernels.grouped_gemm.kernel import grouped_gemm
+@pytest.mark.gpu
+@pytest.mark.experimental
+@pytest.mark.parametrize(
+    ("name", "gathers"),
+    [("split K", True), ("persistent", True), *itertools.product(LONG_PIPELINES, (False, True))],
+)
+def test_pipeline_on_a_card(name, gathers):
+    check_pipeline(*(PIPELINES | LONG_PIPELINES)[name], gathers)
 
-    target, activation, m, n, config = GATED[name]
-    (w, exact), x = random_stack(2, n, 128), random_activations(m, 128, dtype="float16")
-    fusion = Fusion(bias=random_activations(2, n, dtype="bfloat16"), gated=activation)
-    gemm = jax.jit(grouped_gemm, static_argnums=(3, 4))
-    with jquant.gpu_target(target):
-        y = gemm(x, w._tiles_v1, np.array([0, m]), w._packing.layout, config, fusion)
-    both = x.astype("f8") @ exact[1].T + fusion.bias[1].astype("f8")
-    want = exact_activation(activation, *np.split(both, 2, axis=1))
-    assert relative_error(y, want) < TOLERANCE["float16"]
+
+@pytest.mark.gpu
+@pytest.mark.experimental
+@pytest.mark.parametrize(("groups", "m", "height"), [(1, 5, 8), (70, 300, 8), (256, 4000, 24)])
+def test_pipeline_s_table_of_tiles(groups, m, height):
+    """Sizes may be negative, fall short of the rows or exceed them."""
+    from pallas_kernels.gemm.group_search import tile_table
+
+    rng, count = np.random.default_rng(0), most_tiles(m, groups, height)
+    for most in 0, m // groups, 4 * m // groups, 2**31 - 1:
+        sizes, tiles, start = rng.integers(-most // 4, most, groups, "i4", endpoint=True), [], 0
+        for expert, size in enumerate(sizes.tolist()):
+            end = min(start + max(size, 0), m)
+            tiles += [[expert, row, min(row + height, end)] for row in range(start, end, height)]
+            start = end
+        table = np.asarray(tile_table(sizes, m, height, count))
+        assert table[: len(tiles), :3].tolist() == tiles
+        assert (table[len(tiles) :, 1:3] == start).all() and (table[:, 3] == len(tiles)).all()
 
 
 @pytest.mark.kernel
@@ -96,39 +140,29 @@ def test_ragged_dot_with_act_order():
 def test_machine_code(capability, m):
     arguments = Shape((m, 2048), "bfloat16"), abstract_stack(128, 1536, 2048), Shape((128,), "i4")
     kernels = compile_kernels(product, *arguments, capability=capability)
-    check(kernels, shared_kib=227 if capability == 90 else 99)
+    check(products_among(kernels), shared_kib=227 if capability == 90 else 99)
 
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("capability", [90, 80])
-def test_machine_code_with_a_bias_and_a_gate(capability):
+def test_machine_code_with_a_gather_a_bias_and_a_gate(capability):
     w = abstract_stack(32, 1408, 2048)
 
-    def gated(x, tiles, ends, bias):
+    def gated(x, tiles, sizes, bias, sources):
         options = {"rows_per_group": 512, "implementation": "mosaic_gpu"}
         return api.ragged_gemm(
-            x, tiles, ends, w._packing.layout, Fusion(bias=bias, gated=CLAMPED), **options
+            x, tiles, sizes, w._packing.layout, Fusion(bias=bias, gated=CLAMPED), sources, **options
         )
 
     arguments = (
-        Shape((16384, 2048), "bfloat16"),
+        Shape((4096, 2048), "bfloat16"),
         w._tiles_v1,
         Shape((32,), "i4"),
         Shape((32, 1408), "bfloat16"),
+        Shape((16384,), "i4"),
     )
     kernels = compile_kernels(gated, *arguments, capability=capability)
-    assert "ex2" in check(kernels, shared_kib=227 if capability == 90 else 99)
-
-
-@pytest.mark.kernel
-def test_the_kernel_runs_only_by_name_until_it_is_made_the_default(monkeypatch):
-    def kernels(m):
-        arguments = Shape((m, 128), "bfloat16"), abstract_stack(2, 64, 128), Shape((2,), "i4")
-        return count_kernels(lambda x, w, sizes: ragged_dot(x, w.mT, sizes), *arguments)
-
-    for m, is_default in (5, False), (7, True):  # A shape that is traced once keeps its choice.
-        monkeypatch.setattr(api, "KERNEL_IS_DEFAULT", is_default)
-        assert kernels(m) == is_default
+    assert "ex2" in check(products_among(kernels), shared_kib=227 if capability == 90 else 99)
 
 
 @pytest.mark.gpu

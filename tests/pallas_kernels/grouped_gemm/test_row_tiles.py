@@ -6,13 +6,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pallas_kernels import RowTiles, group_ends
+from pallas_kernels import RowTiles
 from pallas_kernels.grouped_gemm import xla
 from tests.support.experts import exact_ragged_dot, random_stack
 from tests.support.weights import TOLERANCE, random_activations, relative_error
 
 ROWS, HEIGHT = 21, 4
-tiles_of = jax.jit(lambda sizes: RowTiles.of(group_ends(sizes, ROWS), ROWS, HEIGHT))
+tiles_of = jax.jit(lambda sizes: RowTiles.of(sizes, ROWS, HEIGHT))
 
 
 @given(st.lists(st.integers(0, ROWS), min_size=5, max_size=5))
@@ -36,7 +36,7 @@ def test_the_jnp_path_of_accelerators(is_dense, height, singly):
 
     @jax.jit
     def product(x, stack, sizes):
-        tiles = RowTiles.of(group_ends(sizes, ROWS), ROWS, height)
+        tiles = RowTiles.of(sizes, ROWS, height)
         return xla.on_accelerator(x, stack, tiles, layout, singly)
 
     want = exact_ragged_dot(x, exact, sizes)

@@ -1,0 +1,125 @@
+"""The copies of a tile of rows that TMA cannot make: see `groups.py`. Below Pallas.
+
+TMA neither gathers rows nor stops at a row that is known only at run time. So threads copy these,
+eight to a slab's row. In the interpreter, jnp gathers and pads the rows, and TMA's copies serve.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+
+from pallas_kernels.gemm.config import Schedule
+from pallas_kernels.gemm.groups import GroupPlace
+from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
+from pallas_kernels.gemm.sm90.stage_ring import X_FULL, StageRing
+from pallas_kernels.gemm.stores import TmaStore
+from pallas_kernels.layout.tiles import TILE_K
+from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index
+
+_CHUNK, _ROW = 16, 2 * SLAB  # The bytes in one thread's copy, and in a row of a slab.
+_PER_ROW = _ROW // _CHUNK
+_LOADS_IN_FLIGHT = 8  # Of row numbers, in a lane. A producer has only 40 registers.
+_UNTILED = plgpu.RefType(SWIZZLED[1:])
+
+
+class GatheringRing(StageRing):
+    """A ring whose activations come by `cp.async`. Each lane of the copying warp arrives."""
+
+    @staticmethod
+    def arrivals(schedule: Schedule) -> tuple[int, int, int]:
+        return 32, *StageRing.arrivals(schedule)[1:]
+
+    def wait(self, kind: int, i: Index) -> None:
+        super().wait(kind, i)
+        if kind == X_FULL and self.schedule.config.math != "mma":  # wgmma reads by another proxy.
+            ptx.run("fence.proxy.async.shared::cta;")
+
+    def gather_rows(self, x_gmem: Any, sources_gmem: Any, *at: Index) -> None:
+        """`at` is the first of the sources, the one after the last, the column and the stage.
+
+        Columns past K arrive as zeros. Rows past the last keep what they held.
+        """
+        s, c = self.schedule, self.schedule.config
+        k, slabs, rows_at_once = s.problem.k, c.depth * TILE_K // SLAB, 32 // _PER_ROW
+        is_whole = not s.overhangs_k and k % TILE_K == 0
+
+        @plgpu.inline_mgpu(arg_types=(ptx.INPUT, ptx.INPUT, _UNTILED, ptx.REF, *[ptx.SCALAR] * 4))
+        def gather(_: Any, x: Any, sources: Any, to: ir.Value, words: ir.Value, *at: Any) -> None:
+            first, stop, column, stage = map(ptx.integer, at)
+            own, chunk = ptx.thread() % 32 // _PER_ROW, ptx.thread() % _PER_ROW
+            column += chunk * (_CHUNK // 2)
+            start, to = ptx.advance(ptx.pointer(x), column, 2), ptx.shared_address(to)
+            to += stage * (slabs * c.rows * _ROW)
+            inside = (column + slab * SLAB < k for slab in range(slabs))
+            sizes = [_CHUNK if is_whole else is_.select(ptx.integer(_CHUNK), 0) for is_ in inside]
+
+            def copy_some(batch: Any, _: Any) -> list[ir.Value]:
+                rows = [own + (batch * count + i) * rows_at_once for i in range(count)]
+                places = (
+                    ptx.advance(ptx.pointer(sources), (first + i).min(stop - 1), 4) for i in rows
+                )
+                for row, [source] in zip(
+                    rows, [ptx.load_global(at, 4) for at in places], strict=True
+                ):
+                    operands = to + _swizzled(row, chunk), ptx.advance(start, source, 2 * k)
+                    for slab, size in enumerate(sizes):
+                        ends = f"[$0 + {slab * c.rows * _ROW}], [$1 + {slab * _ROW}]"
+                        text = f"@$3 cp.async.cg.shared.global {ends}, {_CHUNK}, $2;"
+                        ptx.effect(text, *operands, size, first + row < stop)
+                return []
+
+            count = min(c.rows // rows_at_once, _LOADS_IN_FLIGHT)
+            batch_rows = count * rows_at_once
+            batches = 1 if batch_rows == c.rows else (stop - first + (batch_rows - 1)) // batch_rows
+            ptx.loop(batches, copy_some, [])
+            barrier = self._barrier(words, X_FULL, stage)
+            ptx.effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+        gather(x_gmem, sources_gmem, self._x_target, self._words, *map(jnp.int32, at))
+
+
+class GatheringPipeline(TmaPipeline):
+    place: GroupPlace
+    ring: GatheringRing
+
+    def produce(self) -> None:
+        super().produce()
+        ptx.run("cp.async.wait_all;")  # No thread ends before its copies do.
+
+    def _fetch_activations(self, i: Index) -> None:
+        (row, _, k_tile), stop = self.place.locate(i), self.place.stop(self.place.job_of(i)[0])
+        at = row, stop, k_tile * TILE_K, self.stage(i)
+        self.ring.gather_rows(self.x_gmem, self.place.groups.sources, *at)
+
+
+class GroupStore(TmaStore):
+    """The warpgroup itself copies each piece from shared memory, as far as the tile goes."""
+
+    def send(self, piece_smem: Any, y_gmem: Any, row: Index, stop: Index, column: Index) -> None:
+        rows, n, rows_at_once = piece_smem.shape[0], y_gmem.shape[1], ptx.WARPGROUP // _PER_ROW
+
+        @plgpu.inline_mgpu(arg_types=(_UNTILED, ptx.REF, *[ptx.SCALAR] * 3))
+        def copy(_: Any, piece: ir.Value, y: ir.Value, *at: Any) -> None:
+            first, stop, column = map(ptx.integer, at)
+            own, chunk = ptx.thread() % ptx.WARPGROUP // _PER_ROW, ptx.thread() % _PER_ROW
+            start = ptx.advance(
+                ptx.advance(ptx.pointer(y), first + own, 2 * n), column + 8 * chunk, 2
+            )
+            source, steps = ptx.shared_address(piece), range(0, rows, rows_at_once)
+            places = (source + _swizzled((own + i).min(rows - 1), chunk) for i in steps)
+            text = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+            held = [ptx.effect(text, at, outs=["i32"] * 4) for at in places]
+            for i, words in zip(steps, held, strict=True):
+                is_inside = (first + own + i < stop.min(first + rows)) & (column < n)
+                text = f"@$5 st.global.v4.b32 [$4 + {2 * n * i}], {{$0, $1, $2, $3}};"
+                ptx.effect(text, *words, start, is_inside)
+
+        copy(piece_smem, y_gmem, *map(jnp.int32, (row, stop, column)))
+
+
+def _swizzled(row: Any, chunk: Any) -> Any:
+    """Where a row's chunk lies in a slab, in bytes."""
+    return row * _ROW + (chunk ^ (row % 8)) * _CHUNK
