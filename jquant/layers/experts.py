@@ -1,17 +1,27 @@
 """A mixture of experts: a router chooses a few gated MLPs for each token."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jquant.layers.linear import Compute, linear
+from jquant.layers.linear import Compute, Linear, linear
 from jquant.layers.module import Block, Module
 from jquant.layers.norm import Norm
 from jquant.ops.experts import Activation, moe
+from jquant.ops.fusion import with_rules_of
+from jquant.packed import meshes
 from jquant.packed.weight import INPUTS, OUTPUTS
-from pallas_kernels import rms_norm
+from pallas_kernels import (
+    Fusion,
+    Implementation,
+    Routed,
+    has_router_kernel,
+    rms_norm,
+    route,
+    top_experts,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,17 +74,32 @@ class Experts:
             ]
         return modules
 
-    def route(self, block: Block, x: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:
-        """The experts of each token of x ``[tokens, hidden]``, and their float32 weights."""
-        if self.router_scales:
-            x = rms_norm(x, block.router_norm, self.norm.epsilon) * self.hidden_size**-0.5
-        else:
-            x = self.norm(block, x)
-        logits = linear(x, block.router, Compute(compute.implementation))
-        weights, ids = jax.lax.top_k(jax.nn.softmax(logits.astype(jnp.float32)), self.chosen)
-        if self.normalize:
-            weights /= weights.sum(axis=-1, keepdims=True)
-        return ids, weights * block.per_expert_scale[ids] if self.router_scales else weights
+    def route(self, block: Block, x: jax.Array, compute: Compute) -> Routed:
+        """For x ``[tokens, hidden]``: the experts' input, and each token's experts."""
+        if not self.router_scales:
+            factor = self.norm.factor(getattr(block, self.norm.module(0).name))
+            return self._choose(x, factor, block.router, compute.implementation)
+        factor = block.router_norm.astype(jnp.float32) * self.hidden_size**-0.5
+        _, ids, weights = self._choose(x, factor, block.router, compute.implementation)
+        return Routed(self.norm(block, x), ids, weights * block.per_expert_scale[ids])
+
+    def _choose(
+        self, x: jax.Array, factor: jax.Array, router: Linear, implementation: Implementation | None
+    ) -> Routed:
+        def plain(x: jax.Array, factor: jax.Array, router: Linear) -> Routed:
+            normed = rms_norm(x, factor, self.norm.epsilon)
+            logits = linear(normed, router, Compute(implementation))
+            return Routed(normed, *top_experts(logits, self.chosen, self.normalize))
+
+        def fused(x: jax.Array, factor: jax.Array, router: Any) -> Routed:
+            fusion = Fusion(factor, router.bias, epsilon=self.norm.epsilon)
+            return route(x, router.weight, fusion, self.chosen, self.normalize)
+
+        weight: Any = router.weight
+        is_local = isinstance(weight, jax.Array) and meshes.find_mesh(x, weight) is None
+        if is_local and has_router_kernel(x, weight, self.chosen, implementation):
+            return with_rules_of(plain, fused, x, factor, router)
+        return plain(x, factor, router)
 
     def __call__(
         self, block: Block, x: jax.Array, mask: jax.Array | None, compute: Compute
@@ -82,9 +107,9 @@ class Experts:
         """For x ``[batch, time, hidden]``. Where `mask` is False, no expert is read."""
         tokens, down = x.reshape(-1, self.hidden_size), block.experts_down_proj
         stacks, biases = zip(*block.experts_gate_up_proj, strict=True)
-        ids, weights = self.route(block, tokens, compute)
+        normed, ids, weights = self.route(block, tokens, compute)
         y = moe(
-            self.norm(block, tokens),
+            normed,
             stacks[0] if len(stacks) == 1 else stacks,
             down.weight,
             ids if mask is None else jnp.where(mask.reshape(-1, 1), ids, -1),

@@ -75,7 +75,7 @@ def _route(modules: Modules, batch: Batch, experts: Experts) -> _Tokens:
         x.reshape(-1, experts.hidden_size)
         for x in (batch.quantized.x, *streams.normed(modules, batch, experts.norm))
     )
-    ids, weights = experts.route(Block(**modules), x, Compute())
+    _, ids, weights = experts.route(Block(**modules), x, Compute())
     ids = jnp.where(batch.mask.reshape(-1, 1), ids, -1)
     return _Tokens(dense, quantized, ids, weights * streams.token_weights(batch).reshape(-1, 1))
 

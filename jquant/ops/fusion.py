@@ -26,21 +26,20 @@ def fused_matmul(
     return with_rules_of(composed, fused, x, w, fusion)
 
 
-def with_rules_of(
-    plain: Callable[..., jax.Array], fast: Callable[..., jax.Array], *args: Any
-) -> jax.Array:
+def with_rules_of(plain: Callable[..., Any], fast: Callable[..., Any], *args: Any) -> Any:
     """``fast(*args)``; but under `vmap` or a derivative `plain`, which computes the same."""
     leaves, tree = jax.tree.flatten(args)
 
-    def on_leaves(f: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    def on_leaves(f: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *leaves: f(*jax.tree.unflatten(tree, leaves))
 
     batchable = custom_vmap(on_leaves(fast))
 
     @batchable.def_vmap
-    def _(size: int, is_mapped: list[bool], *leaves: jax.Array) -> tuple[jax.Array, bool]:
+    def _(size: int, is_mapped: list[bool], *leaves: jax.Array) -> tuple[Any, Any]:
         axes = [0 if mapped else None for mapped in is_mapped]
-        return jax.vmap(on_leaves(plain), axes, axis_size=size)(*leaves), True
+        results = jax.vmap(on_leaves(plain), axes, axis_size=size)(*leaves)
+        return results, jax.tree.map(lambda _: True, results)
 
     differentiable = jax.custom_jvp(lambda *leaves: batchable(*leaves))
     differentiable.defjvp(functools.partial(jax.jvp, on_leaves(plain)))

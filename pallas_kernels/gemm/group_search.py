@@ -46,14 +46,14 @@ def find_tile(sizes: ir.Value, experts: int, m: int, height: int, index: Any) ->
     is_before = [end <= index for end in tiles[1:]]
 
     def last_before(ends: list[Any]) -> Any:
-        return _reduce(
+        return ptx.warp_reduce(
             "max", [is_.select(end, zero) for is_, end in zip(is_before, ends, strict=True)]
         )
 
     later = [is_.select(ptx.integer(m), end) for is_, end in zip(is_before, rows[1:], strict=True)]
-    expert, used = last_before([e + 1 for e in groups]), _reduce("max", tiles[-1:])
+    expert, used = last_before([e + 1 for e in groups]), ptx.warp_reduce("max", tiles[-1:])
     first = last_before(rows[1:]) + (index.min(used) - last_before(tiles[1:])) * height
-    stop = (index < used).select(_reduce("min", later).min(first + height), first)
+    stop = (index < used).select(ptx.warp_reduce("min", later).min(first + height), first)
     return Found(expert, first, stop, used)
 
 
@@ -87,9 +87,3 @@ def _bounds(own: list[Any], add: Callable[[Any, Any], Any]) -> list[Any]:
     for distance in 1, 2, 4, 8, 16:
         total = add(total, from_below(total, distance))
     return list(itertools.accumulate(own, add, initial=from_below(total, 1)))
-
-
-def _reduce(name: str, own: list[Any]) -> Any:
-    """The ``"min"`` or ``"max"`` of all lanes' values."""
-    value = functools.reduce(lambda a, b: getattr(a, name)(b), own)
-    return ptx.integer(ptx.effect(f"redux.sync.{name}.u32 $0, $1, -1;", value, outs=["i32"])[0])

@@ -5,6 +5,7 @@ value. A "scalar" is such a value wrapped by `integer` or `floating`, which give
 operators.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,11 +28,17 @@ INPUT = plgpu.RefType(**_READ_ONLY)
 
 
 def launch(
-    body: Callable[..., None], out_type: Any, smem: Any, blocks: int, threads: int, name: str
+    body: Callable[..., None],
+    out_type: Any,
+    smem: Any,
+    blocks: int,
+    threads: int,
+    name: str,
+    cluster: int = 1,
 ) -> Callable[..., Any]:
     """A kernel that is all inline code: ``body(block index, smem, *outputs, *inputs)``.
 
-    The outputs and the inputs come as pointers.
+    The outputs and the inputs come as pointers. With a `cluster`, `blocks` counts clusters.
     """
     outputs = len(jax.tree.leaves(out_type))
 
@@ -49,6 +56,8 @@ def launch(
         scratch_types=[smem],
         grid=(blocks,),
         grid_names=("block",),
+        cluster=(cluster,) if cluster > 1 else (),
+        cluster_names=("rank",) if cluster > 1 else (),
         num_threads=threads // WARPGROUP,
         thread_name="warpgroup",
         compiler_params=PER_THREAD,
@@ -143,6 +152,20 @@ def loop(
 def thread() -> Any:
     """This thread's index in its block."""
     return integer(mgpu.thread_idx())
+
+
+def warp_sums(values: list[Any]) -> list[Any]:
+    """The sum of each float32 scalar over a warp's lanes."""
+    for distance in 16, 8, 4, 2, 1:
+        text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
+        values = [value + floating(effect(text, value, outs=["f32"])[0]) for value in values]
+    return values
+
+
+def warp_reduce(name: str, own: Sequence[Any]) -> Any:
+    """The ``"min"`` or ``"max"`` of all lanes' unsigned scalars."""
+    value = functools.reduce(lambda a, b: getattr(a, name)(b), own)
+    return integer(effect(f"redux.sync.{name}.u32 $0, $1, -1;", value, outs=["i32"])[0])
 
 
 def pointer(ref: ir.Value) -> ir.Value:

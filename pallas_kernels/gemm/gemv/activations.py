@@ -98,10 +98,7 @@ class SharedRows:
 
     def _block_sums(self, values: list[Any]) -> list[Any]:
         """Each row's value, summed over the block's threads."""
-        block, rows = self.block, range(len(values))
-        for distance in 16, 8, 4, 2, 1:
-            text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-            values = [v + ptx.floating(ptx.effect(text, v, outs=["f32"])[0]) for v in values]
+        block, rows, values = self.block, range(len(values)), ptx.warp_sums(values)
         with ptx.when(block.lane == 0):
             for row in rows:
                 ptx.store_shared(block.squares_at(row, block.warp), values[row])
