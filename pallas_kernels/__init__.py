@@ -40,7 +40,12 @@ from pallas_kernels.gemm.gating import (
     gated_unit,
 )
 from pallas_kernels.gptq.api import gptq_gemm
-from pallas_kernels.grouped_gemm.api import indexed_gemm, ragged_gemm, takes_grouped_kernel
+from pallas_kernels.grouped_gemm.api import (
+    indexed_gemm,
+    ragged_gemm,
+    sort_choices,
+    takes_grouped_kernel,
+)
 from pallas_kernels.grouped_gemm.heuristics import suits_gemv
 from pallas_kernels.grouped_gemm.row_tiles import RowTiles, group_ends, group_of
 from pallas_kernels.grouped_gemm.xla import bias_of_each, weighted_sum

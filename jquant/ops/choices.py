@@ -4,13 +4,21 @@ A row is one token's choice of one expert. Many rows are sorted by expert, so th
 read once. A few stay in their order, and each reads its own expert.
 """
 
+import functools
+
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from jquant.ops import grouped
 from jquant.ops.grouped import Plan, Stack
-from pallas_kernels import NO_FUSION, Fusion, Implementation, bias_of_each, weighted_sum
+from pallas_kernels import (
+    NO_FUSION,
+    Fusion,
+    Implementation,
+    bias_of_each,
+    call_unvarying,
+    sort_choices,
+    weighted_sum,
+)
 
 
 class SortedChoices:
@@ -20,22 +28,21 @@ class SortedChoices:
     """
 
     def __init__(self, ids: jax.Array, experts: int, plan: Plan, fuses: bool) -> None:
-        self._given, self._plan, self._fuses, ids = ids, plan, fuses, ids.ravel()
-        ids = jnp.where((ids >= 0) & (ids < experts), ids, experts)  # These come after all groups.
-        self._sizes = jnp.sum(ids == jnp.arange(experts)[:, None], axis=1, dtype=jnp.int32)
-        self.ids, self._order = lax.sort_key_val(ids, jnp.arange(len(ids), dtype=jnp.int32))
+        self._given, self._plan, self._fuses = ids, plan, fuses
+        sort = functools.partial(sort_choices, experts=experts, may_take_kernel=fuses)
+        self._sizes, self._tokens, self._places = call_unvarying(sort, ids)
+        self.ids = grouped.expert_of_each(ids.size, self._sizes)
 
     def to_rows(self, x: jax.Array, w: Stack, fusion: Fusion = NO_FUSION) -> jax.Array:
         """Each row's product, from the tokens `x`."""
-        return self._product(x, w, fusion, self._order // self._given.shape[1])
+        return self._product(x, w, fusion, self._tokens)
 
     def to_tokens(
         self, rows: jax.Array, w: Stack, bias: jax.Array | None, weights: jax.Array
     ) -> jax.Array:
         """Each token's weighted sum of its rows' products plus `bias`."""
-        y, order = self._product(rows, w, Fusion(bias=bias), None), self._order
-        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
-        return weighted_sum(y[places], weights, self._given, len(self._sizes))
+        y = self._product(rows, w, Fusion(bias=bias), None)
+        return weighted_sum(y[self._places], weights, self._given, len(self._sizes))
 
     def _product(
         self, x: jax.Array, w: Stack, fusion: Fusion, sources: jax.Array | None

@@ -45,7 +45,7 @@ def product(x: jax.Array, w: Stack, sizes: jax.Array, plan: Plan) -> jax.Array:
     """``x[rows of group e] @ w[e].T`` for groups of these `sizes`; 0 for the rows after them."""
     if not isinstance(w, PackedWeight):
         return _product(x, w, sizes, None, plan)
-    x = _kernel_inputs(x, w, _expert_of_each(len(x), sizes))
+    x = _kernel_inputs(x, w, expert_of_each(len(x), sizes))
     return _outputs(_product(x, w.tiles, sizes, w.packing.layout, plan), w)
 
 
@@ -63,7 +63,7 @@ def fused_product(
     def gemm(x: jax.Array, tiles: jax.Array, sizes: jax.Array, *rest: Any) -> jax.Array:
         return ragged_gemm(x, tiles, sizes, w.packing.layout, *rest, **plan._asdict())
 
-    x = _kernel_inputs(x, w, _expert_of_each(len(x), sizes))
+    x = _kernel_inputs(x, w, expert_of_each(len(x), sizes))
     y = call_unvarying(gemm, x, w.tiles, sizes, _kernel_fusion(fusion, w), sources)
     return y if fusion.gated else _outputs(y, w)
 
@@ -103,7 +103,8 @@ def takes_gemv(w: Stack, rows: int, experts: int) -> bool:
     return suits_gemv(rows, experts, w.tiles.shape[2], w.packing.layout)
 
 
-def _expert_of_each(rows: int, sizes: jax.Array) -> jax.Array:
+def expert_of_each(rows: int, sizes: jax.Array) -> jax.Array:
+    """Each row's expert; the last for a row in no group."""
     return group_of(jnp.arange(rows), group_ends(sizes, rows))
 
 

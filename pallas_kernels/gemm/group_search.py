@@ -66,8 +66,7 @@ def tile_table(sizes: jax.Array, m: int, height: int, tiles: int) -> jax.Array:
         index = block * _WARPS + ptx.thread() // 32
         found = find_tile(sizes, experts, m, height, index)
         with ptx.when((ptx.thread() % 32 == 0) & (index <= tiles)):
-            text = "st.global.v4.b32 [$4], {$0, $1, $2, $3};"
-            ptx.effect(text, *found, ptx.advance(table, index, 16))
+            ptx.store_global(ptx.advance(table, index, 16), *found)
 
     table, smem = jax.ShapeDtypeStruct((tiles + 1, 4), jnp.int32), plgpu.SMEM((1,), jnp.int32)
     return ptx.launch(body, table, smem, cdiv(tiles + 1, _WARPS), ptx.WARPGROUP, "tile_table")(

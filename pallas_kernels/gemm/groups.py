@@ -115,8 +115,7 @@ def _clear_rows(y_gmem: Any, first: Index, block: Index, schedule: Schedule) -> 
             row = ptx.advance(ptx.pointer(y), own + i * blocks, 2 * n)
 
             def one_chunk(j: Any, _: Any) -> list[Any]:
-                to = ptx.advance(row, thread + j * ptx.WARPGROUP, 16)
-                ptx.effect("st.global.v4.b32 [$0], {0, 0, 0, 0};", to)
+                ptx.store_global(ptx.advance(row, thread + j * ptx.WARPGROUP, 16), 0, 0, 0, 0)
                 return []
 
             thread = ptx.thread() % ptx.WARPGROUP

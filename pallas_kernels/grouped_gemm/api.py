@@ -127,6 +127,20 @@ def indexed_gemm(
     return _dispatch(x, implementation, on_xla, on_kernel)(x, stack, ids, fusion, weights)
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def sort_choices(ids: jax.Array, experts: int, may_take_kernel: bool) -> xla.Sorted:
+    """`xla.sort_choices`. The kernel has no rule for `vmap`, and orders a group's rows anyhow."""
+
+    def on_kernel(ids: jax.Array) -> xla.Sorted:
+        from pallas_kernels.grouped_gemm import sort
+
+        return sort.sort_choices(ids, experts)
+
+    on_xla = functools.partial(xla.sort_choices, experts=experts)
+    worthwhile = may_take_kernel and not target.interpreting()
+    return dispatch("ragged_dot or moe", None, on_xla, on_kernel, worthwhile=worthwhile)(ids)
+
+
 def takes_grouped_kernel(x: jax.Array, implementation: Implementation | None) -> bool:
     """Whether the products above would give `x` to a kernel on a GPU."""
     return implementation != "xla" and why_unsupported_dtype(x) is None

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,25 @@ from pallas_kernels.sizes import cdiv, pad_to_multiple
 
 _TALLEST_TILE = 256
 _ACCELERATOR_BLOCK_WEIGHTS = 1 << 26  # Weights dequantized at a time: this bounds the temporaries.
+
+
+class Sorted(NamedTuple):
+    """The tokens' choices as rows, sorted by expert. Those with an id out of range come last."""
+
+    sizes: jax.Array  # ``[experts]``: the rows of each.
+    tokens: jax.Array  # ``[rows]``: the token of each.
+    places: jax.Array  # ``[rows]``: the row of each choice.
+
+
+def sort_choices(ids: jax.Array, experts: int) -> Sorted:
+    """For int32 ids ``[tokens, chosen]``."""
+    flat, index = (
+        jnp.where(_exists(ids, experts), ids, experts).ravel(),
+        jnp.arange(ids.size, dtype="i4"),
+    )
+    sizes = jnp.sum(flat == jnp.arange(experts)[:, None], axis=1, dtype=jnp.int32)
+    order = lax.sort_key_val(flat, index)[1]
+    return Sorted(sizes, order // ids.shape[1], jnp.zeros_like(order).at[order].set(index))
 
 
 def tile_height(m: int, rows_per_group: int, layout: Layout | None) -> int:

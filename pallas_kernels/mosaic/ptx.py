@@ -215,6 +215,12 @@ def load_global(start: ir.Value, size: int, reused: bool = True) -> list[ir.Valu
     return [word for words in loads for word in words]
 
 
+def store_global(to: ir.Value, *words: Any) -> None:
+    """Writes one word or four."""
+    text = "st.global.v4.b32 [$0], {$1, $2, $3, $4};" if words[1:] else "st.global.b32 [$0], $1;"
+    effect(text, to, *words)
+
+
 def fields(words: Sequence[ir.Value], count: int, bits: int) -> list[ir.Value]:
     """The `count` adjacent integers in the result of `load_global`, one to a word."""
     if count == 1 or bits == 32:

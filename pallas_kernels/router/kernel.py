@@ -57,8 +57,7 @@ def route(x: jax.Array, weight: jax.Array, fusion: Fusion, chosen: int, normaliz
             results = _choose(block, keys_at, chosen, normalize)
             with ptx.when(block.lane < chosen):
                 for to, value in zip((ids, weights), results, strict=True):
-                    at = ptx.advance(to, token * chosen + block.lane, 4)
-                    ptx.effect("st.global.b32 [$0], $1;", at, value)
+                    ptx.store_global(ptx.advance(to, token * chosen + block.lane, 4), value)
 
     choices = (jax.ShapeDtypeStruct((len(x), chosen), dtype) for dtype in (jnp.int32, jnp.float32))
     outputs = jax.ShapeDtypeStruct(x.shape, x.dtype), *choices
@@ -126,8 +125,7 @@ def _store_row(block: Block, to: ir.Value) -> None:
     count = block.problem.k // _PIECE
     for piece in (block.thread + first for first in range(0, count, block.threads)):
         with ptx.when(piece < count):
-            words, at = _load_piece(block, piece), ptx.advance(to, piece, 16)
-            ptx.effect("st.global.v4.b32 [$4], {$0, $1, $2, $3};", *words, at)
+            ptx.store_global(ptx.advance(to, piece, 16), *_load_piece(block, piece))
 
 
 def _load_piece(block: Block, piece: Any) -> list[ir.Value]:

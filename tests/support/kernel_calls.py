@@ -33,6 +33,7 @@ KERNELS = {
         ("gemm.sm80.kernel", "gemm"),
         ("gemm.sm90.kernel", "gemm"),
         ("gptq.kernel", "gemm"),
+        ("grouped_gemm.sort", "sort_choices"),
         ("router.kernel", "route"),
         ("sampling.kernel", "sample_rows"),
     ]

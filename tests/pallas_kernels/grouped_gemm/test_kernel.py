@@ -126,6 +126,19 @@ def test_pipeline_s_table_of_tiles(groups, m, height):
         assert (table[len(tiles) :, 1:3] == start).all() and (table[:, 3] == len(tiles)).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.experimental
+@pytest.mark.parametrize(("tokens", "chosen", "experts"), [(3, 1, 2), (200, 6, 70), (2100, 8, 4)])
+def test_pipeline_s_sort(tokens, chosen, experts):
+    ids = np.random.default_rng(0).integers(-1, experts + 2, (tokens, chosen), "i4")
+    sizes, token_of, places = jax.device_get(api.sort_choices(ids, experts, True))
+    groups = np.where(ids < 0, experts, ids.clip(max=experts)).ravel()
+    np.testing.assert_array_equal(sizes, np.bincount(groups, minlength=experts)[:experts])
+    np.testing.assert_array_equal(np.sort(places), np.arange(ids.size))
+    np.testing.assert_array_equal(np.sort(groups)[places], groups)
+    np.testing.assert_array_equal(token_of[places], np.arange(tokens).repeat(chosen))
+
+
 @pytest.mark.kernel
 @pytest.mark.usefixtures("interpreted")
 def test_ragged_dot_with_act_order():
