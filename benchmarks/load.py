@@ -29,6 +29,7 @@ import safetensors.numpy
 import jquant
 
 GROUP_SIZE = 128
+SETTINGS = {"bits": 4, "group_size": GROUP_SIZE, "sym": True, "desc_act": False}
 
 
 class Shape(NamedTuple):
@@ -54,8 +55,7 @@ def generate(folder: pathlib.Path, shape: Shape) -> None:
     """Writes random weights as AutoGPTQ would: symmetric, with a float16 embedding and head."""
     folder.mkdir(parents=True)
     safetensors.numpy.save_file(dict(_tensors(shape)), folder / "model.safetensors")
-    settings = {"bits": 4, "group_size": GROUP_SIZE, "sym": True, "desc_act": False}
-    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    (folder / "quantize_config.json").write_text(json.dumps(SETTINGS))
 
 
 def _tensors(shape: Shape) -> Iterator[tuple[str, np.ndarray]]:
@@ -70,22 +70,30 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, np.ndarray]]:
         "mlp.up_proj": (wide, hidden),
         "mlp.down_proj": (hidden, wide),
     }
-
-    def halves(*sizes: int) -> np.ndarray:  # From 2**-7 to 2**-6.
-        return rng.integers(0x2000, 0x2400, sizes, np.uint16).view(np.float16)
-
-    yield "model.embed_tokens.weight", halves(shape.vocabulary, hidden)
-    yield "lm_head.weight", halves(shape.vocabulary, hidden)
-    yield "model.norm.weight", halves(hidden)
+    yield "model.embed_tokens.weight", halves(rng, shape.vocabulary, hidden)
+    yield "lm_head.weight", halves(rng, shape.vocabulary, hidden)
+    yield "model.norm.weight", halves(rng, hidden)
     for layer in (f"model.layers.{i}" for i in range(shape.layers)):
-        yield f"{layer}.input_layernorm.weight", halves(hidden)
-        yield f"{layer}.post_attention_layernorm.weight", halves(hidden)
+        yield f"{layer}.input_layernorm.weight", halves(rng, hidden)
+        yield f"{layer}.post_attention_layernorm.weight", halves(rng, hidden)
         for name, (n, k) in linears.items():
-            groups = k // GROUP_SIZE
-            yield f"{layer}.{name}.qweight", rng.integers(-(2**31), 2**31, (k // 8, n), np.int32)
-            yield f"{layer}.{name}.qzeros", np.full((groups, n // 8), 0x77777777, np.int32)
-            yield f"{layer}.{name}.scales", halves(groups, n)
-            yield f"{layer}.{name}.g_idx", np.arange(k, dtype=np.int32) // GROUP_SIZE
+            for part, array in gptq_tensors(rng, n, k).items():
+                yield f"{layer}.{name}.{part}", array
+
+
+def gptq_tensors(rng: np.random.Generator, n: int, k: int) -> dict[str, np.ndarray]:
+    groups = k // GROUP_SIZE
+    return {
+        "qweight": rng.integers(-(2**31), 2**31, (k // 8, n), np.int32),
+        "qzeros": np.full((groups, n // 8), 0x77777777, np.int32),
+        "scales": halves(rng, groups, n),
+        "g_idx": np.arange(k, dtype=np.int32) // GROUP_SIZE,
+    }
+
+
+def halves(rng: np.random.Generator, *sizes: int) -> np.ndarray:
+    """From 2**-7 to 2**-6."""
+    return rng.integers(0x2000, 0x2400, sizes, np.uint16).view(np.float16)
 
 
 def read_with_safetensors(folder: pathlib.Path, backend: str) -> dict[str, Any]:
