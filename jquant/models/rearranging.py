@@ -4,6 +4,8 @@ The table has each projection by itself, and a layer's experts as stacks ``[expe
 Files may fuse projections, and may have a module for each expert.
 """
 
+import ctypes
+import platform
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -46,6 +48,7 @@ def from_stored(spec: ModelSpec, stored: Iterable[tuple[str, Matrix]]) -> Tensor
         waiting.setdefault(name, {})[index] = tensor
         if len(waiting[name]) == count:
             yield name, _stack(naming.write(name), waiting.pop(name))
+            _return_freed_memory()
     for name, experts in waiting.items():
         index = next(i for i in range(table[name].shape[0]) if i not in experts)
         raise ValueError(
@@ -118,6 +121,12 @@ def _stack(name: str, by_index: Mapping[int, Matrix]) -> Matrix:
     if reason:
         raise ValueError(f"The experts of {name} must share one format, but {reason}.")
     return stack(quantized)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the pages of small arrays, such as one expert's, and no stack could use them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _unfuse(
