@@ -14,9 +14,6 @@ from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.heuristics import select
 from pallas_kernels.layout.tiles import Layout
 
-# Set this once the `gpu` tests of the other activations have passed on a card. Until then, a kernel
-# applies only SiLU by default, and the others only with implementation="mosaic_gpu".
-EVERY_ACTIVATION_IS_FUSED = False
 _LONGEST_REORDERED_ROW = 32768  # It must fit any card's shared memory.
 
 
@@ -71,9 +68,7 @@ def packed_gemm(
         from pallas_kernels.gemm.sm90 import kernel as sm90
 
         problem = Problem(len(x), x.shape[1], n, x.dtype, layout)
-        by_name = implementation == "mosaic_gpu"
-        can_gate = EVERY_ACTIVATION_IS_FUSED or by_name or fusion.activation == "silu"
-        kernel, config, inside, outside = select(problem, fusion, batch_invariant, fp8, can_gate)
+        kernel, config, inside, outside = select(problem, fusion, batch_invariant, fp8)
         operands = outside.before(x), tiles, layout, config
         if kernel == "sm80":
             return outside.after(sm80.gemm(*operands)[:, :n])

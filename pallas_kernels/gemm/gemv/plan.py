@@ -114,7 +114,7 @@ def choose(p: Problem, sms: int) -> Plan:
 
 
 def choose_for_stack(p: Problem, sms: int, rows: int, teams: int) -> Plan:
-    """For `rows` rows of y, each from `teams` products `p`. This was not timed on a card."""
+    """For `rows` rows of y, each from `teams` products `p`."""
     plan = _block_shape(p, sms, rows, teams)
     jobs = plan.jobs(p)
 

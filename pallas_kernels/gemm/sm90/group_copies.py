@@ -4,9 +4,11 @@ TMA neither gathers rows nor stops at a row that is known only at run time. So t
 eight to a slab's row. In the interpreter, jnp gathers and pads the rows, and TMA's copies serve.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
@@ -18,19 +20,20 @@ from pallas_kernels.gemm.stores import TmaStore
 from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index
+from pallas_kernels.sizes import cdiv
 
 _CHUNK, _ROW = 16, 2 * SLAB  # The bytes in one thread's copy, and in a row of a slab.
 _PER_ROW = _ROW // _CHUNK
-_LOADS_IN_FLIGHT = 8  # Of row numbers, in a lane. A producer has only 40 registers.
+_WARPS, _ROWS_A_STEP = 3, 32 // _PER_ROW  # All but the warp that copies weights gather.
 _UNTILED = plgpu.RefType(SWIZZLED[1:])
 
 
 class GatheringRing(StageRing):
-    """A ring whose activations come by `cp.async`. Each lane of the copying warp arrives."""
+    """A ring whose activations come by `cp.async`. Each thread that copies arrives."""
 
     @staticmethod
     def arrivals(schedule: Schedule) -> tuple[int, int, int]:
-        return 32, *StageRing.arrivals(schedule)[1:]
+        return 32 * _WARPS, *StageRing.arrivals(schedule)[1:]
 
     def wait(self, kind: int, i: Index) -> None:
         super().wait(kind, i)
@@ -43,38 +46,44 @@ class GatheringRing(StageRing):
         Columns past K arrive as zeros. Rows past the last keep what they held.
         """
         s, c = self.schedule, self.schedule.config
-        k, slabs, rows_at_once = s.problem.k, c.depth * TILE_K // SLAB, 32 // _PER_ROW
-        is_whole = not s.overhangs_k and k % TILE_K == 0
+        k, slabs = s.problem.k, c.depth * TILE_K // SLAB
+        steps, is_whole = cdiv(c.rows, _WARPS * _ROWS_A_STEP), not s.overhangs_k and k % TILE_K == 0
 
         @plgpu.inline_mgpu(arg_types=(ptx.INPUT, ptx.INPUT, _UNTILED, ptx.REF, *[ptx.SCALAR] * 4))
         def gather(_: Any, x: Any, sources: Any, to: ir.Value, words: ir.Value, *at: Any) -> None:
             first, stop, column, stage = map(ptx.integer, at)
-            own, chunk = ptx.thread() % 32 // _PER_ROW, ptx.thread() % _PER_ROW
+            warp, lane = ptx.thread() % ptx.WARPGROUP // 32 - 1, ptx.thread() % 32
+            own, chunk = lane // _PER_ROW, lane % _PER_ROW
             column += chunk * (_CHUNK // 2)
-            start, to = ptx.advance(ptx.pointer(x), column, 2), ptx.shared_address(to)
-            to += stage * (slabs * c.rows * _ROW)
+            start = ptx.advance(ptx.pointer(x), column, 2)
+            to = ptx.shared_address(to) + stage * (slabs * c.rows * _ROW)
             inside = (column + slab * SLAB < k for slab in range(slabs))
             sizes = [_CHUNK if is_whole else is_.select(ptx.integer(_CHUNK), 0) for is_ in inside]
 
-            def copy_some(batch: Any, _: Any) -> list[ir.Value]:
-                rows = [own + (batch * count + i) * rows_at_once for i in range(count)]
-                places = (
-                    ptx.advance(ptx.pointer(sources), (first + i).min(stop - 1), 4) for i in rows
-                )
-                for row, [source] in zip(
-                    rows, [ptx.load_global(at, 4) for at in places], strict=True
-                ):
-                    operands = to + _swizzled(row, chunk), ptx.advance(start, source, 2 * k)
-                    for slab, size in enumerate(sizes):
-                        ends = f"[$0 + {slab * c.rows * _ROW}], [$1 + {slab * _ROW}]"
-                        text = f"@$3 cp.async.cg.shared.global {ends}, {_CHUNK}, $2;"
-                        ptx.effect(text, *operands, size, first + row < stop)
-                return []
+            def row_of(i: Any) -> Any:
+                """The tile's row that is this warp's i-th. The warps take steps in turn."""
+                return (i // _ROWS_A_STEP * _WARPS + warp) * _ROWS_A_STEP + i % _ROWS_A_STEP
 
-            count = min(c.rows // rows_at_once, _LOADS_IN_FLIGHT)
-            batch_rows = count * rows_at_once
-            batches = 1 if batch_rows == c.rows else (stop - first + (batch_rows - 1)) // batch_rows
-            ptx.loop(batches, copy_some, [])
+            # Each lane reads one source in 32, and hands it to the lanes that copy that row.
+            rows = (first + row_of(lane + i) for i in range(0, steps * _ROWS_A_STEP, 32))
+            places = (ptx.advance(ptx.pointer(sources), row.min(stop - 1), 4) for row in rows)
+            held = [ptx.load_global(place, 4)[0] for place in places]
+            # The swizzle repeats after two steps. Constants in the text keep the rest out of
+            # registers, of which a producer has only 40.
+            targets = [to + _swizzled(row_of(own + i), chunk) for i in (0, _ROWS_A_STEP)]
+            for step in range(steps):
+                i, ahead = step * _ROWS_A_STEP, (step - step % 2) * _WARPS * _ROWS_A_STEP
+                copies = "".join(
+                    f"@go cp.async.cg.shared.global [$0 + {(slab * c.rows + ahead) * _ROW}], "
+                    f"[from + {slab * _ROW}], {_CHUNK}, ${5 + slab};"
+                    for slab in range(slabs)
+                )
+                text = f"""{{ .reg .pred go; .reg .b32 source; .reg .b64 from;
+                    add.u32 source, $3, {i % 32}; shfl.sync.idx.b32 source, $2, source, 31, -1;
+                    mad.wide.u32 from, source, {2 * k}, $1; setp.gt.s32 go, $4, {i * _WARPS};
+                    {copies} }}"""
+                left = stop - first - row_of(own)
+                ptx.effect(text, targets[step % 2], start, held[i // 32], own, left, *sizes)
             barrier = self._barrier(words, X_FULL, stage)
             ptx.effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
 
@@ -88,6 +97,12 @@ class GatheringPipeline(TmaPipeline):
     def produce(self) -> None:
         super().produce()
         ptx.run("cp.async.wait_all;")  # No thread ends before its copies do.
+
+    def _in_copy_warps(self, run: Callable[[Callable[[Index], None]], None]) -> None:
+        @plgpu.warp_map
+        def _(warp: Index) -> None:
+            pl.when(warp == 0)(lambda: run(self._fetch_weights))
+            pl.when(warp > 0)(lambda: run(self._fetch_activations))
 
     def _fetch_activations(self, i: Index) -> None:
         (row, _, k_tile), stop = self.place.locate(i), self.place.stop(self.place.job_of(i)[0])

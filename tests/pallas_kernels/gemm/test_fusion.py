@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import jquant
-from pallas_kernels.gemm import api
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.gemv.plan import Plan
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support.fusion import TOLERANCE, exact, random_steps
-from tests.support.machine_code import abstract_weight, check, compile_kernels, lower_for_cuda
+from tests.support.machine_code import abstract_weight, check, compile_kernels
 from tests.support.weights import random_activations, random_weight, relative_error
 
 # (ops, M, K, N, config)
@@ -90,22 +89,7 @@ def test_machine_code(m, case):
     assert ("ex2" in ptx) == ("gated" in names)
 
 
-@pytest.mark.kernel
-def test_other_activations_are_fused_only_by_name_until_that_is_the_default(monkeypatch):
-    def is_fused(n, implementation):
-        product = functools.partial(jquant.matmul, gated="gelu", implementation=implementation)
-        arguments = jax.ShapeDtypeStruct((1, 128), "bfloat16"), abstract_weight(n, 128)
-        text = lower_for_cuda(lambda x, w: product(x, w.T), *arguments)
-        return "stablehlo.exponential" not in text
-
-    assert is_fused(128, "mosaic_gpu")
-    for n, is_default in (128, False), (256, True):  # A shape that is traced once keeps its choice.
-        monkeypatch.setattr(api, "EVERY_ACTIVATION_IS_FUSED", is_default)
-        assert is_fused(n, None) == is_default
-
-
 @pytest.mark.gpu
-@pytest.mark.experimental
 @pytest.mark.parametrize("m", [1, 3, 13])
 @pytest.mark.parametrize("names", ["norm gated=gelu", "bias gated=clamped"])
 def test_other_activations(names, m):

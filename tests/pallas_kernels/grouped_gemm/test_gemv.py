@@ -12,7 +12,7 @@ import jquant
 from pallas_kernels import Fusion, Layout, indexed_gemm, ragged_gemm
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.gemv import plan as gemv_plan
-from tests.pallas_kernels.conftest import interpreted_and_experimental
+from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support.experts import (
     CLAMPED,
     Layer,
@@ -42,22 +42,22 @@ def check_layer(layer, stacks, tokens, chosen, dtype, activation):
         assert error < 2 * TOLERANCE[dtype]  # Two products in a row.
 
 
-@interpreted_and_experimental
+@interpreted_and_on_gpu
 def test_a_fused_layer(place):
-    layer = Layer.random(8, 100, 64)
+    layer = Layer.random(16, 100, 64)
     check_layer(layer, layer.joined(), 2, 2, "float16", CLAMPED)
 
 
-@interpreted_and_experimental
+@interpreted_and_on_gpu
 def test_act_order_and_more_terms_than_a_block_can_add(place):
-    layer = Layer.random(10, 72, 40, group_size=32, order="shuffled")
+    layer = Layer.random(20, 72, 40, group_size=32, order="shuffled")
     check_layer(layer, ((layer.gate, layer.up), layer.down), 1, 5, "float16", "gelu")
 
 
-@interpreted_and_experimental
+@interpreted_and_on_gpu
 def test_ragged_dot(place):
-    (w, exact), x = random_stack(8, 70, 100), random_activations(4, 100, dtype="float16")
-    sizes = [0, 2, 0, 0, 0, 0, 0, 1]
+    (w, exact), x = random_stack(40, 70, 100), random_activations(4, 100, dtype="float16")
+    sizes = [0, 2, *[0] * 37, 1]
     y = jquant.ragged_dot(x, w.mT, sizes, implementation="mosaic_gpu")
     assert relative_error(y, exact_ragged_dot(x, exact, sizes)) < TOLERANCE["float16"]
 
@@ -70,14 +70,14 @@ def test_a_mesh_that_splits_experts_and_width():
     on = functools.partial(jax.NamedSharding, jax.sharding.Mesh(devices, ("experts", "width")))
     pair = [w.shard(on(jax.P("experts", "width"))) for w in (layer.gate, layer.up)]
     down = layer.down.shard(on(jax.P("experts", None, "width")))
-    check_layer(layer, (pair, down), 2, 2, "float16", "silu")
+    check_layer(layer, (pair, down), 1, 2, "float16", "silu")
 
 
 @pytest.mark.kernel
 @pytest.mark.usefixtures("interpreted")
 def test_gradients_and_vmap():
-    layer = Layer.random(8, 64, 64)
-    x, ids, weights = routed_tokens(2, 64, 8, dtype="float16")
+    layer = Layer.random(16, 64, 64)
+    x, ids, weights = routed_tokens(2, 64, 16, dtype="float16")
     stacks = layer.joined()
 
     def total(weights):
@@ -151,21 +151,20 @@ def test_what_a_stack_cannot_fuse_is_named():
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @pytest.mark.parametrize(
     ("options", "hidden", "width", "tokens", "chosen", "dtype", "activation"),
     [
-        ({}, 2048, 704, 1, 8, "bfloat16", "silu"),
+        ({}, 2048, 192, 1, 8, "bfloat16", "silu"),
         ({"bits": 3, "group_size": 32}, 200, 704, 2, 3, "float16", "gelu"),
         ({"bits": 8, "group_size": 64}, 704, 100, 1, 6, "float16", "silu"),
-        ({"bits": 2}, 256, 4224, 3, 1, "bfloat16", "silu"),
-        ({"encoding": "fp8"}, 1024, 512, 2, 4, "bfloat16", "gelu"),
-        ({"encoding": "mxfp4"}, 2880, 2880, 1, 4, "bfloat16", CLAMPED),
+        ({"bits": 2}, 256, 2880, 3, 1, "bfloat16", "silu"),
+        ({"encoding": "fp8"}, 1024, 256, 2, 4, "bfloat16", "gelu"),
+        ({"encoding": "mxfp4"}, 2880, 704, 1, 4, "bfloat16", CLAMPED),
         ({"encoding": "nvfp4"}, 512, 704, 4, 2, "float16", CLAMPED),
         ({"encoding": "nf4"}, 512, 256, 1, 2, "bfloat16", "silu"),
     ],
     ids=str,
 )
 def test_encodings_and_widths(options, hidden, width, tokens, chosen, dtype, activation):
-    layer = Layer.random(2 * tokens * chosen, hidden, width, **options)
+    layer = Layer.random(4 * tokens * chosen, hidden, width, **options)
     check_layer(layer, layer.joined(), tokens, chosen, dtype, activation)

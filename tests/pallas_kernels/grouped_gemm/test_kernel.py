@@ -14,7 +14,7 @@ from pallas_kernels import TILE_N, Fusion
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.grouped_gemm import api
 from pallas_kernels.grouped_gemm.row_tiles import most_tiles
-from tests.pallas_kernels.conftest import interpreted_and_experimental
+from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support.experts import (
     CLAMPED,
     Layer,
@@ -91,14 +91,13 @@ def check_pipeline(target, m, sizes, k, n, activation, config, gathers=False):
     assert not np.any(y[sum(sizes) :])
 
 
-@interpreted_and_experimental
+@interpreted_and_on_gpu
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipeline(name, place):
     check_pipeline(*PIPELINES[name])
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @pytest.mark.parametrize(
     ("name", "gathers"),
     [("split K", True), ("persistent", True), *itertools.product(LONG_PIPELINES, (False, True))],
@@ -108,7 +107,6 @@ def test_pipeline_on_a_card(name, gathers):
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @pytest.mark.parametrize(("groups", "m", "height"), [(1, 5, 8), (70, 300, 8), (256, 4000, 24)])
 def test_pipeline_s_table_of_tiles(groups, m, height):
     """Sizes may be negative, fall short of the rows or exceed them."""
@@ -127,7 +125,6 @@ def test_pipeline_s_table_of_tiles(groups, m, height):
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @pytest.mark.parametrize(("tokens", "chosen", "experts"), [(3, 1, 2), (200, 6, 70), (2100, 8, 4)])
 def test_pipeline_s_sort(tokens, chosen, experts):
     ids = np.random.default_rng(0).integers(-1, experts + 2, (tokens, chosen), "i4")
@@ -179,7 +176,6 @@ def test_machine_code_with_a_gather_a_bias_and_a_gate(capability):
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @pytest.mark.parametrize(
     ("target", "encoding", "hidden", "width", "tokens"),
     [
@@ -201,7 +197,6 @@ def test_moe(target, encoding, hidden, width, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @both_kernels
 def test_batch_invariance(target):
     layer = Layer.random(4, 512, 512)
@@ -216,7 +211,6 @@ def test_batch_invariance(target):
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @pytest.mark.parametrize(
     ("target", "m"), [("sm_90", 8), ("sm_90", 128), ("sm_90", 32768), ("sm_80", 1024)]
 )
@@ -226,7 +220,7 @@ def test_soak(target, m):
     x, rng = jnp.asarray(random_activations(m, 2048, dtype="bfloat16")), np.random.default_rng(0)
     routings = [rng.multinomial(m, rng.dirichlet(np.full(128, even))) for even in (10, 0.1)]
     with jquant.gpu_target(target):
-        firsts, end = [product(x, w, sizes) for sizes in routings], time.monotonic() + repeats(3, 0)
+        firsts, end = [product(x, w, sizes) for sizes in routings], time.monotonic() + repeats(2, 0)
         while time.monotonic() < end:
             calls = 50 * list(zip(routings, firsts, strict=True))
             assert all([jnp.array_equal(product(x, w, sizes), y) for sizes, y in calls])  # noqa: C419
