@@ -67,7 +67,7 @@ def launch(
 
 def run(text: str) -> None:
     """A PTX snippet with no operands, from the Pallas level."""
-    plgpu.inline_mgpu()(lambda _: effect(text, convergent=True) or None)()
+    plgpu.inline_mgpu()(lambda _: effect(text) or None)()
 
 
 def pure(text: str, *args: Any, out: str = "i32") -> ir.Value:
@@ -106,6 +106,10 @@ def _snippet(
     constraints += ["~{memory}"] * options["has_side_effects"]
     several = f"!llvm.struct<({', '.join(outs)})>" if outs else "!llvm.void"
     result_type = ir.Type.parse(outs[0] if len(outs) == 1 else several)
+    # If threads meet here, LLVM must not copy the snippet into both sides of a branch: they would
+    # wait for each other in different places.
+    if ".sync" in text or "barrier.cluster" in text:
+        options["convergent"] = True
     result = llvm.inline_asm(result_type, values, text, ",".join(constraints), **options)
     if len(outs) == 1:
         return [result]
