@@ -6,7 +6,7 @@ python -m benchmarks.batching MODEL --suites throughput [--activations fp8]
 
 import argparse
 import functools
-import statistics
+import itertools
 import time
 from collections.abc import Callable
 
@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import jquant
+from benchmarks import timing
 from benchmarks.decode import in_new_process
 from benchmarks.generate import device_name
 from benchmarks.load import peak_bytes
@@ -21,6 +22,7 @@ from benchmarks.tables import grid
 
 RANDOM = np.random.default_rng(0)
 COUNTS = 1000, 10_000, 100_000
+WARM_UP_TOKENS = 20_000  # By then, a job for a GPU has run each of its programs.
 AFRESH = {"prefix_cache": False, "progress": False}  # No call gains by what another has read.
 
 
@@ -29,14 +31,10 @@ def prompt(length: int) -> list[int]:
 
 
 def medians(calls: list[Callable[[], object]], rounds: int) -> list[float]:
-    """Timed in turns, so that a slow spell falls on all alike. A first round compiles."""
-    seconds: list[list[float]] = [[] for _ in calls]
-    for _ in range(1 + rounds):
-        for call, spent in zip(calls, seconds, strict=True):
-            start = time.perf_counter()
-            call()
-            spent.append(time.perf_counter() - start)
-    return [statistics.median(spent[1:]) for spent in seconds]
+    """After a round that compiles."""
+    for call in calls:
+        call()
+    return timing.median_seconds(calls, rounds)
 
 
 def mixed(model: jquant.LanguageModel, rounds: int) -> str:
@@ -89,18 +87,21 @@ def chat(model: jquant.LanguageModel, rounds: int) -> str:
 
 def throughput(model: jquant.LanguageModel, rounds: int) -> str:
     """Two jobs for a GPU. The peak memory is the process's, so the smaller job comes first."""
+    random = np.random.default_rng(1)
     lengths, counts = (
-        np.clip(RANDOM.lognormal(mean, 0.9, 64), 8, most).astype(int)
+        np.clip(random.lognormal(mean, 0.9, 64), 8, most).astype(int)
         for mean, most in ((5.3, 2000), (5.0, 1000))
     )
     jobs = {"64 of unequal lengths": (lengths, counts), "2048 of 128 and 128": ([128] * 2048,) * 2}
     lines = []
     for name, (lengths, counts) in jobs.items():
         options = {"max_new_tokens": counts, "temperature": 1.0, "top_p": 0.9, "stop": []}
-        run = functools.partial(model.generate, list(map(prompt, lengths)), **options, **AFRESH)
-        [seconds] = medians([run], rounds)
-        peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", np.nan)
-        lines.append([name, f"{seconds:.2f}", f"{sum(counts) / seconds:,.0f}", f"{peak / 1e9:.1f}"])
+        options |= AFRESH
+        prompts = list(map(prompt, lengths))
+        list(itertools.islice(model.stream(prompts, **options), WARM_UP_TOKENS))
+        run = functools.partial(model.generate, prompts, **options)
+        [seconds], peak = timing.median_seconds([run], rounds), timing.peak_gigabytes()
+        lines.append([name, f"{seconds:.2f}", f"{sum(counts) / seconds:,.0f}", f"{peak:.1f}"])
     return grid(["requests", "s", "new tokens/s", "peak memory, GB"], lines)
 
 

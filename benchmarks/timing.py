@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,23 @@ def copies_for(nbytes: int) -> int:
 def card() -> str:
     """The name of the device that is being timed."""
     return str(jax.devices()[0].device_kind)
+
+
+def median_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """By the wall clock. They are timed in turns, so that a slow spell falls on all alike."""
+    seconds: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, spent in zip(calls, seconds, strict=True):
+            start = time.perf_counter()
+            call()
+            spent.append(time.perf_counter() - start)
+    return list(map(statistics.median, seconds))
+
+
+def peak_gigabytes() -> float:
+    """The most that this process has held on the device; NaN on a CPU."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return float(stats.get("peak_bytes_in_use", math.nan)) / 1e9
 
 
 def kernel_microseconds(

@@ -271,7 +271,7 @@ class LanguageModel:
                 `ids` holds the answer so far and then -1s; `logits` is float32 ``[vocab]``.
             temperature, top_k, top_p, min_p: As for `jquant.sample`. With none given, a model
                 whose generation_config.json does not say ``do_sample`` is greedy.
-            max_batch: The most requests that decode at once, by default 256. The others wait.
+            max_batch: The most requests that decode at once; by default 256 to 1024.
             cache_tokens: The most tokens in their cache; by default, what the device has room for.
             prefix_cache: Whether long prompts stay on the device for later calls that begin alike,
                 and whether this call uses those of earlier ones. On by default.

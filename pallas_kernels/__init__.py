@@ -75,6 +75,7 @@ from pallas_kernels.norm import rms_norm
 from pallas_kernels.notices import SlowPathWarning, UntestedJaxWarning, warn_of_slow_path
 from pallas_kernels.notices import give as give_warnings
 from pallas_kernels.notices import recording as recording_warnings
+from pallas_kernels.packed_prompts.api import has_packed_attention_kernel, packed_attention
 from pallas_kernels.router.api import has_router_kernel, route
 from pallas_kernels.router.reference import Routed, top_experts
 from pallas_kernels.sampling.api import sample_logits, top_p_sampling

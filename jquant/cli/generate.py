@@ -40,7 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("with --prompts").add_argument
     add("--out", metavar="FILE", help="JSON Lines; an interrupted run goes on (default: stdout)")
     add("--samples", type=int, metavar="N", help="completions of each prompt (default: 1)")
-    add("--max-batch", type=int, metavar="N", help="requests that decode at once (default: 256)")
+    add(
+        "--max-batch",
+        type=int,
+        metavar="N",
+        help="requests that decode at once (default: 256 to 1024)",
+    )
     add("--cache-tokens", type=int, metavar="N", help="tokens in their cache (default: what fits)")
 
     add = parser.add_argument_group("loading").add_argument

@@ -38,9 +38,10 @@ def run(
     )
     order = {i: place for _, places in plan for place in places for i in place.copies}
     size = sizing.choose([requests[i] for i in order], [*order.values()], most_rows, most_pages)
-    _compile_ahead(decoder, requests, [one for one, _ in plan], size, logprobs)
+    narrower = sizing.narrower(size.rows) if any(r.max_new_tokens > 1 for r in requests) else []
+    _compile_ahead(decoder, requests, [one for one, _ in plan], size, narrower, logprobs)
 
-    rows, narrower = Rows(decoder, requests, size, logprobs), sizing.narrower(size.rows)
+    rows = Rows(decoder, requests, size, logprobs)
     joining = _join(rows, Reader(decoder, kept), plan, start)
     # An accelerator has a call queued while the host reads the one before.
     ahead = 0 if jax.default_backend() == "cpu" else 1
@@ -84,15 +85,20 @@ def _compile_ahead(
     requests: Sequence[Request],
     passes: Sequence[Pass],
     size: sizing.Size,
+    narrower: Sequence[int],
     logprobs: Logprobs,
 ) -> None:
     def decode(width: int) -> None:
         Rows(decoder, requests, size._replace(rows=width), logprobs).compile()
 
-    key = size.pages, steps.cache_size(requests), warm_up.sampling_key(requests, logprobs)
-    widths = size.rows, *sizing.narrower(size.rows)
+    def read(one: Pass) -> None:
+        Rows(decoder, requests, size, logprobs).compile_fill(Reader(decoder).cache(one))
+
+    length = sizing.row_length(decoder, requests)
+    key = size.pages, size.steps, length, warm_up.sampling_key(requests, logprobs)
+    widths = size.rows, *narrower
     work: dict[Hashable, Callable[[], object]] = {
         **{(width, key): functools.partial(decode, width) for width in widths},
-        **{one.shape: functools.partial(Reader(decoder).cache, one) for one in passes},
+        **{(one.shape, size.pages, length): functools.partial(read, one) for one in passes},
     }
     warm_up.side_by_side(decoder, work)

@@ -1,6 +1,5 @@
 """A fixed batch: its requests start together in contiguous rows, and run until the last ends."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -13,7 +12,7 @@ from jquant.generation.prefill_plan import Pass
 from jquant.generation.prefix_cache import PrefixCache
 from jquant.generation.requests import Request
 from jquant.generation.steps import Draw, Logprobs, Sampler
-from jquant.models.cache import KVCache, grow_cache, grow_layer
+from jquant.models.cache import KVCache, grow_cache, grown_copy
 from jquant.models.decoder import Decoder
 
 
@@ -32,7 +31,7 @@ def draws(
     draw, cache, sampler = _start(decoder, requests, logprobs, one, kept)
     is_kept = kept is not None and is_worth_keeping and kept.keep(tuple(requests[0].ids), cache)
     yield draw
-    cache = (_grown_copy if is_kept else grow_cache)(cache, steps.cache_size(requests))
+    cache = (grown_copy if is_kept else grow_cache)(cache, steps.cache_size(requests))
     yield from later_draws(decoder, requests, sampler, draw, cache)
 
 
@@ -47,8 +46,9 @@ def later_draws(
 ) -> Iterator[Draw]:
     """May run a few steps past the last that is wanted; their tokens mean nothing."""
     most = max(request.max_new_tokens for request in requests)
-    for _ in range(1, most, steps.steps_per_call()):
-        (*earlier, draw), cache = steps.advance(decoder, cache, draw, sampler)
+    count = steps.steps_per_call()
+    for _ in range(1, most, count):
+        (*earlier, draw), cache = steps.advance(decoder, cache, draw, sampler, None, count)
         yield from (*earlier, draw)
 
 
@@ -94,11 +94,9 @@ def _compile_ahead(
     def run() -> None:
         draw, cache, sampler = _start(decoder, requests, logprobs, one, None)
         if decodes:
-            steps.advance(decoder, _grown_copy(cache, size), draw, sampler)
+            steps.advance(
+                decoder, grown_copy(cache, size), draw, sampler, None, steps.steps_per_call()
+            )
 
     key = one.shape, size if decodes else None, warm_up.sampling_key(requests, logprobs)
     warm_up.side_by_side(decoder, {key: run})
-
-
-def _grown_copy(cache: KVCache, size: int) -> KVCache:
-    return dataclasses.replace(cache, layers=tuple(grow_layer(x, size) for x in cache.layers))

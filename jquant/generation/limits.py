@@ -10,7 +10,8 @@ from jquant.models.decoder import Decoder
 from jquant.models.inputs import check_size
 from pallas_kernels import PAGE_SIZE, cdiv, nbytes
 
-_MOST_ROWS = 256
+_MOST_ROWS, _MOST_PAGED_ROWS = 256, 1024
+_ROOM_PER_LOGIT = 64  # In bytes of the cache's room. What is left beside it holds the logits.
 _CACHE_BYTES_ON_CPU, _PREFIX_BYTES_ON_CPU = 2 << 30, 1 << 30
 
 
@@ -37,11 +38,11 @@ class Limits:
 
     def rows_and_pages(self, decoder: Decoder, size: int) -> tuple[int, int]:
         """The most that a paged cache for requests of up to `size` tokens may have."""
-        rows, unpaged = self.max_batch or _MOST_ROWS, paging.shapes(decoder, 1, size, 0)
+        rows, unpaged = self.max_batch or _paged_rows(decoder), paging.shapes(decoder, 1, size, 0)
         if self.cache_tokens is not None:
             rings = [layer.window for layer in unpaged if isinstance(layer, WindowCache)]
             pages = cdiv(self.cache_tokens, PAGE_SIZE)
-            return min(self.given_rows(max(rings, default=1)), pages), pages
+            return min(rows, max(1, self.cache_tokens // max(rings, default=1)), pages), pages
         room, row_bytes = _cache_bytes(decoder), nbytes(unpaged)
         page_bytes = nbytes(paging.shapes(decoder, 0, size, 1))
         if row_bytes:  # Rows and pages get half of the room each, if there are both.
@@ -60,6 +61,14 @@ class Limits:
         if self.cache_tokens is None:
             return most
         return min(most, nbytes(decoder.cache_shapes(1, self.cache_tokens)))
+
+
+def _paged_rows(decoder: Decoder) -> int:
+    """A GPU's products gain up to about a thousand rows, if it has room for as many logits."""
+    if jax.default_backend() == "cpu":
+        return _MOST_ROWS
+    fitting = _cache_bytes(decoder) // (_ROOM_PER_LOGIT * decoder.spec.vocab_size)
+    return min(max(_MOST_ROWS, _power_of_2_in(fitting)), _MOST_PAGED_ROWS)
 
 
 def _power_of_2_in(count: int) -> int:

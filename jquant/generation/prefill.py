@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jquant.generation import steps
-from jquant.generation.prefill_plan import Pass, pass_for
+from jquant.generation.prefill_plan import WHOLE_CHUNKS, Pass, pass_for
 from jquant.generation.prefix_cache import PrefixCache
 from jquant.generation.prefixes import Prefix
 from jquant.layers.cache import LayerCache
-from jquant.models.cache import KVCache
+from jquant.models.cache import KVCache, grown_copy
 from jquant.models.decoder import Decoder, hidden_states
 from jquant.models.programs import program
 
@@ -28,12 +28,8 @@ class Reader:
 
     def run(self, one: Pass) -> tuple[jax.Array, KVCache]:
         """The last block's output for the endings, and a new cache with the whole prompts."""
-        decoder, known, first = self._decoder, len(one.prefix.ids), None
-        rows = [*one.endings, *[()] * (one.rows - len(one.endings))]
-        if one.is_packed:
-            rows, first = [list(itertools.chain(*one.endings))], _firsts(one)
-        ids, mask = steps.ids_and_mask(rows, one.size)
-        planned = np.asarray(one.planned)
+        decoder, known = self._decoder, len(one.prefix.ids)
+        (ids, mask, first), planned = _inputs(one), np.asarray(one.planned)
         if known:
             cache = _repeat(self._read_prefix(one.prefix, one.planned), known, one)
         elif one.is_packed:
@@ -46,6 +42,9 @@ class Reader:
         """A cache with the whole prompts, which must not be written to."""
         if one.prefix.ids and one.rows == 1 and not any(one.endings):
             return self._read_prefix(one.prefix, one.planned)
+        if one.is_packed and not one.prefix.ids and steps.steps_per_call() > 1:
+            planned = jax.device_put(np.int32(one.planned))
+            return _read_chunk(self._decoder, *_inputs(one), planned)
         return self.run(one)[1]
 
     def _read_prefix(self, prefix: Prefix, planned: int | Sequence[int]) -> KVCache:
@@ -58,6 +57,31 @@ class Reader:
             if self._kept is not None:
                 self._kept.keep(prefix.ids, cache)
         return self._held[prefix]
+
+
+def _chunk_like(decoder: Decoder, ids: jax.Array, *_: jax.Array) -> KVCache:
+    planned = ids if decoder.spec.has_length_dependent_rope else None
+    return KVCache(decoder.cache_shapes(1, 1), ids, planned)
+
+
+@program(static_from=5, result_like=_chunk_like)
+def _read_chunk(
+    decoder: Decoder, ids: jax.Array, mask: jax.Array, first: jax.Array, planned: jax.Array
+) -> KVCache:
+    """The host starts one program sooner than one for each layer, and XLA leaves out what follows
+    the last keys and values. Every cache has one size, so that one program copies any into pages.
+    """
+    cache = decoder.empty_cache(1, ids.shape[1], shared=True, planned=planned)
+    cache = hidden_states(decoder, ids, mask, cache, is_prompt=True, first=first)[1]
+    return grown_copy(cache, WHOLE_CHUNKS[-1])
+
+
+def _inputs(one: Pass) -> tuple[jax.Array, jax.Array, Any]:
+    """The ids, the mask, and `Positions.first` or None."""
+    if one.is_packed:
+        return *steps.ids_and_mask([list(itertools.chain(*one.endings))], one.size), _firsts(one)
+    rows = [*one.endings, *[()] * (one.rows - len(one.endings))]
+    return *steps.ids_and_mask(rows, one.size), None
 
 
 def _firsts(one: Pass) -> jax.Array:

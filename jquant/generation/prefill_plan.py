@@ -19,6 +19,8 @@ ROWS = (1, 4, 16)  # The batch sizes, few so that there are few programs.
 _MOST_TOKENS = 4096  # In a batch of several rows. More would take memory and gain no speed.
 # The sizes of packed chunks. A CPU gains nothing by the largest, and attention costs its square.
 _CHUNKS = (64, 256, 1024)
+# On an accelerator, those with no prefix before them. Each is read by one program.
+WHOLE_CHUNKS = (128, 512, 2048)
 _FEW_PROMPTS = 16  # In a call with more, they would push each other out of the prefix cache.
 # A chat template may end a prompt with tokens that it leaves out of the next turn, such as <think>.
 _UNSURE_TOKENS = 16
@@ -109,11 +111,11 @@ def plan(
     for length, copies in alike.items():
         for prefix, family in _by_prefix(list(copies), kept, can_rewind):
             endings = [prompt[len(prefix.ids) :] for prompt in family]
-            lengths = list(map(len, endings))
+            lengths, sizes = list(map(len, endings)), chunk_sizes(prefix)
             for members, rows, size in (
-                chunks(lengths) if can_rewind else batches(lengths, most_rows)
+                chunks(lengths, sizes) if can_rewind else batches(lengths, most_rows)
             ):
-                is_packed = can_rewind and size <= _chunk_sizes()[-1]
+                is_packed = can_rewind and size <= sizes[-1]
                 places, start = [], len(prefix.ids)
                 for row, i in enumerate(members):
                     places.append(Place(copies[family[i]], prefix, 0 if is_packed else row, start))
@@ -141,9 +143,9 @@ def _by_prefix(
             yield from families.items()
 
 
-def chunks(lengths: Sequence[int]) -> Iterator[Batch]:
+def chunks(lengths: Sequence[int], sizes: Sequence[int]) -> Iterator[Batch]:
     """Packs sequences into rows, each time the longest that fits. One that fits none goes alone."""
-    sizes, total, by_length = _chunk_sizes(), sum(lengths), collections.defaultdict(list)
+    total, by_length = sum(lengths), collections.defaultdict(list)
     for index in reversed(range(len(lengths))):
         by_length[lengths[index]].append(index)
     left = sorted(by_length)
@@ -160,8 +162,10 @@ def chunks(lengths: Sequence[int]) -> Iterator[Batch]:
         yield Batch(members, 1, size)
 
 
-def _chunk_sizes() -> Sequence[int]:
-    return _CHUNKS[:-1] if jax.default_backend() == "cpu" else _CHUNKS
+def chunk_sizes(prefix: Prefix) -> Sequence[int]:
+    if jax.default_backend() == "cpu":
+        return _CHUNKS[:-1]
+    return _CHUNKS if prefix.ids else WHOLE_CHUNKS
 
 
 def batches(lengths: Sequence[int], most_rows: int) -> Iterator[Batch]:

@@ -1,15 +1,12 @@
 """The rows of a continuous batch: the device's state, and the answer that each is writing."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jquant.generation import answers, steps
+from jquant.generation import answers, sizing, steps
 from jquant.generation.answers import Answer
 from jquant.generation.edits import bias_entries
 from jquant.generation.page_table import PageTable
@@ -17,29 +14,28 @@ from jquant.generation.prefill import take_rows
 from jquant.generation.prefill_plan import Place
 from jquant.generation.requests import Request
 from jquant.generation.sizing import Size
-from jquant.generation.steps import Draw, Logprobs, Sampler
+from jquant.generation.steps import Draw, Logprobs, Restart, Sampler
 from jquant.models import paging
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder
 from pallas_kernels import PAGE_SIZE
 
-T = TypeVar("T")
-
 
 class Rows:
-    """No method waits for the device. A free row decodes too, but has no page and is not read."""
+    """Only `narrow` waits for the device. A free row decodes too, with no page, and is not read."""
 
     def __init__(
         self, decoder: Decoder, requests: Sequence[Request], size: Size, logprobs: Logprobs
     ) -> None:
         self.answers: list[Answer | None] = [None] * size.rows
         self._decoder, self._logprobs, self._filler = decoder, logprobs, requests[0]
-        self._length, self._biases = steps.cache_size(requests), bias_entries(requests)
+        self._length, self._biases = sizing.row_length(decoder, requests), bias_entries(requests)
         self.pages = PageTable(size.rows, self._length // PAGE_SIZE, size.pages, size.most_pages)
         self._layers = paging.empty(decoder, size.rows, self._length, size.pages)
-        self._pool = size.pages
+        self._pool, self._steps = size.pages, size.steps
         self._started = [0] * size.rows  # The steps that each row's request has been given.
-        self._last, self._counts = self._starting_state()
+        # The cache's counts are donated, so the two may not share their arrays.
+        (self._last, self._counts), self._fresh = self._starting_state(), self._starting_state()
         # What `admit` has left for `fill` to copy.
         self._page_moves, self._row_moves = list[np.ndarray](), list[tuple[int, int]]()
         # These are None while the device's copy is out of date.
@@ -82,7 +78,9 @@ class Rows:
         kept = sorted(range(len(self.answers)), key=lambda row: self.answers[row] is None)[:width]
         rows = jax.device_put(np.array(kept, np.int32))
         self._layers = paging.keep_rows(self._layers, lambda layer: take_rows(layer, rows))
-        self._last, self._counts = take_rows((self._last, self._counts), rows)
+        # These are small, and on the host they need no program for each pair of widths.
+        state = jax.tree.map(lambda x: np.asarray(x)[kept], (self._last, self._counts))
+        self._last, self._counts = jax.device_put(state)
         self.answers = [self.answers[row] for row in kept]
         self._started = [self._started[row] for row in kept]
         self._sampler = self._table = None
@@ -91,18 +89,17 @@ class Rows:
     def advance(self) -> list[Draw]:
         """Starts a call's decode steps."""
         if self._sampler is None:
-            self._sampler = self._settings()
-            # Free rows start over too, so that attention reads next to nothing for them.
-            old, goes_on = (self._last, self._counts), np.array(self._started) > 0
-            self._last, self._counts = _choose_rows(goes_on, old, self._starting_state())
-        count = steps.steps_per_call()
+            self._sampler, self._fresh = self._settings(), self._starting_state()
+        restart, count = self._restart(), self._steps
         for row, answer in enumerate(self.answers):
             if answer:
                 self._started[row] += count
                 if self.pages.extend(row, len(answer.request.ids) - 1 + self._started[row]):
                     self._table = None
         self._grow_pools()
-        draws, cache = steps.advance(self._decoder, self._cache(), self._last, self._sampler)
+        draws, cache = steps.advance(
+            self._decoder, self._cache(), self._last, self._sampler, restart, count
+        )
         for draw in draws:
             answers.fetch(draw)
         self._layers, self._table, self._last = cache.layers, cache.pages, draws[-1]
@@ -111,7 +108,17 @@ class Rows:
 
     def compile(self) -> None:
         """For `warm_up.side_by_side`."""
-        steps.advance(self._decoder, self._cache(), self._last, self._settings())
+        steps.advance(
+            self._decoder, self._cache(), self._last, self._settings(), self._restart(), self._steps
+        )
+
+    def compile_fill(self, source: KVCache) -> None:
+        """Likewise."""
+        paging.fill_pages(self._layers, source.layers, [np.zeros(2 + PAGE_SIZE, np.int32)])
+
+    def _restart(self) -> Restart:
+        """Free rows start over too, so that attention reads next to nothing for them."""
+        return Restart(jax.device_put(np.array(self._started) > 0), *self._fresh)
 
     def _cache(self) -> KVCache:
         # A copy, since a CPU's array may use the very memory of the table, which goes on changing.
@@ -157,8 +164,3 @@ def _page_keys(request: Request, place: Place) -> list[Hashable]:
     for owner, end in (ends | {place.copies[0]: tokens}).items():
         keys += [(owner, i) for i in range(len(keys), end // PAGE_SIZE)]
     return [*keys, object()] if tokens % PAGE_SIZE else keys
-
-
-@jax.jit
-def _choose_rows(is_old: jax.Array, old: T, new: T) -> T:
-    return jax.tree.map(functools.partial(jax.vmap(jnp.where), is_old), old, new)

@@ -11,19 +11,24 @@ import jax
 import numpy as np
 
 from jquant.generation import steps
+from jquant.generation.edits import bias_entries
 from jquant.generation.prefill_plan import Place
 from jquant.generation.requests import Request
-from pallas_kernels import FEW_ROWS, PAGE_SIZE, cdiv, next_power_of_2
+from jquant.models import paging
+from jquant.models.decoder import Decoder
+from pallas_kernels import PAGE_SIZE, cdiv, next_power_of_2
 
 _LEAST_PAGES = 32
+_LEAST_TABLE = 4096  # The tokens that a row of the page table can list, where that is free.
 
 
 class Size(NamedTuple):
-    """The rows, the pages that the pool starts with, and the most that it may grow to."""
+    """The rows; the pages that the pool starts with, and may grow to; the steps in a call."""
 
     rows: int
     pages: int
     most_pages: int
+    steps: int = 1
 
 
 def choose(
@@ -48,14 +53,25 @@ def choose(
     tokens = _peak(own[:rows] + PAGE_SIZE, likely)  # A row's last page may be almost empty.
     tokens += sum(len(prefix.ids) for prefix in {place.prefix for place in places[:rows]})
     pages = next_power_of_2(max(_LEAST_PAGES, math.ceil(tokens / PAGE_SIZE)))
-    return Size(rows, min(pages, most_pages), most_pages)
+    count = 1 if new.max() == 1 else steps.steps_per_call()  # Further steps would all be wasted.
+    return Size(rows, min(pages, most_pages), most_pages, count)
 
 
 def narrower(rows: int) -> list[int]:
     """The powers of 4 that a batch narrows to as its last requests run out."""
-    least = 1 if jax.default_backend() == "cpu" else FEW_ROWS  # A GPU gains little below that.
     powers = (4**i for i in reversed(range(rows.bit_length())))
-    return [width for width in powers if least <= width <= rows // 2]
+    return [width for width in powers if width <= rows // 2]
+
+
+def row_length(decoder: Decoder, requests: Sequence[Request]) -> int:
+    """The tokens that a row may hold.
+
+    Where a longer row costs only entries in the page table, one length serves most jobs, and so
+    they share their programs.
+    """
+    size = steps.cache_size(requests)
+    is_free = paging.skips_unused_slots(decoder) and bias_entries(requests) is None
+    return max(size, _LEAST_TABLE) if is_free else size
 
 
 def _peak(start: np.ndarray, new: np.ndarray) -> float:

@@ -3,6 +3,8 @@
 Shapes come from a few buckets and every setting is a run-time value, so programs are reused.
 """
 
+import dataclasses
+import functools
 import inspect
 import operator
 from collections.abc import Sequence
@@ -63,6 +65,14 @@ class Draw(NamedTuple):
     history: jax.Array | None = None
 
 
+class Restart(NamedTuple):
+    """What the rows that do not go on start from: a draw, and a cache with counts and no layers."""
+
+    goes_on: jax.Array
+    draw: Draw
+    counts: KVCache
+
+
 def bucket(length: int, least: int) -> int:
     """The next of ..., 128, 256, 512, 768, 1024, 1536, 2048, 3072, ..."""
     power = next_power_of_2(max(length, least))
@@ -75,14 +85,32 @@ def cache_size(requests: Sequence[Request]) -> int:
 
 
 def advance(
-    decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler
+    decoder: Decoder,
+    cache: KVCache,
+    last: Draw,
+    sampler: Sampler,
+    restart: Restart | None,
+    count: int,
 ) -> tuple[list[Draw], KVCache]:
-    """Starts `steps_per_call` decode steps. `cache` is updated in place."""
-    if (count := steps_per_call()) == 1:
-        draw, cache = decode_step(decoder, cache, last, sampler)
+    """Starts `count` decode steps, up to `steps_per_call`. `cache` is updated in place."""
+    if steps_per_call() == 1:
+        draw, cache = decode_step(decoder, *_restarted(cache, last, restart), sampler)
         return [draw], cache
     run = decode_steps if sampler.processor is None else _decode_steps_with_processor
-    return run(decoder, cache, last, sampler, count)
+    return run(decoder, cache, last, sampler, restart, count)
+
+
+def _restarted(cache: KVCache, last: Draw, restart: Restart | None) -> tuple[KVCache, Draw]:
+    if restart is None:
+        return cache, last
+    last, counts = _choose_rows(restart, last, KVCache((), cache.lengths, cache.planned))
+    return dataclasses.replace(counts, layers=cache.layers, pages=cache.pages), last
+
+
+@jax.jit
+def _choose_rows(restart: Restart, last: Draw, counts: KVCache) -> tuple[Draw, KVCache]:
+    choose = functools.partial(jax.vmap(jnp.where), restart.goes_on)
+    return jax.tree.map(choose, (last, counts), (restart.draw, restart.counts))
 
 
 def steps_per_call() -> int:
@@ -114,10 +142,17 @@ def decode_step(
 
 
 @program(
-    static_from=4, donate_argnums=1, result_like=lambda _, cache, last, __, n: ([last] * n, cache)
+    static_from=5,
+    donate_argnums=1,
+    result_like=lambda _, cache, last, *others: ([last] * others[-1], cache),
 )
 def decode_steps(
-    decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler, count: int
+    decoder: Decoder,
+    cache: KVCache,
+    last: Draw,
+    sampler: Sampler,
+    restart: Restart | None,
+    count: int,
 ) -> tuple[list[Draw], KVCache]:
     def step(i: jax.Array, carry: tuple[Draw, Draw, KVCache]) -> tuple[Draw, Draw, KVCache]:
         # A scan would write at an offset that changes, and XLA would record its launches anew.
@@ -128,6 +163,7 @@ def decode_steps(
         draw, cache = decode_step(decoder, cache, draw, sampler)
         return jax.tree.map(put, stacks, draw), draw, cache
 
+    cache, last = _restarted(cache, last, restart)
     stacks = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), last)
     stacks, _, cache = jax.lax.fori_loop(0, count, step, (stacks, last, cache))
     draws = [jax.tree.map(operator.itemgetter(i), stacks) for i in range(count)]
@@ -135,7 +171,7 @@ def decode_steps(
 
 
 # Its trace is not cached on disk, since no digest could tell when the user's function has changed.
-_decode_steps_with_processor = program(static_from=4, donate_argnums=1)(
+_decode_steps_with_processor = program(static_from=5, donate_argnums=1)(
     inspect.unwrap(decode_steps)
 )
 

@@ -21,7 +21,9 @@ from pallas_kernels import (
     decode_attention,
     has_attention_kernel,
     has_gpu,
+    has_packed_attention_kernel,
     hide_unseen,
+    packed_attention,
     pad_to_multiple,
     rotate,
     softmax,
@@ -74,9 +76,15 @@ class ContiguousCache(NamedTuple):
 
         heads = scores.norms(*(x for x in (q, k, v) if x is not None))
         q, *new = [*(rotate(x, positions.cos, positions.sin) for x in heads[:2]), *heads[2:]]
+        first, is_plain = positions.first, scores.window is None and scores.sinks is None
+        suits = new and is_prompt and is_plain and batch == 1 and implementation != "xla"
+        if suits and first is not None and not on_mesh and has_packed_attention_kernel(q[0]):
+            k, v = (x[0].swapaxes(0, 1) for x in new)
+            mixed = packed_attention(q[0], k, v, first[0], scores.scale)
+            return apply_gate(mixed[None], scores.gate), self._with_prompt(new)
         if new and is_prompt and time >= _LONG_PROMPT and implementation != "xla" and has_gpu():
             if (why_not := _why_not_cudnn(q, on_mesh, scores.sinks)) is None:
-                mixed, cache = self._by_cudnn(q, new[0], new[1], scores.window, scores.scale)
+                mixed, cache = self._by_cudnn(q, new[0], new[1], positions.first, scores)
                 return apply_gate(mixed, scores.gate), cache
             warn_of_slow_path("Attention over a long prompt", why_not)
         cache = self.write(new, positions.offset, positions.mask) if new else self
@@ -89,12 +97,22 @@ class ContiguousCache(NamedTuple):
         slots = slots if mask is None else jnp.where(mask, slots, self.max_length)
         return ContiguousCache(*(write_cache(*pair, slots) for pair in zip(self, new, strict=True)))
 
+    def _with_prompt(self, new: Sequence[jax.Array]) -> ContiguousCache:
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=2)
+        return ContiguousCache(*(put(x, y.swapaxes(1, 2)) for x, y in zip(self, new, strict=True)))
+
     def _by_cudnn(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, window: int | None, scale: float
+        self, q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array | None, scores: Scores
     ) -> tuple[jax.Array, ContiguousCache]:
+        scale, window = scores[:2]
+        own = None if first is None else jnp.arange(q.shape[1]) >= first[:, None, :, None]
         reach = None if window is None or window >= q.shape[1] else (window - 1, 0)
         causal = functools.partial(
-            jax.nn.dot_product_attention, scale=scale, is_causal=True, local_window_size=reach
+            jax.nn.dot_product_attention,
+            mask=own,
+            scale=scale,
+            is_causal=True,
+            local_window_size=reach,
         )
         by_cudnn = functools.partial(causal, implementation="cudnn")
         keys, values = (

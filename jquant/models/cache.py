@@ -63,6 +63,10 @@ def grow_cache(cache: KVCache, max_length: int) -> KVCache:
     return dataclasses.replace(cache, layers=tuple(layers))
 
 
+def grown_copy(cache: KVCache, size: int) -> KVCache:
+    return dataclasses.replace(cache, layers=tuple(grow_layer(x, size) for x in cache.layers))
+
+
 def replace_layer(old: T, make: Callable[[T], LayerCache]) -> LayerCache:
     """``make(old)``. The old arrays are freed at once, so no whole cache is ever held twice."""
     new = make(old)

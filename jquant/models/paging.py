@@ -19,7 +19,8 @@ from jquant.layers.paged_cache import PagedCache
 from jquant.layers.window_cache import WindowCache
 from jquant.models.cache import empty_cache, replace_layer
 from jquant.models.decoder import Decoder
-from pallas_kernels import PAGE_SIZE
+from jquant.models.programs import program
+from pallas_kernels import PAGE_SIZE, has_attention_kernel, has_gpu
 
 Layers = tuple[LayerCache, ...]
 
@@ -33,6 +34,21 @@ def shapes(decoder: Decoder, rows: int, max_length: int, pages: int) -> Layers:
         return PagedCache(pool, pool, max_length)
 
     return tuple(map(paged, decoder.cache_shapes(rows, max_length)))
+
+
+def skips_unused_slots(decoder: Decoder) -> bool:
+    """Whether every layer is paged at any length, and a kernel reads only the pages in use."""
+
+    def has_kernel(mixer: Any) -> bool:
+        layer = mixer.cache_shapes(1, 1, decoder.dtype)
+        if not isinstance(layer, ContiguousCache):
+            return False
+        shape = 1, mixer.heads + 2 * mixer.kv_heads, mixer.head_dim
+        qkv: Any = jax.ShapeDtypeStruct(shape, decoder.dtype)
+        return has_attention_kernel(qkv, layer.keys)
+
+    mixers = {block.mixer for block in decoder.spec.blocks}
+    return has_gpu() and decoder.implementation != "xla" and all(map(has_kernel, mixers))
 
 
 def empty(decoder: Decoder, rows: int, max_length: int, pages: int) -> Layers:
@@ -51,12 +67,12 @@ def keep_rows(layers: Layers, keep: Callable[[LayerCache], LayerCache]) -> Layer
 
 def fill_pages(layers: Layers, source: Layers, moves: Sequence[np.ndarray]) -> Layers:
     """Each move is a page, a row of `source`, and the slots there that fill the page."""
-    for some in _in_fixed_counts(moves):
-        layers = tuple(
-            _fill_pages(x, _every_token(new), some) if isinstance(x, PagedCache) else x
-            for x, new in zip(layers, source, strict=True)
-        )
-    return layers
+    paged = [i for i, layer in enumerate(layers) if isinstance(layer, PagedCache)]
+    pools, rows = {i: layers[i] for i in paged}, {i: _every_token(source[i]) for i in paged}
+    fill = _fill_each_pool if jax.default_backend() == "cpu" else _fill_all_pools
+    for some in _in_fixed_counts(moves if paged else []):
+        pools = fill(pools, rows, some)
+    return tuple(pools.get(i, layer) for i, layer in enumerate(layers))
 
 
 def fill_rows(layers: Layers, source: Layers, moves: Sequence[tuple[int, int]]) -> Layers:
@@ -73,7 +89,7 @@ def fill_rows(layers: Layers, source: Layers, moves: Sequence[tuple[int, int]]) 
 
 def _in_fixed_counts(moves: Sequence[Any]) -> Iterator[jax.Array]:
     """So that one program serves any number. The padding is out of range, and moves nothing."""
-    count = 4 if jax.default_backend() == "cpu" else 16  # A CPU pays for bytes, a GPU for calls.
+    count = 4 if jax.default_backend() == "cpu" else 32  # A CPU pays for bytes, a GPU for calls.
     for first in range(0, len(moves), count):
         padded = np.full((count, len(moves[0])), np.iinfo(np.int32).max, np.int32)
         padded[: len(moves) - first] = moves[first : first + count]
@@ -101,6 +117,13 @@ def _fill_pages(layer: PagedCache, source: ContiguousCache, moves: jax.Array) ->
 
     keys, values = fill(layer.keys, source.keys), fill(layer.values, source.values)
     return PagedCache(keys, values, layer.max_length)
+
+
+def _fill_each_pool(pools: dict[int, Any], rows: dict[int, Any], moves: jax.Array) -> Any:
+    return {i: _fill_pages(pools[i], rows[i], moves) for i in pools}
+
+
+_fill_all_pools = program(static_from=3, donate_argnums=0)(_fill_each_pool)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -41,6 +41,7 @@ from pallas_kernels import (
 )
 
 FOLDER = "jquant-traced"
+_CUDNN_CALLS = "__cudnn$fmhaSoftmax", "__cudnn$fmhaScaleBiasSoftmax"  # The second has a mask.
 _IMPORTED_AT = time.time()
 _COVERED = {
     "jquant",
@@ -91,8 +92,8 @@ def call(
         return flat(*leaves)
     path = pathlib.Path(str(_root()), FOLDER, f"{f.__name__.strip('_')}-{digest}")
     if (program := _read(path)) is None:
-        # JAX does not promise cuDNN's call to its later versions, but none of them reads the file.
-        unchecked = [jax.export.DisabledSafetyCheck.custom_call("__cudnn$fmhaSoftmax")]
+        # JAX does not promise cuDNN's calls to its later versions, but none of them reads the file.
+        unchecked = list(map(jax.export.DisabledSafetyCheck.custom_call, _CUDNN_CALLS))
         export = jax.export.export(flat, platforms=[platform], disabled_checks=unchecked)
         try:
             with recording_warnings() as warnings:

@@ -35,6 +35,7 @@ KERNELS = {
         ("gptq.kernel", "gemm"),
         ("grouped_gemm.sort", "sort_choices"),
         ("router.kernel", "route"),
+        ("packed_prompts.kernel", "attend"),
         ("sampling.kernel", "sample_rows"),
     ]
 }

@@ -202,8 +202,22 @@ def test_an_accelerator_compiles_the_large_programs_first(monkeypatch):
     monkeypatch.setattr(rows.Rows, "fill", fill)
     with compilations() as compiled:
         model.complete(prompts, max_new_tokens=[9] + [1] * 19, repetition_penalty=1.1)
-    assert compiled.count("jit(decode_steps)") == 2  # For 32 rows, and for 16.
+    assert compiled.count("jit(decode_steps)") == 4  # For 32, 16, 4 and 1 rows.
     assert not {"jit(decode_steps)", "jit(_block)"} & set(compiled[compiled.index("running") :])
+
+
+@pytest.mark.slow
+def test_an_accelerator_compiles_few_programs_for_unequal_requests(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    config = PAGED | {"rope_theta": 78.0, "max_position_embeddings": 2048}
+    model, lengths = tiny.model(config, WEIGHTS), [1400, 500, 400, *range(1, 62)]
+    prompts = [tiny.token_ids(n, seed=n).tolist() for n in lengths]
+    counts = [1 + 60 // (1 + i) for i in reversed(range(64))]
+    with compilations() as compiled:
+        found = model.generate(prompts, max_new_tokens=counts, stop=[])
+    assert len(compiled) <= 12
+    for i in 1, 30, 62, 63:
+        assert found[i] == greedy(prompts[i], counts[i], config)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ def test_batches_hold_each_row_once_with_little_padding(lengths, most):
 
 @given(st.lists(st.integers(0, 400), max_size=200))
 def test_chunks_hold_each_sequence_once_and_have_no_room_for_a_later_one(lengths):
-    chunks = list(prefill_plan.chunks(lengths))
+    chunks = list(prefill_plan.chunks(lengths, (64, 256)))
     assert sorted(i for chunk in chunks for i in chunk.members) == list(range(len(lengths)))
     for at, (members, _, size) in enumerate(chunks):
         room = size - sum(lengths[i] for i in members)

@@ -1,0 +1,1 @@
+"""Causal attention over prompts that lie one after another in one row."""
