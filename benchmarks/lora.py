@@ -1,157 +1,130 @@
-"""A LoRA training step over 4-bit layers, against the same step over dense bfloat16.
+"""What a LoRA adapter costs on a whole model of Llama-3.1-8B's shape, with random weights.
 
-The model is a few blocks of Llama-3.1-8B's shape with random weights, and an adapter on each of a
-block's seven projections. A step is the forward pass, the backward pass and AdamW. Needs optax.
+python -m benchmarks.lora [--suites train decode] [--out FILE]
+
+The adapter is on all seven projections of every block. Training needs optax.
 """
 
 import argparse
 import functools
 import json
 import pathlib
-import statistics
-import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jquant
 from benchmarks import timing
+from benchmarks.decode_models import TOP_P, Quantized, Shape
+from benchmarks.tables import grid
 
-HEAD_DIM, QUERIES_PER_KEY = 128, 4
 OPTIMIZER = optax.adamw(1e-4)
+RANDOM = np.random.default_rng(0)
+Rows = dict[str, dict[str, float]]
 
 
-def block_shapes(hidden: int) -> dict[str, tuple[int, int]]:
-    keys, wide = hidden // QUERIES_PER_KEY, hidden * 7 // 2
-    attention = {"q": (hidden, hidden), "k": (keys, hidden), "v": (keys, hidden)}
-    mlp = {"gate": (wide, hidden), "up": (wide, hidden), "down": (hidden, wide)}
-    return attention | {"o": (hidden, hidden)} | mlp
+@functools.partial(jax.jit, donate_argnums=1)
+def step(model: jquant.LanguageModel, state: Any, ids: jax.Array) -> tuple[Any, jax.Array]:
+    adapter, moments = state
+    loss_of = jax.value_and_grad(lambda adapter: model.with_adapter(adapter).loss(ids, remat=True))
+    loss, gradient = loss_of(adapter)
+    updates, moments = OPTIMIZER.update(gradient, moments, adapter)
+    return (optax.apply_updates(adapter, updates), moments), loss
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def random_matrix(seed: int, shape: tuple[int, int], dtype: Any) -> jax.Array:
-    return (jax.random.uniform(jax.random.key(seed), shape, minval=-1) * shape[1] ** -0.5).astype(
-        dtype
-    )
+def dequantized(model: jquant.LanguageModel) -> jquant.LanguageModel:
+    def is_quantized(w: Any) -> bool:
+        return isinstance(w, jquant.QuantizedArray)
+
+    def dense(w: Any) -> Any:
+        return w.dequantize(model.dtype) if is_quantized(w) else w
+
+    return jax.tree.map(dense, model, is_leaf=is_quantized)
 
 
-def make_adapters(shapes: dict[str, tuple[int, int]], rank: int) -> dict[str, Any]:
+def train(model: jquant.LanguageModel, args: argparse.Namespace) -> Rows:
+    """A step is both passes and AdamW. The dense model is made after the peak is read."""
+    ids = jax.device_put(RANDOM.integers(256, size=(1, 2048 // args.shrink), dtype=np.int32))
+
+    def start() -> Any:
+        adapter = jquant.Adapter.create(model, 0, rank=args.rank)
+        return adapter, OPTIMIZER.init(adapter)
+
+    shapes = {"4-bit": model, "bfloat16": jax.eval_shape(dequantized, model)}
+    state = jax.eval_shape(start)
+    with ThreadPoolExecutor() as pool:
+        futures = {n: pool.submit(step.lower(m, state, ids).compile) for n, m in shapes.items()}
+    programs, models = {name: future.result() for name, future in futures.items()}, {}
+    states, rows = {}, Rows()
+
+    def run(name: str) -> None:
+        states[name], loss = programs[name](models[name], states[name], ids)
+        rows[name]["loss"] = float(loss)
+
+    for name, program in programs.items():
+        models[name] = model if name == "4-bit" else dequantized(model)
+        states[name] = start()
+        rows[name] = {"weights, GB": models[name].nbytes / 1e9}
+        rows[name]["temporaries, GB"] = program.memory_analysis().temp_size_in_bytes / 1e9
+        run(name)
+        if name == "4-bit":
+            rows[name]["peak, GB"] = timing.peak_gigabytes()
+    seconds = timing.median_seconds([functools.partial(run, name) for name in rows], args.rounds)
     return {
-        name: (random_matrix(seed, (rank, k), jnp.float32), jnp.zeros((n, rank), jnp.float32))
-        for seed, (name, (n, k)) in enumerate(shapes.items())
+        name: {"ms a step": 1e3 * own, "of bfloat16": own / seconds[-1]} | row
+        for (name, row), own in zip(rows.items(), seconds, strict=True)
     }
 
 
-def norm(x: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-5)).astype(x.dtype)
-
-
-def rotate(x: jax.Array) -> jax.Array:
-    frequencies = 500_000.0 ** -(jnp.arange(0, HEAD_DIM, 2) / HEAD_DIM)
-    angles = jnp.arange(len(x))[:, None, None] * frequencies
-    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def block(x: jax.Array, weights: Any, adapters: Any, attention: Any) -> jax.Array:
-    def project(name: str, x: jax.Array) -> jax.Array:
-        a, b = (matrix.astype(x.dtype) for matrix in adapters[name])
-        return x @ weights[name].T + (x @ a.T) @ b.T
-
-    h = norm(x)
-    q, k, v = (project(name, h).reshape(len(x), -1, HEAD_DIM) for name in "qkv")
-    mixed = jax.nn.dot_product_attention(
-        rotate(q), rotate(k), v, is_causal=True, implementation=attention
-    )
-    x += project("o", mixed.reshape(x.shape))
-    h = norm(x)
-    return x + project("down", jax.nn.silu(project("gate", h)) * project("up", h))
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def step(state: Any, weights: Any, x: jax.Array, attention: str) -> tuple[Any, jax.Array]:
-    def loss(adapters: Any) -> jax.Array:
-        y = x
-        for pair in zip(weights, adapters, strict=True):
-            y = block(y, *pair, attention)
-        return jnp.square(y.astype(jnp.float32)).mean()
-
-    adapters, moments = state
-    value, grads = jax.value_and_grad(loss)(adapters)
-    updates, moments = OPTIMIZER.update(grads, moments, adapters)
-    return (optax.apply_updates(adapters, updates), moments), value
-
-
-def time_steps(
-    program: Any, state: Any, weights: Any, x: jax.Array, steps: int
-) -> tuple[float, float]:
-    """Milliseconds for one of `steps` steps in a row, by the wall clock; and the last loss."""
-    start = time.perf_counter()
-    for _ in range(steps):
-        state, loss = program(state, weights, x)
-    jax.block_until_ready(state)
-    return 1e3 * (time.perf_counter() - start) / steps, float(loss)
-
-
-def measure(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    shapes = block_shapes(args.hidden)
-    dense = [
-        {
-            name: random_matrix(7 * i + j, shapes[name], jnp.bfloat16)
-            for j, name in enumerate(shapes)
-        }
-        for i in range(args.blocks)
+def decode(model: jquant.LanguageModel, args: argparse.Namespace) -> Rows:
+    """One request. A step's time is what 248 more new tokens take, in a cache of the same size."""
+    adapter = jquant.Adapter.create(model, 0, rank=args.rank)
+    adapter = jax.tree.map(lambda x: np.float32(RANDOM.normal(0, 0.01, x.shape)), adapter)
+    models = {"no adapter": model, f"rank {args.rank}": model.with_adapter(adapter)}
+    prompt = RANDOM.integers(256, size=512 // args.shrink).tolist()
+    counts, options = (5, 5 + 248 // args.shrink), {"top_p": TOP_P, "stop": []}
+    calls = [
+        functools.partial(each.generate, prompt, max_new_tokens=n, prefix_cache=False, **options)
+        for each in models.values()
+        for n in counts
     ]
-    models = {"bfloat16": dense, "4-bit": jax.tree.map(jquant.quantize, dense)}
-    adapters = [make_adapters(shapes, args.rank) for _ in dense]
-    state = adapters, OPTIMIZER.init(adapters)
-    x = random_matrix(0, (args.tokens, args.hidden), jnp.bfloat16) * args.hidden**0.5
-    programs = {who: step.lower(state, w, x, args.attention).compile() for who, w in models.items()}
-    runs: dict[str, list[tuple[float, float]]] = {who: [] for who in models}
-    for _ in range(args.rounds + 1):  # The first round warms up.
-        for who, weights in models.items():
-            runs[who].append(time_steps(programs[who], state, weights, x, args.steps))
+    for call in calls:
+        call()
+    seconds = np.diff(np.reshape(timing.median_seconds(calls, args.rounds), (-1, 2)))[:, 0]
+    seconds /= counts[1] - counts[0]
     return {
-        who: {
-            "ms": statistics.median(ms for ms, _ in runs[who][1:]),
-            "rounds_ms": [ms for ms, _ in runs[who][1:]],
-            "loss": runs[who][-1][1],
-            "weight_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(weights)),
-            "temporary_bytes": programs[who].memory_analysis().temp_size_in_bytes,
-        }
-        for who, weights in models.items()
+        name: {"ms a step": 1e3 * own, "of no adapter": own / seconds[0]}
+        for name, own in zip(models, seconds.tolist(), strict=True)
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    sizes = {"blocks": 4, "hidden": 4096, "tokens": 2048, "rank": 16, "steps": 10, "rounds": 7}
-    for name, default in sizes.items():
+    parser, suites = (
+        argparse.ArgumentParser(description=__doc__),
+        {"train": train, "decode": decode},
+    )
+    parser.add_argument("--suites", nargs="+", choices=list(suites), default=list(suites))
+    for name, default in {"rank": 16, "rounds": 5, "layers": 32, "shrink": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    fastest = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    parser.add_argument("--attention", choices=["cudnn", "xla"], default=fastest)
     parser.add_argument("--out", type=pathlib.Path, help="a JSON file for the results")
     args = parser.parse_args()
 
-    rows = measure(args)
-    settings = {name: getattr(args, name) for name in (*sizes, "attention")}
-    print(f"{timing.card()}, jax {jax.__version__}, {settings}")
-    for who, row in rows.items():
-        print(
-            f"{who:>8}: {row['ms']:.2f} ms a step, {row['weight_bytes'] / 1e6:.0f} MB of weights, "
-            f"{row['temporary_bytes'] / 1e6:.0f} MB of temporaries, loss {row['loss']:.4f}"
+    print(f"{timing.card()}, jax {jax.__version__}; medians of {args.rounds} rounds", end="\n\n")
+    model = Quantized(Shape(args.layers, args.shrink), tables_too=False).model
+    results: dict[str, Any] = {"card": timing.card(), "jax": jax.__version__, "rank": args.rank}
+    for suite in filter(args.suites.__contains__, suites):
+        rows = results[suite] = suites[suite](model, args)
+        columns = list(next(iter(rows.values())))
+        lines = (
+            [name, *(f"{row[c]:.3f}" if c in row else "–" for c in columns)]
+            for name, row in rows.items()
         )
-    ratios = {key: rows["4-bit"][key] / rows["bfloat16"][key] for key in ("ms", "weight_bytes")}
-    print(
-        f"4-bit takes {ratios['ms']:.3f}× the time and {ratios['weight_bytes']:.1%} of the weights"
-    )
+        print(grid([suite, *columns], lines), end="\n\n", flush=True)
     if args.out:
-        result = {"card": timing.card(), "jax": jax.__version__, **settings}
-        args.out.write_text(json.dumps(result | {"rows": rows, "ratios": ratios}, indent=1) + "\n")
+        args.out.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

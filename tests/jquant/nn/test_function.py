@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jquant
 from jquant.nn import quantize_function
-from tests.support.machine_code import lower_for_cuda
+from tests.support.machine_code import count_kernels, lower_for_cuda
 from tests.support.weights import random_activations, random_weight, relative_error
 
 N, K = 48, 32
@@ -326,3 +326,20 @@ def test_on_a_gpu_an_einsum_is_a_direct_product_between_reshapes():
     direct = operations(lambda w, x: jquant.matmul(x, w.T), weight, x)
     assert direct["custom_call @mosaic_gpu_v2"] == 1
     assert operations(apply, weight, x) == direct
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_converted_function_runs_on_the_kernels(rows):
+    def forward(p, ids, numpy=jnp):
+        x = numpy.einsum("td,ndh->tnh", p["table"][ids], p["heads"]).reshape(len(ids), -1)
+        return numpy.tanh(x @ p["layers"][1]) @ p["table"].T
+
+    rng, shapes = np.random.default_rng(0), {"table": (192, 256), "heads": (4, 256, 64)}
+    shapes["layers"] = 2, 256, 256
+    params = {name: np.float16(rng.normal(0, 0.1, shape)) for name, shape in shapes.items()}
+    ids = rng.integers(0, 192, rows, np.int32)
+    apply, quantized = quantize_function(forward, params, ids)
+    assert count_kernels(apply, quantized, ids) >= 3
+    rounded = jax.tree.map(np.float64, apply.dequantize(quantized))
+    assert relative_error(jax.jit(apply)(quantized, ids), forward(rounded, ids, np)) < 2**-8
