@@ -9,30 +9,22 @@ import jax.numpy as jnp
 from pallas_kernels import target
 from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
 from pallas_kernels.gemm.fusion import Fusion
+from pallas_kernels.router.plan import fits
 from pallas_kernels.router.reference import Routed, top_experts
-from pallas_kernels.sizes import cdiv
-
-BLOCKS, WARPS = 8, 16  # In a token's cluster, and in each of its blocks.
-CHUNK = 256  # The inputs in a warp's load.
-_MOST_TOKENS = 16  # One wave of clusters.
-_MOST_LOADS = 16  # A thread holds all its weights in registers.
 
 
 def has_router_kernel(
     x: jax.Array, weight: jax.Array, chosen: int, implementation: Implementation | None
 ) -> bool:
     """Whether `route` would take its kernel on a GPU."""
-    (experts, k), can_run = weight.shape, target.jax_has_kernels() and not target.interpreting()
     return (
-        can_run
+        target.jax_has_kernels()
+        and not target.interpreting()
         and implementation != "xla"
         and target.compute_capability() == target.HOPPER
         and why_unsupported_dtype(x) is None
         and weight.dtype == x.dtype
-        and 0 < len(x) <= _MOST_TOKENS
-        and chosen <= 32
-        and k % 8 == 0
-        and cdiv(experts, BLOCKS * WARPS) * cdiv(k, CHUNK) <= _MOST_LOADS
+        and fits(len(x), len(weight), x.shape[1], chosen)
     )
 
 

@@ -21,7 +21,7 @@ from pallas_kernels.gemm.gemv.block import Block, add_up
 from pallas_kernels.gemm.gemv.plan import Plan
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.floats import PairMath, widen
-from pallas_kernels.router.api import BLOCKS, CHUNK, WARPS
+from pallas_kernels.router.plan import BLOCKS, CHUNK, WARPS
 from pallas_kernels.router.reference import Routed
 from pallas_kernels.sizes import cdiv
 
