@@ -20,7 +20,8 @@ from pallas_kernels.checks import (
     is_number,
     is_traced,
 )
-from pallas_kernels.delta_net.api import delta_net_step, has_delta_net_kernel
+from pallas_kernels.delta_net.api import delta_net_step, delta_rule, has_delta_net_kernel
+from pallas_kernels.delta_net.chunks import Tokens as DeltaRuleTokens
 from pallas_kernels.delta_net.reference import DeltaNetWeights, delta_rule_inputs, gated_norm
 from pallas_kernels.delta_net.reference import Rows as DeltaNetRows
 from pallas_kernels.dense_product import weight_dtype

@@ -98,7 +98,7 @@ class Attention:
         if self.cache_of is not None:
             return NoCache(max_length)
         # A later layer's queries need the keys that a window has dropped by then.
-        if self.window is None or self.window == 1 or self.shares_cache:
+        if self.window is None or self.shares_cache:
             return slots(max_length)
         return WindowCache(slots(min(max_length, self.window)), self.window, max_length)
 

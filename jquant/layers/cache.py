@@ -32,6 +32,7 @@ class Scores(NamedTuple):
         sinks: ``[heads]``: one more score in each softmax, which is not scaled and has no value.
         norms: On the new queries, keys and values, before rope.
         gate: Shaped as the queries. Its sigmoid multiplies the output.
+        ring: For one new token: whether the cache wraps around, so that the token sees all of it.
     """
 
     scale: float
@@ -39,6 +40,7 @@ class Scores(NamedTuple):
     sinks: jax.Array | None = None
     norms: HeadNorms = NO_NORMS
     gate: jax.Array | None = None
+    ring: bool = False
 
 
 class AttentionCache(LayerCache, Protocol):

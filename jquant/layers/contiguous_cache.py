@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from pallas_kernels import (
 einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 _MOST_SCORES = 2**26  # 256 MiB of float32; longer inputs attend a block of queries at a time.
 _LONG_PROMPT = 1024  # From here on, writing the scores out costs more than setting cuDNN up.
+_PARTS = 4  # Of a long prompt in jnp. They compute 5/8 of the scores, and each is compiled apart.
 
 
 class ContiguousCache(NamedTuple):
@@ -82,13 +84,17 @@ class ContiguousCache(NamedTuple):
             k, v = (x[0].swapaxes(0, 1) for x in new)
             mixed = packed_attention(q[0], k, v, first[0], scores.scale)
             return apply_gate(mixed[None], scores.gate), self._with_prompt(new)
-        if new and is_prompt and time >= _LONG_PROMPT and implementation != "xla" and has_gpu():
-            if (why_not := _why_not_cudnn(q, on_mesh, scores.sinks)) is None:
-                mixed, cache = self._by_cudnn(q, new[0], new[1], positions.first, scores)
-                return apply_gate(mixed, scores.gate), cache
+        is_long = bool(new) and is_prompt and time >= _LONG_PROMPT
+        if is_long and implementation != "xla" and has_gpu():
+            if (why_not := _why_not_cudnn(q, on_mesh)) is None:
+                mixed = _by_cudnn(q, new[0], new[1], first, scores)
+                return apply_gate(mixed, scores.gate), self._with_prompt(new)
             warn_of_slow_path("Attention over a long prompt", why_not)
-        cache = self.write(new, positions.offset, positions.mask) if new else self
-        return apply_gate(cache._by_jnp(q, positions, scores), scores.gate), cache
+        slots: Any = positions.offset
+        slots = slots % self.max_length if scores.ring else slots
+        cache = self.write(new, slots, positions.mask) if new else self
+        by_jnp = cache._prompt_by_jnp if is_long and not on_mesh and first is None else cache._by_jnp
+        return apply_gate(by_jnp(q, positions, scores), scores.gate), cache
 
     def write(
         self, new: Sequence[jax.Array], slots: Any, mask: jax.Array | None
@@ -101,26 +107,15 @@ class ContiguousCache(NamedTuple):
         put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=2)
         return ContiguousCache(*(put(x, y.swapaxes(1, 2)) for x, y in zip(self, new, strict=True)))
 
-    def _by_cudnn(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array | None, scores: Scores
-    ) -> tuple[jax.Array, ContiguousCache]:
-        scale, window = scores[:2]
-        own = None if first is None else jnp.arange(q.shape[1]) >= first[:, None, :, None]
-        reach = None if window is None or window >= q.shape[1] else (window - 1, 0)
-        causal = functools.partial(
-            jax.nn.dot_product_attention,
-            mask=own,
-            scale=scale,
-            is_causal=True,
-            local_window_size=reach,
-        )
-        by_cudnn = functools.partial(causal, implementation="cudnn")
-        keys, values = (
-            lax.dynamic_update_slice_in_dim(stored, new.swapaxes(1, 2), 0, axis=2)
-            for stored, new in zip(self, (k, v), strict=True)
-        )
-        mixed = lax.platform_dependent(q, k, v, cuda=by_cudnn, default=causal)
-        return mixed, ContiguousCache(keys, values)
+    def _prompt_by_jnp(self, q: jax.Array, positions: Positions, scores: Scores) -> jax.Array:
+        """In a few parts, each of which leaves out the keys that lie after it."""
+        time, offset, parts = q.shape[1], positions.offset, []
+        assert offset is not None
+        for start, end in itertools.pairwise(time * i // _PARTS for i in range(_PARTS + 1)):
+            earlier = ContiguousCache(*(x[:, :, :end] for x in self))
+            own = positions._replace(offset=offset[:, start:end])
+            parts.append(earlier._by_jnp(q[:, start:end], own, scores))
+        return jnp.concatenate(parts, axis=1)
 
     def _by_jnp(self, q: jax.Array, positions: Positions, scores: Scores) -> jax.Array:
         (batch, time, heads, head_dim), kv_heads = q.shape, self.keys.shape[1]
@@ -167,9 +162,7 @@ def attend_one_token(
     assert positions.offset is not None and q.shape[1] == 1
     qkv = jnp.concatenate([x for x in (q, k, v) if x is not None], axis=2)[:, 0]
     append = k is not None
-    if implementation == "mosaic_gpu" and not has_attention_kernel(
-        qkv, keys, implementation, append=append
-    ):
+    if implementation == "mosaic_gpu" and not has_attention_kernel(qkv, keys, append):
         implementation = None  # The products can still use theirs, so warn and go on.
     mixed, keys, values = decode_attention(
         *(qkv, keys, values, positions.offset[:, 0], positions.cos[:, 0], positions.sin[:, 0]),
@@ -183,23 +176,43 @@ def attend_one_token(
         value_norm=scores.norms.value,
         epsilon=scores.norms.epsilon,
         append=append,
+        ring=scores.ring,
         implementation=implementation,
     )
     return mixed[:, None], keys, values
 
 
-def _why_not_cudnn(q: jax.Array, on_mesh: bool, sinks: jax.Array | None) -> str | None:
+def _by_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array | None, scores: Scores) -> jax.Array:
+    scale, window, sinks = scores[:3]
+    own = None if first is None else jnp.arange(q.shape[1]) >= first[:, None, :, None]
+    reach = None if window is None or window >= q.shape[1] else (window - 1, 0)
+    attention: Any = jax.nn.dot_product_attention
+
+    def attend(implementation: Any, *qkv: jax.Array) -> jax.Array:
+        options = {"mask": own, "scale": scale, "is_causal": True, "local_window_size": reach}
+        causal: Any = functools.partial(attention, **options, implementation=implementation)
+        if sinks is None:
+            return causal(*qkv)
+        # JAX casts the logarithm of the mass to the dtype of q, and XLA drops that cast with ours.
+        mixed, log_mass = causal(*qkv, return_residual=True)
+        kept = lax.logistic(log_mass.astype(jnp.float32) - sinks.astype(jnp.float32))
+        return (mixed * kept[..., None]).astype(q.dtype)
+
+    cuda, default = (functools.partial(attend, name) for name in ("cudnn", "xla"))
+    return lax.platform_dependent(q, k, v, cuda=cuda, default=default)
+
+
+def _why_not_cudnn(q: jax.Array, on_mesh: bool) -> str | None:
     """Why cuDNN cannot read this prompt; None if it can."""
     if on_mesh:
         return "cuDNN is not used on a mesh"
-    if sinks is not None:
-        return "cuDNN takes no sinks"
     if compute_capability() not in SINCE_AMPERE:
         return f"cuDNN is not used on sm_{compute_capability()}"
     if q.dtype not in (jnp.float16, jnp.bfloat16):
         return f"cuDNN takes float16 and bfloat16, not {q.dtype}"
-    if q.shape[-1] % 8 or q.shape[-1] > 128:
-        return f"cuDNN takes a head_dim that is a multiple of 8, up to 128, not {q.shape[-1]}"
+    widest = 256 if compute_capability() == 90 else 128
+    if q.shape[-1] % 8 or q.shape[-1] > widest:
+        return f"cuDNN takes a head_dim that is a multiple of 8, up to {widest}, not {q.shape[-1]}"
     return None
 
 

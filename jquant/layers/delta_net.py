@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jquant.layers import delta_rule
 from jquant.layers.linear import Compute
 from jquant.layers.module import Block, Module
 from jquant.layers.norm import Norm
@@ -17,7 +16,9 @@ from jquant.packed.weight import INPUTS
 from pallas_kernels import (
     DeltaNetRows,
     DeltaNetWeights,
+    DeltaRuleTokens,
     delta_net_step,
+    delta_rule,
     delta_rule_inputs,
     gated_norm,
     has_delta_net_kernel,
@@ -109,13 +110,14 @@ class DeltaNet:
         qkvz, a, b = self._project(block, jnp.where(mask[..., None], x, 0), compute)
         (qkv, z), weights = jnp.split(qkvz, [self.channels], axis=-1), _weights(block)
         qkv, recent = _convolve(qkv, cache.recent, weights.conv, mask, earlier)
-        by_token = delta_rule_inputs(qkv, a, b, weights, cache.state.shape)
-        q, k, v, decay, beta = (each.swapaxes(1, 2) for each in by_token)
-        restart = jnp.zeros_like(mask) if earlier is None else mask & (earlier == 0)
-        restart = jnp.broadcast_to(restart[:, None], decay.shape)
-        tokens = delta_rule.Tokens(q, k, v, decay * mask[:, None], beta * mask[:, None], restart)
-        y, state = delta_rule.by_chunks(cache.state, tokens)
-        y = gated_norm(y.swapaxes(1, 2), z, weights.norm, self.norm.epsilon)
+        q, k, v, decay, beta = delta_rule_inputs(qkv, a, b, weights, cache.state.shape)
+        q, k, v = (each.astype(x.dtype) for each in (q, k, v))
+        restart = None if earlier is None else mask & (earlier == 0)
+        tokens = DeltaRuleTokens(q, k, v, decay * mask[..., None], beta * mask[..., None], restart)
+        on_mesh = meshes.find_mesh(qkvz, cache.state) is not None
+        implementation = "xla" if on_mesh else compute.implementation
+        y, state = delta_rule(cache.state, tokens, implementation=implementation)
+        y = gated_norm(y, z, weights.norm, self.norm.epsilon)
         y = y if order is None else _reorder(y, jnp.argsort(order, axis=1))
         return y, RecurrentCache(state, recent, cache.max_length)
 

@@ -1,14 +1,12 @@
 """A cache for a sliding window, whose size does not grow past it.
 
-The first ``window - 1`` slots are a ring: token p lies in slot ``p % (window - 1)``. Keys are
-stored after rope, so their order does not matter. The last slot is where a decode step puts its new
-token while it attends. So the step is that of a `ContiguousCache`, and runs on the same kernel.
+Its slots are a ring: token p lies in slot ``p % window``. Keys are stored after rope, so their
+order does not matter, and a decode step runs on the same kernel as that of a `ContiguousCache`.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,29 +40,13 @@ class WindowCache:
     ) -> tuple[jax.Array, WindowCache]:
         assert k is not None and v is not None  # A cache that layers share holds every token.
         if self.max_length < self.window:  # The ring never wraps around.
-            attend: Any = self.slots.attend
+            mixed, slots = self.slots.attend(q, k, v, positions, scores, implementation)
+        elif q.shape[1] == 1 and positions.offset is not None:
+            scores = scores._replace(window=None, ring=True)
+            mixed, slots = self.slots.attend(q, k, v, positions, scores, implementation)
         else:
-            attend = self._step if q.shape[1] == 1 and positions.offset is not None else self._many
-        mixed, slots = attend(q, k, v, positions, scores, implementation)
+            mixed, slots = self._many(q, k, v, positions, scores, implementation)
         return mixed, dataclasses.replace(self, slots=slots)
-
-    def _step(
-        self,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        positions: Positions,
-        scores: Scores,
-        implementation: Implementation | None,
-    ) -> tuple[jax.Array, ContiguousCache]:
-        """Attends with the new token after the others, and then copies it over the oldest."""
-        ring, offset = self.window - 1, positions.offset
-        assert offset is not None
-        newest = offset.clip(max=ring)
-        at = positions._replace(offset=newest)
-        mixed, slots = self.slots.attend(q, k, v, at, scores, implementation)
-        new = [x.swapaxes(1, 2) for x in _take(slots, newest)]
-        return mixed, slots.write(new, offset % ring, positions.mask)
 
     def _many(
         self,
@@ -76,7 +58,7 @@ class WindowCache:
         implementation: Implementation | None,
     ) -> tuple[jax.Array, ContiguousCache]:
         """Unrolls the ring, attends with the new tokens after it, and rolls the newest up again."""
-        ring, (batch, time) = self.window - 1, q.shape[:2]
+        ring, (batch, time) = self.window, q.shape[:2]
         positions = positions.fitting(self.max_length)
         if positions.offset is None:
             before = dropped = jnp.zeros((batch, 1), jnp.int32)
@@ -89,7 +71,7 @@ class WindowCache:
         mixed, unrolled = unrolled.attend(q, k, v, positions, scores, implementation)
         added = time if positions.mask is None else positions.mask.sum(axis=1, keepdims=True)
         newest = before + added - 1
-        tokens = newest - (newest - jnp.arange(self.window)) % ring
+        tokens = newest - (newest - jnp.arange(ring)) % ring
         return mixed, _take(unrolled, tokens - dropped)
 
 

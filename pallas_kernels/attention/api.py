@@ -11,15 +11,10 @@ from jax.typing import ArrayLike
 
 from pallas_kernels import target
 from pallas_kernels.attention import arguments, plan, reference, xla
-from pallas_kernels.attention.head_ops import NO_NORMS, HeadNorms, apply_gate
+from pallas_kernels.attention.head_ops import NO_NORMS, HeadNorms
 from pallas_kernels.attention.reference import Inputs, Options, Results
 from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.shard_mapping import call_unvarying
-
-# Set this once the `experimental` tests have passed on a card. Until then, what they test runs only
-# by name: by default the norms, a partial rope and the gate are in jnp around the kernel, and what
-# `_untested` names takes the jnp path.
-KERNEL_IS_DEFAULT = False
 
 
 def decode_attention(
@@ -40,6 +35,7 @@ def decode_attention(
     value_norm: ArrayLike | None = None,
     epsilon: float = 1e-6,
     append: bool = True,
+    ring: bool = False,
     implementation: Implementation | None = None,
 ) -> Results:
     """One decoding step of grouped-query attention: rope, the cache write and the softmax.
@@ -73,6 +69,8 @@ def decode_attention(
         epsilon: What the norms add to the mean square. Static.
         append: False if the cache already holds the new token, in slot `lengths`. `qkv` then has
             the queries alone, and nothing is stored. Static.
+        ring: True if the cache wraps around: the new token takes slot ``lengths % max_length``,
+            and sees the last `max_length` tokens. It excludes `pages` and `window`. Static.
         implementation: None, ``"xla"`` or ``"mosaic_gpu"``.
 
     Returns:
@@ -84,37 +82,20 @@ def decode_attention(
     norms = HeadNorms(arrays[-3], arrays[-2], arrays[-1], arguments.as_epsilon(epsilon))
     inputs = Inputs(*arrays[:-3])._replace(norms=norms)
     arguments.check(inputs, append)
+    arguments.check_ring(ring, inputs, window)
     window = arguments.as_window(window, inputs.rows_shape[2])
-    options = Options(window, arguments.as_scale(scale), append)
+    options = Options(window, arguments.as_scale(scale), append, ring)
     out, *cache = _decode_attention(inputs, options, implementation)
     return (out, cache[0], cache[1]) if append else (out, inputs.keys, inputs.values)
 
 
-def has_attention_kernel(
-    qkv: jax.Array,
-    keys: jax.Array,
-    implementation: Implementation | None = None,
-    *,
-    has_sinks: bool = False,
-    append: bool = True,
-) -> bool:
-    """Whether `decode_attention` runs a kernel on this card, for these shapes and dtypes."""
-    if implementation == "xla" or target.compute_capability() not in target.SINCE_AMPERE:
-        return False
-    return _why_no_kernel(qkv, keys, has_sinks, append, implementation) is None
+def has_attention_kernel(qkv: jax.Array, keys: jax.Array, append: bool = True) -> bool:
+    """Whether `decode_attention` has a kernel on this card, for these shapes and dtypes."""
+    has_kernels = target.compute_capability() in target.SINCE_AMPERE
+    return has_kernels and _why_no_kernel(qkv, keys, append) is None
 
 
-def _may_be_untested(implementation: Implementation | None) -> bool:
-    return KERNEL_IS_DEFAULT or implementation == "mosaic_gpu"
-
-
-def _why_no_kernel(
-    qkv: jax.Array,
-    keys: jax.Array,
-    has_sinks: bool,
-    append: bool,
-    implementation: Implementation | None,
-) -> str | None:
+def _why_no_kernel(qkv: jax.Array, keys: jax.Array, append: bool) -> str | None:
     if any(map(jax.export.is_symbolic_dim, keys.shape)):
         return "the cache's shape is symbolic"
     _, kv_heads, _, head_dim = keys.shape
@@ -125,22 +106,7 @@ def _why_no_kernel(
         return f"the kernel takes a head_dim in {tuple(plan.LARGEST_GROUPS)}, not {head_dim}"
     if group > (largest := plan.LARGEST_GROUPS[head_dim]):
         return f"the kernel takes up to {largest} query heads to a key head, not {group}"
-    if not _may_be_untested(implementation) and (what := _untested(head_dim, has_sinks, append)):
-        return (
-            f"no kernel for {what} has been tested on a card, so one runs only with "
-            "implementation='mosaic_gpu'"
-        )
     return None
-
-
-def _untested(head_dim: int, has_sinks: bool, append: bool) -> str | None:
-    if (capability := target.compute_capability()) != target.HOPPER:
-        return f"sm_{capability}"
-    if head_dim not in (64, 128, 256):
-        return f"a head_dim of {head_dim}"
-    if has_sinks:
-        return "sinks"
-    return None if append else "reading a cache without appending"
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -149,13 +115,12 @@ def _decode_attention(
 ) -> tuple[jax.Array, ...]:
     """Without `options.append` it leaves the cache out of its results: jit would copy it."""
     on_xla = functools.partial(xla.decode_attention, options=options)
-    on_kernel = functools.partial(_on_kernel, options, _may_be_untested(implementation))
+    on_kernel = functools.partial(_on_kernel, options)
 
     @custom_vmap
     def batchable(inputs: Inputs) -> Results:
-        qkv, keys, has_sinks = inputs.qkv, inputs.keys, inputs.sinks is not None
-        paths = on_xla, on_xla if qkv.shape[0] == 0 else on_kernel
-        reason = _why_no_kernel(qkv, keys, has_sinks, options.append, implementation)
+        paths = on_xla, on_xla if inputs.qkv.shape[0] == 0 else on_kernel
+        reason = _why_no_kernel(inputs.qkv, inputs.keys, options.append)
         return dispatch("decode_attention", implementation, *paths, reason)(inputs)
 
     @batchable.def_vmap
@@ -169,28 +134,22 @@ def _decode_attention(
     return attend(inputs)[: 3 if options.append else 1]
 
 
-def _on_kernel(options: Options, may_fuse: bool, inputs: Inputs) -> Results:
+def _on_kernel(options: Options, inputs: Inputs) -> Results:
     from pallas_kernels.attention import kernel
 
-    gate = None
-    if not may_fuse or inputs.cos.shape[1] % plan.PAIRS_STEP:
-        gate, inputs = inputs.gate, _without_head_ops(inputs, options.append)
+    if inputs.cos.shape[1] % plan.PAIRS_STEP:
+        inputs = _after_rope(inputs, options.append)
     chosen = plan.choose(inputs.rows_shape, options.window)
     attend = functools.partial(kernel.decode_attention, plan=chosen, options=options)
-    out, keys, values = call_unvarying(attend, inputs)
-    return apply_gate(out, gate), keys, values
+    return call_unvarying(attend, inputs)
 
 
-def _without_head_ops(inputs: Inputs, append: bool) -> Inputs:
-    """Applies the norms and a partial rope in jnp. The gate is left to the caller."""
+def _after_rope(inputs: Inputs, append: bool) -> Inputs:
+    """Applies the norms and rope in jnp, and leaves angles that rotate nothing more."""
     batch, _, head_dim = inputs.qkv.shape
-    if 2 * inputs.cos.shape[1] == head_dim:
-        parts = reference.normed_heads(inputs, append)
-    else:  # The kernel gets angles that rotate nothing more.
-        parts = reference.new_token(inputs, append)
-        ones = jnp.ones((batch, head_dim // 2), jnp.float32)
-        inputs = inputs._replace(cos=ones, sin=jnp.zeros_like(ones))
-    return inputs._replace(qkv=jnp.concatenate(parts, axis=1), gate=None, norms=NO_NORMS)
+    qkv = jnp.concatenate(reference.new_token(inputs, append), axis=1)
+    ones = jnp.ones((batch, head_dim // 2), jnp.float32)
+    return inputs._replace(qkv=qkv, cos=ones, sin=jnp.zeros_like(ones), norms=NO_NORMS)
 
 
 def _over_mapped_axis(attend: Any, size: int, is_mapped: Inputs, inputs: Inputs) -> Any:

@@ -48,6 +48,15 @@ def check(inputs: Inputs, append: bool) -> None:
             raise ValueError(f"With append=False there is no new {name}, so give no {name}_norm.")
 
 
+def check_ring(ring: bool, inputs: Inputs, window: int | None) -> None:
+    if not isinstance(ring, bool):
+        raise TypeError(f"ring must be True or False, and static under jit; got {ring!r}.")
+    if ring and (inputs.pages is not None or window is not None):
+        raise ValueError(
+            "A ring is contiguous, and its length is the window: give no pages or window."
+        )
+
+
 def _check_pages(pages: jax.Array, keys: jax.Array) -> None:
     if pages.ndim != 2 or pages.shape[1] == 0:
         raise ValueError(f"pages must be [batch, count], with count > 0; got {list(pages.shape)}.")

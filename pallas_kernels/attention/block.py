@@ -96,20 +96,24 @@ class Block:
         """An iteration's keys or values, with any `new` one in its slot."""
         tile_smem = self.pipeline.acquire(kind, i)
         if new is not None:
-            offset = self.share.newest - self.share.first_slot(i)
-            pl.when(offset < TILE)(lambda: self._append(kind, tile_smem, offset, new))
+            offset = self.share.slot - self.share.first_slot(i)
+            is_inside = (offset < TILE) & (offset >= 0) if self.options.ring else offset < TILE
+            pl.when(is_inside)(lambda: self._append(kind, tile_smem, offset, new))
         return tile_smem
 
     def _append(self, kind: int, tile_smem: Slabs, offset: Index, new: Vector) -> None:
         """Puts the new token in the tile and in the cache, once the tile has been copied."""
         index = plgpu.broadcasted_iota(jnp.int32, (TILE, SLAB), 0, layout=new.layout)
+        # It fills the unused slots too: they may hold NaN, which a weight of 0 would not hide.
+        stays = index < offset
+        if self.options.ring:
+            stays = (index != offset) & (index <= offset + self.share.newest - self.share.slot)
         for slab_smem, features in zip(tile_smem, slabs(new.features), strict=True):
-            # It fills the unused slots too: they may hold NaN, which a weight of 0 would not hide.
             stored = plgpu.load(slab_smem, layout=new.layout)
-            slab_smem[...] = lax.select(index < offset, stored, repeat(features, TILE, new.layout))
+            slab_smem[...] = lax.select(stays, stored, repeat(features, TILE, new.layout))
         self.pipeline.publish()
         cache_gmem = self.gmem.keys if kind == KEYS else self.gmem.values
-        slots_gmem, slot, exists = self.share.locate(cache_gmem, self.share.newest)
+        slots_gmem, slot, exists = self.share.locate(cache_gmem, self.share.slot)
         pl.when(exists)(lambda: store(slots_gmem.at[slot], new.features))
 
 

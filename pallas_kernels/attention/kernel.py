@@ -52,7 +52,7 @@ def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
     def kernel(cache_gmem: list[Any], *refs: Any, queries_smem: Any, **buffers: Any) -> None:
         gmem = jax.tree.unflatten(tree, [refs[0], *cache_gmem, *refs[1 : len(arrays)]])
         means_gmem, *log_masses_gmem = refs[len(arrays) :]
-        share = Share(gmem.lengths, gmem.pages, inputs.rows_shape, plan.splits, options.window)
+        share = Share(gmem.lengths, gmem.pages, inputs.rows_shape, plan.splits, options)
         pipeline = kind(share, (gmem.keys, gmem.values), buffers)
         block = Block(share, pipeline, gmem, options, group, queries_smem)
         means, log_masses = block.attend().finish()

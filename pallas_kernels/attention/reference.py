@@ -47,12 +47,13 @@ class Options:
     window: int | None = None
     scale: float | None = None
     append: bool = True
+    ring: bool = False
 
 
 @functools.partial(jax.jit, static_argnames="options")
 def decode_attention(inputs: Inputs, options: Options) -> Results:
     """Stores the new key and value, and computes ``softmax(scale * q k) v``."""
-    q, keys, values = prepare(inputs, options.append)
+    q, keys, values = prepare(inputs, options)
     k, v = (x if inputs.pages is None else read_pages(x, inputs.pages) for x in (keys, values))
     weights = softmax(score(q, k, inputs.lengths, options), inputs.sinks)
     return finish(mix(weights, v), inputs), keys, values
@@ -63,31 +64,30 @@ def count_heads(qkv: jax.Array, keys: jax.Array, append: bool) -> int:
     return qkv.shape[1] - (2 * keys.shape[1] if append else 0)
 
 
-def normed_heads(inputs: Inputs, append: bool) -> list[jax.Array]:
-    """The new token's queries, then with `append` its keys and values, after their norms."""
+def new_token(inputs: Inputs, append: bool) -> list[jax.Array]:
+    """The new token's queries, then with `append` its keys and values, after norms and rope."""
     qkv, keys = inputs[:2]
     heads = count_heads(qkv, keys, append)
-    return inputs.norms(*jnp.split(qkv, [heads, heads + keys.shape[1]] if append else 1, axis=1))
-
-
-def new_token(inputs: Inputs, append: bool) -> list[jax.Array]:
-    """`normed_heads`, after rope."""
-    parts = normed_heads(inputs, append)
+    parts = inputs.norms(*jnp.split(qkv, [heads, heads + keys.shape[1]] if append else 1, axis=1))
     return [*(rotate(x, inputs.cos, inputs.sin) for x in parts[:2]), *parts[2:]]
 
 
-def prepare(inputs: Inputs, append: bool) -> Results:
+def prepare(inputs: Inputs, options: Options) -> Results:
     """The queries, ``[batch, kv_heads, group, head_dim]``, and the cache with the new token."""
-    q, *new = new_token(inputs, append)
+    q, *new = new_token(inputs, options.append)
     (batch, heads, head_dim), kv_heads = q.shape, inputs.keys.shape[1]
     q = q.reshape(batch, kv_heads, heads // kv_heads, head_dim)
 
+    slots = inputs.lengths
+    if options.ring:
+        slots = jnp.where(slots < 0, slots, slots % inputs.keys.shape[2])
+
     def write(stored: jax.Array, new: jax.Array) -> jax.Array:
         if inputs.pages is None:
-            return write_cache(stored, new, inputs.lengths)
-        return write_pages(stored, inputs.pages, new, inputs.lengths)
+            return write_cache(stored, new, slots)
+        return write_pages(stored, inputs.pages, new, slots)
 
-    keys, values = map(write, inputs[1:3], new) if append else inputs[1:3]
+    keys, values = map(write, inputs[1:3], new) if options.append else inputs[1:3]
     return q, keys, values
 
 

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.attention.plan import TILE
+from pallas_kernels.attention.reference import Options
 from pallas_kernels.mosaic.helpers import Index, divide
 
 
@@ -30,17 +31,20 @@ class Share:
         pages_gmem: Any | None,
         rows_shape: tuple[int, ...],
         splits: int,
-        window: int | None,
+        options: Options,
     ) -> None:
-        _, kv_heads, max_length, _ = rows_shape
+        (_, kv_heads, max_length, _), window = rows_shape, options.window
         self.pages_gmem = pages_gmem
         row_and_head, self.split = divide(lax.axis_index("block"), splits)
         self.row, self.kv_head = divide(row_and_head, kv_heads)
         self.splits, length = splits, lengths_gmem[self.row]
-        # The new token's slot, clamped into the cache, and the first slot that the token sees.
+        # The last and the first slot that the new token sees, clamped into the cache.
         self.newest = jnp.minimum(jnp.maximum(length, 0), max_length - 1)
         self.oldest = 0 if window is None else jnp.maximum(self.newest - (window - 1), 0)
-        self.fits = self.newest == length  # False if the slot lay outside the cache.
+        # The new token's own slot. `fits` is False if that lay outside the cache.
+        self.slot, self.fits = self.newest, self.newest == length
+        if options.ring:
+            self.slot, self.fits = divide(jnp.maximum(length, 0), max_length)[1], length >= 0
         self._first_tile = divide(self.oldest, TILE)[0] + self.split
         last_tile = divide(self.newest, TILE)[0]
         self.iterations = divide(last_tile - self._first_tile + splits, splits)[0]

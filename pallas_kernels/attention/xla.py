@@ -37,7 +37,7 @@ def decode_attention(inputs: Inputs, options: Options) -> Results:
 
 def _by_chunks(inputs: Inputs, options: Options, size: int, skips: bool) -> Results:
     """Takes `size` slots of each row at a time. With `skips`, only where some row sees a token."""
-    q, keys, values = reference.prepare(inputs, options.append)
+    q, keys, values = reference.prepare(inputs, options)
     max_length, window = inputs.rows_shape[2], options.window
     newest = jnp.clip(inputs.lengths, 0, max_length - 1)
     oldest = jnp.int32(0) if window is None else jnp.maximum(newest.min() - (window - 1), 0)

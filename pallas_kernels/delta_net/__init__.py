@@ -1,1 +1,1 @@
-"""One decoding step of a gated delta net: the convolution, the state update and the gated norm."""
+"""A gated delta net: one whole decoding step, and the delta rule for the tokens of a prompt."""

@@ -1,20 +1,17 @@
-"""The delta net's decoding step: checks, and the choice of implementation."""
+"""The delta net's public functions: checks, and the choice of implementation."""
 
 import functools
 from typing import Any
 
 import jax
 from jax import lax
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 
 from pallas_kernels import checks
-from pallas_kernels.delta_net import plan, reference
+from pallas_kernels.delta_net import chunks, plan, reference
 from pallas_kernels.delta_net.reference import DeltaNetWeights, Results, Rows
-from pallas_kernels.dispatch import UNTESTED, Implementation, dispatch
+from pallas_kernels.dispatch import Implementation, dispatch
 from pallas_kernels.shard_mapping import call_unvarying
-
-# Set this once the kernel's `gpu` tests have passed on a card. Until then it runs only by name.
-KERNEL_IS_DEFAULT = False
 
 
 @functools.partial(jax.jit, static_argnames=("epsilon", "implementation"))
@@ -50,8 +47,6 @@ def delta_net_step(
     @custom_vmap
     def batchable(rows: Rows, weights: DeltaNetWeights) -> Results:
         reason = plan.why_unsupported(rows, weights)
-        if implementation is None and not KERNEL_IS_DEFAULT:
-            reason = reason or UNTESTED
         paths = on_xla, on_xla if rows.state.shape[0] == 0 else on_kernel
         return dispatch("delta_net_step", implementation, *paths, reason)(rows, weights)
 
@@ -78,6 +73,28 @@ def delta_net_step(
 def has_delta_net_kernel(rows: Rows, weights: DeltaNetWeights) -> bool:
     """Whether there is a kernel for arrays of these shapes and dtypes."""
     return plan.why_unsupported(rows, weights) is None
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def delta_rule(
+    state: jax.Array, tokens: chunks.Tokens, *, implementation: Implementation | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """The outputs of many tokens, like their v, and the state after them. See `chunks`.
+
+    Here ``"mosaic_gpu"`` allows the kernels, but does not demand them.
+    """
+
+    def on_kernel(state: jax.Array, tokens: chunks.Tokens) -> tuple[jax.Array, jax.Array]:
+        from pallas_kernels.delta_net import chunk_kernels
+
+        return call_unvarying(chunk_kernels.by_chunks, state, tokens)
+
+    if not plan.suits_chunk_kernels(state, tokens):
+        return chunks.by_chunks(state, tokens)
+    read = dispatch("delta_rule", implementation, chunks.by_chunks, on_kernel)
+    differentiable = jax.custom_jvp(lambda state, tokens: sequential_vmap(read)(state, tokens))
+    differentiable.defjvp(functools.partial(jax.jvp, chunks.by_chunks))
+    return differentiable(state, tokens)
 
 
 def _check(rows: Rows, weights: DeltaNetWeights) -> None:

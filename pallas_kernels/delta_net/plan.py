@@ -1,9 +1,10 @@
-"""What the kernel takes, and its launch. It has no kernel code, so any JAX can import it."""
+"""What the kernels take, and their launch. It has no kernel code, so any JAX can import it."""
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels import target
+from pallas_kernels.delta_net.chunks import Tokens
 from pallas_kernels.delta_net.reference import DeltaNetWeights, Rows, count_key_heads
 
 HEAD_DIM = 128  # A thread for each feature, and 128 registers for its share of the state.
@@ -23,6 +24,14 @@ def why_unsupported(rows: Rows, weights: DeltaNetWeights) -> str | None:
         if array.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32):
             return f"the kernel takes float16, bfloat16 and float32, not {array.dtype}"
     return None
+
+
+def suits_chunk_kernels(state: jax.Array, tokens: Tokens) -> bool:
+    """Whether the kernels for many tokens take these, on this card."""
+    if any(map(jax.export.is_symbolic_dim, tokens.v.shape)) or tokens.restart is not None:
+        return False
+    fits = state.shape[2:] == (HEAD_DIM, HEAD_DIM) and tokens.v.dtype in (jnp.float16, jnp.bfloat16)
+    return fits and tokens.v.size > 0 and target.compute_capability() == target.HOPPER
 
 
 def is_clustered(rows: Rows) -> bool:

@@ -63,6 +63,7 @@ def step(rows: Rows, weights: DeltaNetWeights, epsilon: float) -> Results:
     window = jnp.concatenate([recent, qkv[..., None]], axis=2)
     convolved = jnp.sum(window.astype(jnp.float32) * weights.conv.astype(jnp.float32), axis=2)
     q, k, v, decay, beta = delta_rule_inputs(convolved, a, b, weights, old.shape)
+    q, k = to_value_heads(q, old.shape[1]), to_value_heads(k, old.shape[1])
     # Sums of products, which XLA fuses into passes over the state, as it would not a dot.
     state = old * jnp.exp(decay)[..., None, None]
     write = beta[..., None] * (v - jnp.sum(k[..., None] * state, axis=2))
@@ -82,7 +83,7 @@ def delta_rule_inputs(
     weights: DeltaNetWeights,
     state_shape: tuple[int, ...],
 ) -> tuple[jax.Array, ...]:
-    """q, k and v ``[..., value_heads, size]``, then decay and beta ``[..., value_heads]``.
+    """q, k and v ``[..., their heads, size]``, then decay and beta ``[..., value_heads]``.
 
     `convolved` is the convolution's float32 output ``[..., channels]``.
     """
@@ -92,8 +93,7 @@ def delta_rule_inputs(
 
     def unit_heads(x: jax.Array) -> jax.Array:
         x = x.reshape(*tokens, key_heads, key_dim)
-        x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPSILON)
-        return jnp.repeat(x, value_heads // key_heads, axis=-2)
+        return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPSILON)
 
     keys = key_heads * key_dim
     q, k, v = jnp.split(jax.nn.silu(convolved), [keys, 2 * keys], axis=-1)
@@ -107,9 +107,14 @@ def delta_rule_inputs(
     )
 
 
+def to_value_heads(x: jax.Array, value_heads: int) -> jax.Array:
+    """q or k ``[..., key_heads, size]``, repeated for each value head that shares it."""
+    return jnp.repeat(x, value_heads // x.shape[-2], axis=-2)
+
+
 def gated_norm(y: jax.Array, z: jax.Array, weight: jax.Array, epsilon: float) -> jax.Array:
-    """``rms_norm(y) * silu(z)`` for float32 y ``[..., heads, size]``, in z's shape and dtype."""
-    normed = rms_norm(y, weight, epsilon).reshape(z.shape)
+    """``rms_norm(y) * silu(z)`` for y ``[..., heads, size]``, in z's shape and dtype."""
+    normed = rms_norm(y.astype(jnp.float32), weight, epsilon).reshape(z.shape)
     return (normed * jax.nn.silu(z.astype(jnp.float32))).astype(z.dtype)
 
 

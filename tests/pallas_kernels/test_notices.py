@@ -63,7 +63,6 @@ def test_an_untested_jax_gets_one_warning(version, rows, count, card, monkeypatc
         ("9.0", 16, "xla", None, None),
         ("9.0", 16, None, None, "head_dim"),
         ("9.0", 32, "mosaic_gpu", None, "head_dim"),
-        ("8.0", 128, None, None, "no kernel for sm_80"),
         ("9.0", 64, None, [[1]], "attention_mask"),
     ],
 )

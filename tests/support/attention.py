@@ -89,7 +89,7 @@ def in_rows(results, table):
     return out, *(np.concatenate(pool[table.T], axis=2) for pool in pools)
 
 
-def check(inputs, results, window=None, scale=None, append=True, **options):
+def check(inputs, results, window=None, scale=None, append=True, ring=False, **options):
     """Asserts that `results` are right, for these keyword arguments of `decode_attention`."""
     out, keys, values = map(np.asarray, results)
     batch, kv_heads, max_length, head_dim = inputs.keys.shape
@@ -98,8 +98,9 @@ def check(inputs, results, window=None, scale=None, append=True, **options):
     assert out.dtype == keys.dtype == values.dtype == inputs.qkv.dtype
 
     want_keys, want_values = inputs.keys.copy(), inputs.values.copy()
-    for row in np.flatnonzero((inputs.lengths >= 0) & (inputs.lengths < max_length)):
-        slot, angles = inputs.lengths[row], (inputs.cos[row], inputs.sin[row])
+    for row in np.flatnonzero((inputs.lengths >= 0) & (ring | (inputs.lengths < max_length))):
+        length = inputs.lengths[row]
+        slot, angles = length % max_length, (inputs.cos[row], inputs.sin[row])
         parts = np.split(inputs.qkv[row], [heads, heads + kv_heads])
         q, k, v = (
             _normed(x, options.get(f"{name}_norm"), options.get("epsilon", 1e-6))
@@ -113,13 +114,13 @@ def check(inputs, results, window=None, scale=None, append=True, **options):
             want_keys[row, :, slot] = keys[row, :, slot]
             want_values[row, :, slot] = values[row, :, slot]
 
-        seen = slice(0 if window is None else max(0, slot + 1 - window), slot + 1)
+        seen = slice(0 if window is None else max(0, slot + 1 - window), length + 1)
         cache = want_keys[row, :, seen], want_values[row, :, seen]
         want, bound = _attend(*_rotate(*q, *angles), *cache, scale, options.get("sinks"))
         if "gate" in options:
             want, bound = _gated(want, bound, options["gate"][row])
         share = (abs(out[row].astype("f8") - want) / bound).max()
-        assert share <= 1, f"row {row}, of length {slot}, is off by {share:.3g} times the bound"
+        assert share <= 1, f"row {row}, of length {length}, is off by {share:.3g} times the bound"
     assert keys.tobytes() == want_keys.tobytes()
     assert values.tobytes() == want_values.tobytes()
 

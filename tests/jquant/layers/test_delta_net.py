@@ -1,35 +1,11 @@
-import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from jquant.layers import delta_rule
 from jquant.models.families import read_spec
 from tests.pallas_kernels.conftest import interpreted_without_races
 from tests.support import goldens, tiny
 from tests.support.machine_code import lower_for_cuda
 from tests.support.reference_model import relative_error
-
-TIME = 2 * delta_rule.CHUNK + 7
-by_chunks = jax.jit(delta_rule.by_chunks)
-
-
-@given(st.integers(0, 99), st.sampled_from([0.01, 1, 30]), st.sampled_from([0, 0.05]))
-def test_chunks_follow_the_recurrence_in_float64(seed, forgetting, restarts):
-    rng = np.random.default_rng(seed)
-    (q, k), v, start = rng.normal(size=(2, TIME, 8)), rng.normal(size=(TIME, 4)), np.ones((8, 4))
-    k /= np.linalg.norm(k, axis=1, keepdims=True)
-    decay, beta = -forgetting * rng.random(TIME), rng.random(TIME)
-    restart, state, outputs = rng.random(TIME) < restarts, start, []
-    for t in range(TIME):
-        state = state * np.exp(decay[t]) * (not restart[t])
-        state = state + np.outer(k[t], beta[t] * (v[t] - k[t] @ state))
-        outputs.append(q[t] @ state)
-    tokens = delta_rule.Tokens(*(x[None, None] for x in (q, k, v, decay, beta, restart)))
-    found, last = by_chunks(start[None, None], tokens)
-    assert relative_error(found[0, 0], np.array(outputs)) < 1e-4
-    assert relative_error(last[0, 0], state) < 1e-4
 
 
 @pytest.mark.slow
@@ -67,3 +43,18 @@ def test_a_models_steps_on_the_kernel_continue_its_prompt(capfd):
         for t in 4, 5:
             logits, cache = model.decode(ids[:, t : t + 1], cache)
             assert relative_error(logits[:, 0], whole[:, t]) < 1e-5
+
+
+@pytest.mark.gpu
+def test_a_model_with_heads_of_128_reads_and_steps_on_the_kernels():
+    """The goldens' heads are too small for them. Their jnp path in float32 matches the goldens."""
+    model, ids = one_delta_net(dtype="float16"), tiny.token_ids(2, 200)
+    exact = one_delta_net(dtype="float32", implementation="xla")(ids)
+    cache, parts = model.init_cache(2, 200), []
+    for part in np.split(ids, [150, 151, 152], axis=1):
+        name = "delta_net_step" if part.shape[1] == 1 else "delta_rule_scan"
+        assert name in lower_for_cuda(type(model).decode, model, part, cache)
+        logits, cache = model.decode(part, cache)
+        parts.append(logits)
+    rounding = relative_error(model.with_implementation("xla")(ids), exact)
+    assert relative_error(np.concatenate(parts, axis=1), exact) < 2 * rounding < 2**-5

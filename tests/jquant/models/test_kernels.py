@@ -143,7 +143,6 @@ def test_goldens_step_by_step(folder, dtype="float16"):
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @pytest.mark.parametrize("name", goldens.FAMILIES)
 def test_families_whole_and_step_by_step(name):
     ids, expected = goldens.expected(goldens.family(name))

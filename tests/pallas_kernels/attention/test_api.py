@@ -54,6 +54,13 @@ def test_the_options_match_float64(max_length, dtype, extras):
     check(inputs, in_rows(results, table), **options)
 
 
+@pytest.mark.parametrize("max_length", [5, 200])
+def test_a_ring_wraps_around(max_length):
+    lengths = [-1, 2, max_length, 3 * max_length + 2]
+    inputs = random_inputs(lengths, 2, 1, max_length, 8, "float32", unused=7.0)
+    check(inputs, jquant.decode_attention(*inputs, ring=True), ring=True)
+
+
 def test_a_cache_that_is_only_read_is_not_copied():
     inputs, options = random_case(([3], 2, 1, 20, 8, "float32"), {"append": False})
     inputs = jax.device_put(inputs)
@@ -176,6 +183,8 @@ def test_inside_shard_map_with_x64():
         ({"epsilon": -1}, "epsilon must be finite and at least 0"),
         ({"pages": np.zeros(1, "i4")}, r"pages must be \[batch, count\]"),
         ({"pages": np.zeros((1, 1), "i4")}, r"With pages.*64.*got \[1, 2, 10, 8\]"),
+        ({"ring": 1}, "ring must be True or False"),
+        ({"ring": True, "window": 3}, "give no pages or window"),
         ({"window": 0}, "at least 1"),
         ({"window": 1.5}, "window must be None or an integer"),
         ({"scale": 0}, "scale must be positive and finite"),

@@ -1,18 +1,16 @@
 """The decode-attention kernel: interpreted, compiled, and on a GPU."""
 
 import functools
-import types
 
 import jax
 import numpy as np
 import pytest
 
 import jquant
-from pallas_kernels import dispatch, notices
-from pallas_kernels.attention import api, reference
+from pallas_kernels.attention import reference
 from pallas_kernels.attention.plan import LARGEST_GROUPS, Plan, choose
 from pallas_kernels.attention.reference import Inputs, Options
-from tests.pallas_kernels.conftest import interpreted_and_experimental, interpreted_and_on_gpu
+from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support import machine_code
 from tests.support.attention import (
     EVERYTHING,
@@ -92,10 +90,11 @@ def test_a_scale_replaces_the_default(place):
 OPTIONS = {
     "all, in heads of 96": (([70], 4, 2, 320, 96, "bfloat16"), EVERYTHING | {"pairs": 16}, True),
     "reading": (([0, 69], 2, 1, 70, 64, "float16"), {"arrays": "sinks", "append": False}, False),
+    "a ring": (([5, 130, 395], 2, 1, 130, 64, "float16"), {"ring": True}, False),
 }
 
 
-@interpreted_and_experimental
+@interpreted_and_on_gpu
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_pipeline_with_options(name, card, place):
@@ -104,7 +103,7 @@ def test_pipeline_with_options(name, card, place):
         check_kernel(*random_case(sizes, extras), paged)
 
 
-@interpreted_and_experimental
+@interpreted_and_on_gpu
 @pytest.mark.parametrize(("splits", "stages", "window"), [(1, 1, None), (1, 4, None), (2, 3, 290)])
 def test_pipeline_for_every_card(splits, stages, window, place):
     """The ring wraps around, and the last tile passes the end of the cache."""
@@ -116,7 +115,6 @@ def test_pipeline_for_every_card(splits, stages, window, place):
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("family", FAMILIES)
@@ -158,50 +156,18 @@ def test_machine_code_with_heads_of_512():
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("pairs", "implementation"), [(32, None), (16, None), (5, "mosaic_gpu")])
-def test_what_the_kernel_may_not_do_runs_around_it(pairs, implementation, monkeypatch):
+@pytest.mark.usefixtures("interpreted")
+def test_a_rope_that_the_kernel_does_not_take_runs_before_it(monkeypatch):
     from pallas_kernels.attention import kernel
 
-    def plain_kernel(inputs, plan, options):
-        assert len(jax.tree.leaves(inputs)) == 6 and inputs.cos.shape[1] == 32
-        calls.append(plan)
+    def stand_in(inputs, plan, options):
+        pairs.append(inputs.cos.shape[1])
         return reference.decode_attention(inputs, options)
 
-    calls, on_cuda = [], lambda *args, cuda, default: cuda(*args)
-    monkeypatch.setattr(api, "KERNEL_IS_DEFAULT", False)
-    monkeypatch.setattr(kernel, "decode_attention", plain_kernel)
-    monkeypatch.setattr(dispatch, "lax", types.SimpleNamespace(platform_dependent=on_cuda))
-    extras = {"arrays": "gate query_norm key_norm value_norm", "pairs": pairs}
-    inputs, options = random_case(([3, 9], 4, 2, 11, 64, "float16"), extras, unused=7.0)
-    check(
-        inputs,
-        jquant.decode_attention(*inputs, **options, implementation=implementation),
-        **options,
-    )
-    assert len(calls) == 1
-
-
-@pytest.mark.kernel
-@pytest.mark.parametrize(
-    ("card", "head_dim", "extras", "reason"),
-    [
-        ("sm_90", 96, {}, "of 96"),
-        ("sm_90", 64, {"arrays": "sinks"}, "sinks"),
-        ("sm_90", 64, {"append": False}, "appending"),
-        ("sm_120", 64, {}, "sm_120"),
-    ],
-)
-def test_what_no_card_has_passed_runs_only_by_name(card, head_dim, extras, reason, monkeypatch):
-    reasons = []
-    monkeypatch.setenv("JQUANT_GPU_TARGET", card)
-    monkeypatch.setattr(api, "KERNEL_IS_DEFAULT", False)
-    monkeypatch.setattr(notices, "warn_of_slow_path", lambda _, why: reasons.append(why))
-    inputs, options = random_case(([3], 2, 1, 13, head_dim, "float16"), extras)
-    assert machine_code.count_kernels(lambda: jquant.decode_attention(*inputs, **options)) == 0
-    assert len(reasons) == 1 and reason in reasons[0]
-    asked = {"has_sinks": "sinks" in options, "append": options.get("append", True)}
-    assert not api.has_attention_kernel(*inputs[:2], **asked)
-    assert api.has_attention_kernel(*inputs[:2], "mosaic_gpu", **asked)
+    pairs, sizes = [], ([3, 9], 4, 2, 11, 64, "float16")
+    monkeypatch.setattr(kernel, "decode_attention", stand_in)
+    check_kernel(*random_case(sizes, EVERYTHING | {"pairs": 5}, unused=7.0), paged=False)
+    assert pairs == [32]
 
 
 @pytest.mark.kernel

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels import gpu_target
-from pallas_kernels.delta_net import api
 from tests.support.delta_net import check_step, random_step, step
-from tests.support.machine_code import check, compile_kernels, count_kernels, lower_for_cuda
+from tests.support.machine_code import check, compile_kernels, lower_for_cuda
 from tests.support.repeats import repeats
 
 by_name = functools.partial(step, implementation="mosaic_gpu")
@@ -50,15 +49,7 @@ def test_under_vmap_and_shard_map_it_is_one_kernel_that_works_in_place():
     assert call.count("stablehlo.output_operand_alias") == 2
 
 
-@pytest.mark.kernel
-def test_the_kernel_runs_only_by_name_until_it_is_made_the_default(monkeypatch):
-    for batch, is_default in (5, False), (7, True):  # A shape that is traced once keeps its choice.
-        monkeypatch.setattr(api, "KERNEL_IS_DEFAULT", is_default)
-        assert count_kernels(step, *random_step([True] * batch, 1, 1)) == is_default
-
-
 @pytest.mark.gpu
-@pytest.mark.experimental
 @both_targets
 @pytest.mark.parametrize(
     ("batch", "key_heads", "value_heads", "dtype", "taps"),
@@ -71,7 +62,6 @@ def test_on_gpu(target, batch, key_heads, value_heads, dtype, taps):
 
 
 @pytest.mark.gpu
-@pytest.mark.experimental
 @both_targets
 @pytest.mark.parametrize("batch", [1, 40])
 def test_soak(target, batch):

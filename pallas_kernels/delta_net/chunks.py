@@ -1,4 +1,4 @@
-"""The gated delta rule for many tokens, in float32. `delta_net_step` takes a single one.
+"""The gated delta rule for many tokens, in jnp and in float32.
 
 Each head has a state S ``[key_dim, value_dim]``. For each token in turn:
 
@@ -16,16 +16,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import pad_to_multiple
+from pallas_kernels.delta_net.reference import to_value_heads
+from pallas_kernels.sizes import pad_to_multiple
 
 CHUNK = 64
 einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 class Tokens(NamedTuple):
-    """q, k and v are ``[batch, heads, time, size]``, and the others ``[batch, heads, time]``.
+    """What the rule reads of each token.
 
-    `restart` is True where the state is emptied before the token.
+    Attributes:
+        q, k: ``[batch, time, key_heads, key_dim]``. No key is longer than 1.
+        v: ``[batch, time, value_heads, value_dim]``, in the dtype of q and k.
+        decay, beta: float32 ``[batch, time, value_heads]``.
+        restart: bool ``[batch, time]``: True where the state is emptied before the token.
     """
 
     q: jax.Array
@@ -33,7 +38,7 @@ class Tokens(NamedTuple):
     v: jax.Array
     decay: jax.Array
     beta: jax.Array
-    restart: jax.Array
+    restart: jax.Array | None = None
 
 
 def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
@@ -42,14 +47,19 @@ def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
     Within a chunk, what each token writes, ``beta * (v - k S)``, is linear in what the earlier ones
     wrote. One triangular solve gives it for all of them.
     """
-    time = tokens.q.shape[2]
+    time, heads = tokens.v.shape[1:3]
     size = min(time, CHUNK)
 
     def chunked(x: jax.Array) -> jax.Array:
-        x = pad_to_multiple(x, size, 2)
+        x = pad_to_multiple(x.swapaxes(1, 2), size, 2)
         return jnp.moveaxis(x.reshape(*x.shape[:2], -1, size, *x.shape[3:]), 2, 0)
 
-    q, k, v, decay, beta, restart = map(chunked, tokens)
+    q, k, v, decay, beta = (x.astype(jnp.float32) for x in tokens[:5])
+    q, k = to_value_heads(q, heads), to_value_heads(k, heads)
+    restart = jnp.broadcast_to(
+        False if tokens.restart is None else tokens.restart[..., None], beta.shape
+    )
+    q, k, v, decay, beta, restart = map(chunked, (q, k, v, decay, beta, restart))
     total, sequence = jnp.cumsum(decay, axis=-1), jnp.cumsum(restart, axis=-1)
     # What is left, at each token, of the chunk's first state and of each earlier token's write.
     of_state = jnp.where(sequence == 0, jnp.exp(total), 0)[..., None]
@@ -74,4 +84,5 @@ def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
 
     chunks = solved, scores, q * of_state, k * of_write[..., -1, :, None], of_state[..., -1:, :]
     state, outputs = lax.scan(read_chunk, state, chunks)
-    return lax.collapse(jnp.moveaxis(outputs, 0, 2), 2, 4)[:, :, :time], state
+    outputs = lax.collapse(outputs.transpose(1, 0, 3, 2, 4), 1, 3)
+    return outputs[:, :time].astype(tokens.v.dtype), state
