@@ -32,11 +32,10 @@ MODELS = {
     "Phi-3": (32, 32, 96, 48, ""),
 }
 SIZES = ((1, 4096), (32, 1024))  # (batch, slots). Every row is full but for the new token.
-# (target, implementation). The default on Hopper leaves the norms and the gate to jnp.
+# (target, implementation).
 CONTENDERS: dict[str, tuple[str, Any]] = {
     "sm90": ("sm_90", "mosaic_gpu"),
     "sm80": ("sm_80", "mosaic_gpu"),
-    "default": ("sm_90", None),
     "jnp": ("sm_80", "xla"),
 }
 

@@ -32,6 +32,7 @@ from pallas_kernels.gather.reference import tiled_rows as reference_gather
 from pallas_kernels.gemm.activations import Activations, check_activations, suits_fp8
 from pallas_kernels.gemm.api import packed_gemm, reorder_inputs
 from pallas_kernels.gemm.config import FEW_ROWS
+from pallas_kernels.gemm.dense import dense_gemv, dense_products, suits_dense_gemv
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.gating import (
     Activation,
@@ -72,7 +73,7 @@ from pallas_kernels.layout.tiles import (
     pack,
     unpack,
 )
-from pallas_kernels.norm import rms_norm
+from pallas_kernels.norm import rms_norm, with_offset
 from pallas_kernels.notices import SlowPathWarning, UntestedJaxWarning, warn_of_slow_path
 from pallas_kernels.notices import give as give_warnings
 from pallas_kernels.notices import recording as recording_warnings

@@ -17,6 +17,11 @@ def rms_norm(
     return rescale(x, lax.rsqrt(mean + epsilon), weight)
 
 
+def with_offset(weight: jax.Array, offset: float) -> jax.Array:
+    """A norm's factor. Gemma 3 and Qwen3.5 store one less than it."""
+    return weight.astype(jnp.float32) + offset if offset else weight
+
+
 def rescale(x: jax.Array, inverse_rms: jax.Array, weight: jax.Array) -> jax.Array:
     """The norm's last step, which the attention kernel runs too."""
     return (x.astype(jnp.float32) * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)

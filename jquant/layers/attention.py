@@ -123,10 +123,11 @@ class Attention:
         return mixed.reshape(batch, time, self.heads * self.head_dim), cache
 
     def _head_norms(self, block: Block) -> HeadNorms:
-        factor, appends = self.norm.factor, self.cache_of is None
+        appends, offset = self.cache_of is None, self.norm.offset
         return HeadNorms(
-            factor(block.q_norm) if self.qk_norm else None,
-            factor(block.k_norm) if self.qk_norm and appends else None,
-            jnp.ones(self.head_dim, jnp.float32) if self.value_norm and appends else None,
+            block.q_norm if self.qk_norm else None,
+            block.k_norm if self.qk_norm and appends else None,
+            jnp.full(self.head_dim, 1 - offset, "f4") if self.value_norm and appends else None,
             self.norm.epsilon,
+            offset,
         )

@@ -175,6 +175,7 @@ def attend_one_token(
         key_norm=scores.norms.key,
         value_norm=scores.norms.value,
         epsilon=scores.norms.epsilon,
+        norm_offset=scores.norms.offset,
         append=append,
         ring=scores.ring,
         implementation=implementation,

@@ -139,8 +139,8 @@ class DeltaNet:
 
     def _project(self, block: Block, x: jax.Array, compute: Compute) -> tuple[jax.Array, ...]:
         """q, k, v and z in one array, then a, then b."""
-        layers = *block.in_proj, block.in_proj_a, block.in_proj_b
-        *parts, a, b = (self.norm.then_linear(block, x, layer, compute) for layer in layers)
+        parts = self.norm.then_linears(block, x, block.in_proj, compute)
+        a, b = self.norm.then_linears(block, x, (block.in_proj_a, block.in_proj_b), compute)
         return jnp.concatenate(parts, axis=-1), a, b
 
 

@@ -1,5 +1,6 @@
 """The layers that hold weights. A matrix may be dense or quantized."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,17 @@ from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.ops.api import matmul, take
-from pallas_kernels import Activations, Fusion, Implementation
+from jquant.ops.fusion import with_rules_of
+from jquant.packed import meshes
+from pallas_kernels import (
+    NO_FUSION,
+    Activations,
+    Fusion,
+    Implementation,
+    dense_gemv,
+    dense_products,
+    suits_dense_gemv,
+)
 
 Matrix = jax.Array | QuantizedArray
 
@@ -45,14 +56,35 @@ def linear(
     """``x @ weight.T + bias`` in the dtype of x, with `norm` and `options` as for `matmul`."""
     if isinstance(layer, Adapted):
         fusion = Fusion(norm, **options)
-        change = _dense_product(_dense_product(fusion.before(x), layer.a), layer.b)
-        y = linear(x, layer.base, compute, norm, epsilon=fusion.epsilon, residual=change)
+        [change] = dense_products(fusion.before(x), [layer.a], NO_FUSION)
+        [change] = dense_products(change, [layer.b], NO_FUSION)
+        of_norm: Any = {"epsilon": fusion.epsilon, "norm_offset": fusion.norm_offset}
+        y = linear(x, layer.base, compute, norm, **of_norm, residual=change)
         return fusion.after(y)
     weight, bias = layer
     if isinstance(weight, QuantizedArray):
         return matmul(x, weight.T, norm=norm, bias=bias, **options, **compute._asdict())
-    fusion = Fusion(norm, bias, **options)
-    return fusion.after(_dense_product(fusion.before(x), weight.astype(x.dtype)))
+    return _dense(x, [weight], Fusion(norm, bias, **options), compute)[0]
+
+
+def linears(
+    x: jax.Array, layers: Sequence[Any], compute: Compute, norm: jax.Array, **options: Any
+) -> list[jax.Array]:
+    """`linear` with each of some layers. Small dense ones may then share a launch."""
+    if all(isinstance(w, Linear) and w.bias is None for w in layers):
+        weights = [layer.weight for layer in layers]
+        if not any(isinstance(weight, QuantizedArray) for weight in weights):
+            return _dense(x, weights, Fusion(norm, **options), compute)
+    return [linear(x, layer, compute, norm, **options) for layer in layers]
+
+
+def _dense(x: jax.Array, weights: list[Any], fusion: Fusion, compute: Compute) -> list[jax.Array]:
+    on_mesh = (
+        not jax.sharding.get_abstract_mesh().empty or meshes.find_mesh(x, *weights) is not None
+    )
+    if on_mesh or compute.implementation == "xla" or not suits_dense_gemv(x, weights, fusion):
+        return dense_products(x, weights, fusion)
+    return with_rules_of(dense_products, dense_gemv, x, weights, fusion)
 
 
 def embed(
@@ -62,10 +94,3 @@ def embed(
     if isinstance(table, QuantizedArray):
         return take(table, ids, dtype=dtype, implementation=implementation)
     return jnp.take(table, ids, axis=0).astype(dtype)
-
-
-def _dense_product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    # "highest" keeps a GPU from rounding float32 inputs to 10 bits.
-    if x.size == x.shape[-1]:  # On a CPU, only a true matrix-vector product runs at memory speed.
-        return jnp.dot(weight, x.ravel(), precision="highest").reshape(*x.shape[:-1], -1)
-    return jnp.einsum("...k,nk->...n", x, weight, precision="highest")

@@ -1,14 +1,14 @@
 """RMSNorm, alone or fused with the product that follows it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 
-from jquant.layers.linear import Compute, Linear, linear
+from jquant.layers.linear import Compute, Linear, linear, linears
 from jquant.layers.module import Block, Module
-from pallas_kernels import rms_norm
+from pallas_kernels import rms_norm, with_offset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +36,23 @@ class Norm:
         self, block: Block, x: jax.Array, layer: Linear, compute: Compute, **options: Any
     ) -> jax.Array:
         """`linear` of the normed x, in one kernel where that is faster."""
-        factor = self.factor(self._weight(block))
-        return linear(x, layer, compute, factor, epsilon=self.epsilon, **options)
+        return linear(x, layer, compute, **self._options(block), **options)
+
+    def then_linears(
+        self, block: Block, x: jax.Array, layers: Sequence[Linear], compute: Compute
+    ) -> list[jax.Array]:
+        return linears(x, layers, compute, **self._options(block))
+
+    @property
+    def offset(self) -> float:
+        return float(self.adds_one)
 
     def factor(self, weight: jax.Array) -> jax.Array:
         """What multiplies ``x / rms(x)``."""
-        return 1 + weight.astype(jnp.float32) if self.adds_one else weight
+        return with_offset(weight, self.offset)
+
+    def _options(self, block: Block) -> dict[str, Any]:
+        return {"norm": self._weight(block), "epsilon": self.epsilon, "norm_offset": self.offset}
 
     def _weight(self, block: Block) -> jax.Array:
         return getattr(block, self.module(0).name)

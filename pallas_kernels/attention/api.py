@@ -34,6 +34,7 @@ def decode_attention(
     key_norm: ArrayLike | None = None,
     value_norm: ArrayLike | None = None,
     epsilon: float = 1e-6,
+    norm_offset: float = 0.0,
     append: bool = True,
     ring: bool = False,
     implementation: Implementation | None = None,
@@ -67,6 +68,7 @@ def decode_attention(
         key_norm: The same for the new keys.
         value_norm: The same for the new values.
         epsilon: What the norms add to the mean square. Static.
+        norm_offset: What they add to their weights. Static.
         append: False if the cache already holds the new token, in slot `lengths`. `qkv` then has
             the queries alone, and nothing is stored. Static.
         ring: True if the cache wraps around: the new token takes slot ``lengths % max_length``,
@@ -79,7 +81,8 @@ def decode_attention(
     optional = pages, gate, sinks, query_norm, key_norm, value_norm
     arrays: list[Any] = [*map(jnp.asarray, (qkv, keys, values, lengths, cos, sin))]
     arrays += [None if x is None else jnp.asarray(x) for x in optional]
-    norms = HeadNorms(arrays[-3], arrays[-2], arrays[-1], arguments.as_epsilon(epsilon))
+    constants = arguments.as_epsilon(epsilon), arguments.as_offset(norm_offset)
+    norms = HeadNorms(arrays[-3], arrays[-2], arrays[-1], *constants)
     inputs = Inputs(*arrays[:-3])._replace(norms=norms)
     arguments.check(inputs, append)
     arguments.check_ring(ring, inputs, window)

@@ -116,3 +116,9 @@ def as_epsilon(epsilon: float) -> float:
     if not 0 <= epsilon < math.inf:
         raise ValueError(f"epsilon must be finite and at least 0; got {epsilon}.")
     return float(epsilon)
+
+
+def as_offset(offset: float) -> float:
+    if not checks.is_number(offset) or not math.isfinite(offset):
+        raise ValueError(f"norm_offset must be a finite number, static under jit; got {offset!r}.")
+    return float(offset)

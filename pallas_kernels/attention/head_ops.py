@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.norm import rms_norm
+from pallas_kernels.norm import rms_norm, with_offset
 
 
 @jax.tree_util.register_dataclass
@@ -25,6 +25,7 @@ class HeadNorms:
     key: jax.Array | None = None
     value: jax.Array | None = None
     epsilon: float = dataclasses.field(default=0.0, metadata={"static": True})
+    offset: float = dataclasses.field(default=0.0, metadata={"static": True})  # Added to each.
 
     @property
     def weights(self) -> tuple[jax.Array | None, ...]:
@@ -33,7 +34,10 @@ class HeadNorms:
     def __call__(self, *heads: jax.Array) -> list[jax.Array]:
         """Norms the queries, and any keys and values after them: ``[..., head_dim]`` each."""
         pairs = zip(heads, self.weights, strict=False)
-        return [x if w is None else rms_norm(x, w, self.epsilon) for x, w in pairs]
+        return [
+            x if w is None else rms_norm(x, with_offset(w, self.offset), self.epsilon)
+            for x, w in pairs
+        ]
 
 
 NO_NORMS = HeadNorms()

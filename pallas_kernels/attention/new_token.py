@@ -13,7 +13,7 @@ from pallas_kernels.attention.reference import Inputs
 from pallas_kernels.attention.share import Share
 from pallas_kernels.attention.slabs import slabs
 from pallas_kernels.mosaic.helpers import SLAB, Index
-from pallas_kernels.norm import rescale
+from pallas_kernels.norm import rescale, with_offset
 from pallas_kernels.sizes import cdiv
 
 
@@ -76,7 +76,7 @@ class NewToken:
         if self._norms.query is not None:
             like = self._queries[0].features.shape
             factors = [jnp.full(like, self._inverse_rms(query)) for query in self._queries]
-            weight = repeat(self._load(self._norms.query), count, layout)
+            weight = repeat(self._factor(self._norms.query), count, layout)
             stacked = rescale(stacked, self._stack(factors), weight)
         angles = (repeat(x, count, layout) for x in (self._cos, self._sin))
         *others, last = slabs(rotate_pairs(stacked, *angles))
@@ -97,7 +97,10 @@ class NewToken:
     def _normed(self, head: _Head, weight_gmem: Any | None) -> jax.Array:
         if weight_gmem is None:
             return head.features
-        return rescale(head.features, self._inverse_rms(head), self._load(weight_gmem))
+        return rescale(head.features, self._inverse_rms(head), self._factor(weight_gmem))
+
+    def _factor(self, weight_gmem: Any) -> jax.Array:
+        return with_offset(self._load(weight_gmem), self._norms.offset)
 
     def _inverse_rms(self, head: _Head) -> jax.Array:
         """Loads the head again, in two pieces: Mosaic would merge equal loads, in one layout."""

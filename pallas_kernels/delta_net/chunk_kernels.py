@@ -57,17 +57,17 @@ def _prepare(q: jax.Array, k: jax.Array, total: jax.Array, beta: jax.Array) -> l
         row, chunk = divide(rest, chunks)
         for i, gmem in enumerate((q_gmem, k_gmem)):
             source = _tile(gmem, row, chunk, divide(head, group)[0], HEAD_DIM)
-            plgpu.copy_gmem_to_smem(source, qk_smem.at[i], full)
+            plgpu.copy_gmem_to_smem(source, qk_smem[i], full)
         at = row, head, chunk
         later, earlier, strength = (
             _repeat(gmem.at[at], axis) for gmem, axis in zip(vectors_gmem, (0, 1, 1), strict=True)
         )
         factors = strength * jnp.exp(jnp.minimum(later - earlier, 0))
         plgpu.barrier_wait(full)
-        scores = factors * _product(qk_smem.at[0], qk_smem.at[1].T)
+        scores = factors * _product(qk_smem[0], qk_smem[1].T)
         out_smem[1] = _where(_iota(1) <= _iota(0), scores).astype(q.dtype)
-        overlaps = factors * _product(qk_smem.at[1], qk_smem.at[1].T)
-        out_smem[0] = _invert(overlaps, squares_smem).astype(q.dtype)
+        overlaps = factors * _product(qk_smem[1], qk_smem[1].T)
+        out_smem[0] = _invert(overlaps, *squares_smem).astype(q.dtype)
         plgpu.commit_smem()
         for i, gmem in enumerate((inverse_gmem, scores_gmem)):
             plgpu.copy_smem_to_gmem(out_smem.at[i], gmem.at[at])
@@ -77,8 +77,8 @@ def _prepare(q: jax.Array, k: jax.Array, total: jax.Array, beta: jax.Array) -> l
         kernel,
         out_type=[jax.ShapeDtypeStruct((*total.shape, CHUNK), q.dtype)] * 2,
         scratch_types={
-            "qk_smem": _smem(2, CHUNK, HEAD_DIM, dtype=q.dtype),
-            "squares_smem": _smem(2, *_SQUARE, dtype=jnp.float16),
+            "qk_smem": [_smem(CHUNK, HEAD_DIM, dtype=q.dtype)] * 2,
+            "squares_smem": [_smem(*_SQUARE, dtype=jnp.float16)] * 2,
             "out_smem": _smem(2, *_SQUARE, dtype=q.dtype),
             "full": plgpu.Barrier(num_arrivals=2),
         },
@@ -88,7 +88,7 @@ def _prepare(q: jax.Array, k: jax.Array, total: jax.Array, beta: jax.Array) -> l
     )(q, k, total, total, beta)  # Mosaic would merge two loads of one array, in one layout.
 
 
-def _invert(a: jax.Array, squares_smem: Any) -> jax.Array:
+def _invert(a: jax.Array, a_smem: Any, inverse_smem: Any) -> jax.Array:
     """``inverse(I + strictly_lower(a))``, by doubling the diagonal blocks that are inverted.
 
         inverse [X 0] = [ X'        0 ]     where X' and Y' are the inverses of X and Y
@@ -96,7 +96,6 @@ def _invert(a: jax.Array, squares_smem: Any) -> jax.Array:
 
     Unit keys keep every entry within 1. That suits float16, which is more exact than bfloat16.
     """
-    a_smem, inverse_smem = squares_smem.at[0], squares_smem.at[1]
 
     def corners(size: int, x: jax.Array) -> jax.Array:
         """x in the places of C, and 0 elsewhere."""

@@ -1,6 +1,6 @@
 """The ops that may be fused with a product, in plain jnp.
 
-x = rms_norm(x, norm)                                 the prologue
+x = rms_norm(x, norm + norm_offset)                   the prologue
 y = x @ w.T
 y = y + bias                                          the epilogue
 y = gated_unit(y[..., :N/2], y[..., N/2:])            if gated
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from pallas_kernels.gemm.config import FEW_ROWS, Problem
 from pallas_kernels.gemm.gating import Activation, gated_unit
 from pallas_kernels.layout.tiles import TILE_N
-from pallas_kernels.norm import rms_norm
+from pallas_kernels.norm import rms_norm, with_offset
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +33,7 @@ class Fusion:
     residual: jax.Array | None = None
     epsilon: float = dataclasses.field(default=0.0, metadata={"static": True})
     gated: bool | Activation = dataclasses.field(default=False, metadata={"static": True})
+    norm_offset: float = dataclasses.field(default=0.0, metadata={"static": True})
 
     @property
     def is_empty(self) -> bool:
@@ -48,7 +49,9 @@ class Fusion:
 
     def before(self, x: jax.Array, batch_invariant: bool = False) -> jax.Array:
         """The prologue: the product's input."""
-        return x if self.norm is None else rms_norm(x, self.norm, self.epsilon, batch_invariant)
+        if self.norm is None:
+            return x
+        return rms_norm(x, with_offset(self.norm, self.norm_offset), self.epsilon, batch_invariant)
 
     def after(self, y: jax.Array) -> jax.Array:
         """The epilogue, on the product `y`: computed in float32 at least, and rounded once."""
@@ -86,7 +89,9 @@ class Fusion:
 
     def only(self, names: Iterable[str]) -> Self:
         """A fusion with only the ops that these fields stand for."""
-        return type(self)(epsilon=self.epsilon, **{name: getattr(self, name) for name in names})
+        return type(self)(
+            **{name: getattr(self, name) for name in (*names, "epsilon", "norm_offset")}
+        )
 
 
 NO_FUSION = Fusion()

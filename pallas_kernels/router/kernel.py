@@ -72,7 +72,7 @@ def _logits(block: Block, x: Operand, weight: Operand, fusion: Any, own: list[An
     inside = [piece.min(k // _PIECE - 1) for piece in pieces]  # Past K, x is zero.
     held = [[weight.row(e, k).load(piece, _PIECE) for piece in inside] for e in own]
     biases = [fusion.bias and fusion.bias.load(e, 1) for e in own]
-    rows.finish(fusion.epsilon)
+    rows.finish(fusion)
     totals, logits = [0.0] * len(own), []
     for i, piece in enumerate(pieces):
         values = x.values(_load_piece(block, piece), _PIECE)

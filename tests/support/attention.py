@@ -17,6 +17,7 @@ FAMILIES = {
     "Gemma 4, shared": (256, {"arrays": "query_norm", "append": False, "window": 70}),
 }
 EVERYTHING = {"arrays": "sinks gate query_norm key_norm value_norm", "epsilon": 0.1}
+EVERYTHING |= {"norm_offset": 1.0}
 
 
 class Inputs(NamedTuple):
@@ -103,7 +104,7 @@ def check(inputs, results, window=None, scale=None, append=True, ring=False, **o
         slot, angles = length % max_length, (inputs.cos[row], inputs.sin[row])
         parts = np.split(inputs.qkv[row], [heads, heads + kv_heads])
         q, k, v = (
-            _normed(x, options.get(f"{name}_norm"), options.get("epsilon", 1e-6))
+            _normed(x, options.get(f"{name}_norm"), **options)
             for x, name in zip(parts, ("query", "key", "value"), strict=True)
         )
         if append:
@@ -131,12 +132,13 @@ def _rounded(exact, slack, dtype):
     return middle, high - low
 
 
-def _normed(x, weight, epsilon):
+def _normed(x, weight, epsilon=1e-6, norm_offset=0, **_):
     """The heads after any norm, and each element's slack."""
     wide = x.astype("f8")
     if weight is None:
         return wide, np.zeros_like(wide)
-    exact = wide / np.sqrt((wide**2).mean(axis=-1, keepdims=True) + epsilon) * weight.astype("f8")
+    exact = wide / np.sqrt((wide**2).mean(axis=-1, keepdims=True) + epsilon)
+    exact *= weight.astype("f8") + norm_offset
     return _rounded(exact, 2.0**-21 * abs(exact), x.dtype)
 
 

@@ -12,6 +12,7 @@ def random_steps(names, leading, k, n, dtype):
     """The options of `jquant.matmul` that `names` lists, separated by spaces.
 
     "gated" is SiLU; "gated=gelu" and "gated=clamped" are the other activations.
+    "offset" adds one to the norm's weight.
     """
     gated = "gated" in names
     options = {
@@ -21,6 +22,7 @@ def random_steps(names, leading, k, n, dtype):
         "residual": random_activations(*leading, n // 2 if gated else n, dtype=dtype, seed=4),
     }
     others = {"gated=gelu": {"gated": "gelu"}, "gated=clamped": {"gated": CLAMPED}}
+    others["offset"] = {"norm_offset": 1.0}
     steps = {"epsilon": EPSILON}
     for name in names.split():
         steps |= others.get(name) or {name: options[name]}
@@ -28,12 +30,25 @@ def random_steps(names, leading, k, n, dtype):
 
 
 def exact(
-    x, weight, rows=slice(None), *, epsilon, norm=None, bias=None, gated=False, residual=None
+    x,
+    weight,
+    rows=slice(None),
+    *,
+    epsilon,
+    norm=None,
+    norm_offset=0,
+    bias=None,
+    gated=False,
+    residual=None,
 ):
     """The result for the weight ``weight[rows]``."""
     x = np.asarray(x).astype("f8")
     if norm is not None:
-        x = norm.astype("f8") * x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + epsilon)
+        x = (
+            (norm.astype("f8") + norm_offset)
+            * x
+            / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + epsilon)
+        )
     y = (x @ weight.T)[..., rows] + (0 if bias is None else bias.astype("f8"))
     if gated:
         y = exact_activation(gated, *np.split(y, 2, axis=-1))

@@ -48,11 +48,11 @@ class SharedRows:
         self.x_words = [[x.load(piece + start, _PIECE) for piece in inside] for start in starts]
         self.norm_words = [norm.load(piece, _PIECE) for piece in inside] if norm else []
 
-    def finish(self, epsilon: float) -> None:
+    def finish(self, fusion: Any) -> None:
         """All threads call this, and afterwards any may read the rows. Past K, they hold zeros."""
         rows = list(map(self._zero_past_k, self.x_words))
         if self.norm is not None:
-            rows = list(map(self._zero_past_k, self._normed(rows, self.norm, epsilon)))
+            rows = list(map(self._zero_past_k, self._normed(rows, self.norm, fusion)))
         for i, piece in enumerate(self.pieces):
             with ptx.when(piece < self.count):
                 for row, pieces in enumerate(rows):
@@ -79,17 +79,17 @@ class SharedRows:
             for keep, words in zip(inside, pieces, strict=True)
         ]
 
-    def _normed(self, rows: list[Pieces], norm: Operand, epsilon: float) -> list[Pieces]:
+    def _normed(self, rows: list[Pieces], norm: Operand, fusion: Any) -> list[Pieces]:
         """As `norm.rms_norm`."""
         wide = [[self.x.values(words, _PIECE) for words in pieces] for pieces in rows]
         totals = self._block_sums([add_up([x * x for piece in xs for x in piece]) for xs in wide])
-        math = PairMath(self.x.dtype)
+        math, offset = PairMath(self.x.dtype), fusion.norm_offset
 
         def scaled(xs: list[list[Any]], total: Any) -> Pieces:
-            mean, normed = total * (1 / self.block.problem.k) + epsilon, []
+            mean, normed = total * (1 / self.block.problem.k) + fusion.epsilon, []
             scale = ptx.floating(ptx.pure("rsqrt.approx.f32 $0, $1;", mean, out="f32"))
             for piece, words in zip(xs, self.norm_words, strict=True):
-                factors = norm.values(words, _PIECE)
+                factors = [g + offset if offset else g for g in norm.values(words, _PIECE)]
                 values = [x * scale * g for x, g in zip(piece, factors, strict=True)]
                 normed.append(list(map(math.pair, values[::2], values[1::2])))
             return normed

@@ -183,6 +183,7 @@ def test_inside_shard_map_with_x64():
         ({"epsilon": -1}, "epsilon must be finite and at least 0"),
         ({"pages": np.zeros(1, "i4")}, r"pages must be \[batch, count\]"),
         ({"pages": np.zeros((1, 1), "i4")}, r"With pages.*64.*got \[1, 2, 10, 8\]"),
+        ({"norm_offset": None}, "norm_offset must be a finite number"),
         ({"ring": 1}, "ring must be True or False"),
         ({"ring": True, "window": 3}, "give no pages or window"),
         ({"window": 0}, "at least 1"),

@@ -27,7 +27,7 @@ PIPELINES = {
 # (ops, K, N, bits, group size, dtype of their operands, plan)
 FEW_ROWS = {
     "an idle warp, past K": ("norm bias residual", 840, 128, 4, 128, "float32", Plan(1, 3, 8)),
-    "uneven turns": ("norm bias gated", 512, 640, 3, 32, "bfloat16", Plan(2, 4, 3)),
+    "uneven turns": ("norm offset bias gated", 512, 640, 3, 32, "bfloat16", Plan(2, 4, 3)),
     "more outputs than threads": ("residual", 100, 768, 8, 64, "float16", Plan(3, 1, 2)),
     "a full block": ("norm", 4224, 64, 2, 128, "float16", Plan(1, 32, 4)),
 }
@@ -38,7 +38,11 @@ LLAMA = [
     ("norm gated", 4096, 28672),
     ("residual", 14336, 4096),
 ]
-SMALL = [("norm bias", 896, 1152), ("norm gated", 576, 3072), ("bias gated residual", 200, 70)]
+SMALL = [
+    ("norm offset bias", 896, 1152),
+    ("norm gated", 576, 3072),
+    ("bias gated residual", 200, 70),
+]
 
 
 @interpreted_and_on_gpu
@@ -71,7 +75,7 @@ def test_pipeline_for_a_few_rows(name, m):
 @pytest.mark.kernel
 def test_the_ops_that_the_kernel_leaves_are_done_around_it(interpreted):
     weight, x = random_weight(128, 128), random_activations(2, 128, dtype="bfloat16")
-    ops = random_steps("norm bias gated residual", (2,), 128, 128, "bfloat16")
+    ops = random_steps("norm offset bias gated residual", (2,), 128, 128, "bfloat16")
     y = jquant.matmul(x, weight.pack().T, **ops, implementation="mosaic_gpu")
     assert relative_error(y, exact(x, weight.exact(), **ops)) < TOLERANCE["bfloat16"]
 

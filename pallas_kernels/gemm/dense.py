@@ -1,0 +1,48 @@
+"""Products with dense weights: in jnp, or for one row in a kernel that saves launches."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import target
+from pallas_kernels.dispatch import dispatch, why_unsupported_dtype
+from pallas_kernels.gemm.fusion import Fusion
+
+_MOST_INPUTS = 8192  # Eight for each thread of a full block.
+
+
+def dense_products(x: jax.Array, weights: Sequence[jax.Array], fusion: Fusion) -> list[jax.Array]:
+    """``x @ w.T`` with `fusion` around it, for each weight, in jnp."""
+    x = fusion.before(x)
+    return [fusion.after(_product(x, weight.astype(x.dtype))) for weight in weights]
+
+
+def suits_dense_gemv(x: jax.Array, weights: Sequence[jax.Array], fusion: Fusion) -> bool:
+    """Whether `dense_gemv` takes these, and is faster than `dense_products`."""
+    n, k = weights[0].shape
+    if jax.export.is_symbolic_dim(x.size) or target.interpreting() or why_unsupported_dtype(x):
+        return False
+    fits = x.size == k and k % 8 == 0 and 0 < k <= _MOST_INPUTS and n > 0
+    alike = all((w.shape, w.dtype) == ((n, k), x.dtype) for w in weights)
+    return fits and alike and not (fusion.is_empty or fusion.gated)
+
+
+@jax.jit
+def dense_gemv(x: jax.Array, weights: Sequence[jax.Array], fusion: Fusion) -> list[jax.Array]:
+    """`dense_products`, in one kernel on a GPU. That does not round the norm's result."""
+    return dispatch("matmul", None, dense_products, _on_kernel)(x, weights, fusion)
+
+
+def _on_kernel(x: jax.Array, weights: Sequence[jax.Array], fusion: Fusion) -> list[jax.Array]:
+    from pallas_kernels.gemm.gemv import dense
+
+    ys = dense.gemv(x.ravel(), weights, jax.tree.map(jnp.ravel, fusion))
+    return [y.reshape(*x.shape[:-1], -1) for y in ys]
+
+
+def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    # "highest" keeps a GPU from rounding float32 inputs to 10 bits.
+    if x.size == x.shape[-1]:  # On a CPU, only a true matrix-vector product runs at memory speed.
+        return jnp.dot(weight, x.ravel(), precision="highest").reshape(*x.shape[:-1], -1)
+    return jnp.einsum("...k,nk->...n", x, weight, precision="highest")
