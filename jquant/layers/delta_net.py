@@ -159,9 +159,17 @@ def _convolve(
     inputs = jnp.concatenate([recent.mT, x], axis=1)
     y = jnp.zeros(x.shape, jnp.float32)
     for tap in range(reach + 1):
-        term = inputs[:, tap : tap + time].astype(jnp.float32) * weight[:, tap].astype(jnp.float32)
-        y += term if earlier is None else jnp.where(earlier[..., None] >= reach - tap, term, 0)
+        # This is a slice of `inputs`, which XLA would then write to memory.
+        shift = reach - tap
+        shifted = _pad_time(x, shift, -shift) + _pad_time(recent.mT[:, tap:], 0, time - shift)
+        term = shifted.astype(jnp.float32) * weight[:, tap].astype(jnp.float32)
+        y += term if earlier is None else jnp.where(earlier[..., None] >= shift, term, 0)
     return y, _reorder(inputs, mask.sum(axis=1, keepdims=True) + jnp.arange(reach)).mT
+
+
+def _pad_time(x: jax.Array, before: int, after: int) -> jax.Array:
+    """A negative count removes tokens."""
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (before, after, 0), (0, 0, 0)])
 
 
 def _reorder(x: jax.Array, order: jax.Array | None) -> jax.Array:

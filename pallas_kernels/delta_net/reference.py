@@ -114,8 +114,9 @@ def to_value_heads(x: jax.Array, value_heads: int) -> jax.Array:
 
 def gated_norm(y: jax.Array, z: jax.Array, weight: jax.Array, epsilon: float) -> jax.Array:
     """``rms_norm(y) * silu(z)`` for y ``[..., heads, size]``, in z's shape and dtype."""
-    normed = rms_norm(y.astype(jnp.float32), weight, epsilon).reshape(z.shape)
-    return (normed * jax.nn.silu(z.astype(jnp.float32))).astype(z.dtype)
+    normed = rms_norm(y.astype(jnp.float32), weight, epsilon)
+    gated = normed * jax.nn.silu(z.reshape(y.shape).astype(jnp.float32))
+    return gated.astype(z.dtype).reshape(z.shape)
 
 
 def count_key_heads(channels: int, state_shape: tuple[int, ...]) -> int:

@@ -23,9 +23,11 @@ KERNELS = {
     (path, name): getattr(importlib.import_module(f"pallas_kernels.{path}"), name)
     for path, name in [
         ("attention.kernel", "decode_attention"),
+        ("delta_net.chunk_kernels", "by_chunks"),
         ("delta_net.kernel", "step"),
         ("gather.kernel", "stored_rows"),
         ("gather.kernel", "tiled_rows"),
+        ("gemm.gemv.dense", "gemv"),
         ("gemm.gemv.indexed", "gemm"),
         ("gemm.gemv.kernel", "gemm"),
         ("gemm.group_search", "tile_table"),
