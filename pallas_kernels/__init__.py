@@ -78,6 +78,8 @@ from pallas_kernels.notices import SlowPathWarning, UntestedJaxWarning, warn_of_
 from pallas_kernels.notices import give as give_warnings
 from pallas_kernels.notices import recording as recording_warnings
 from pallas_kernels.packed_prompts.api import has_packed_attention_kernel, packed_attention
+from pallas_kernels.post_norm.api import add_normed_row, suits_post_norm_kernel
+from pallas_kernels.post_norm.reference import PostNorm, add_normed
 from pallas_kernels.router.api import has_router_kernel, route
 from pallas_kernels.router.reference import Routed, top_experts
 from pallas_kernels.sampling.api import sample_logits, top_p_sampling

@@ -45,6 +45,11 @@ class Compute(NamedTuple):
     implementation: Implementation | None = None
     activations: Activations = None
 
+    def may_fuse(self, *arrays: Any) -> bool:
+        """Whether a kernel may stand in for a few jnp operations on these arrays."""
+        on_one_device = jax.sharding.get_abstract_mesh().empty and meshes.find_mesh(*arrays) is None
+        return on_one_device and self.implementation != "xla"
+
 
 def linear(
     x: jax.Array,
@@ -79,10 +84,7 @@ def linears(
 
 
 def _dense(x: jax.Array, weights: list[Any], fusion: Fusion, compute: Compute) -> list[jax.Array]:
-    on_mesh = (
-        not jax.sharding.get_abstract_mesh().empty or meshes.find_mesh(x, *weights) is not None
-    )
-    if on_mesh or compute.implementation == "xla" or not suits_dense_gemv(x, weights, fusion):
+    if not (compute.may_fuse(x, *weights) and suits_dense_gemv(x, weights, fusion)):
         return dense_products(x, weights, fusion)
     return with_rules_of(dense_products, dense_gemv, x, weights, fusion)
 

@@ -8,7 +8,15 @@ import jax
 
 from jquant.layers.linear import Compute, Linear, linear, linears
 from jquant.layers.module import Block, Module
-from pallas_kernels import rms_norm, with_offset
+from jquant.ops.fusion import with_rules_of
+from pallas_kernels import (
+    PostNorm,
+    add_normed,
+    add_normed_row,
+    rms_norm,
+    suits_post_norm_kernel,
+    with_offset,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +50,15 @@ class Norm:
         self, block: Block, x: jax.Array, layers: Sequence[Linear], compute: Compute
     ) -> list[jax.Array]:
         return linears(x, layers, compute, **self._options(block))
+
+    def then_add(
+        self, block: Block, y: jax.Array, x: jax.Array, factor: jax.Array | None, compute: Compute
+    ) -> jax.Array:
+        """x plus the normed y, times any `factor`."""
+        norm = PostNorm(self._weight(block), factor, self.epsilon, self.offset)
+        if compute.may_fuse(x, y) and suits_post_norm_kernel(x):
+            return with_rules_of(add_normed, add_normed_row, x, y, norm)
+        return add_normed(x, y, norm)
 
     @property
     def offset(self) -> float:

@@ -37,8 +37,15 @@ class Residual:
         return None if others or self.norms or isinstance(part, Experts) else part
 
     def __call__(
-        self, block: Block, x: jax.Array, cache: LayerCache, positions: Positions, compute: Compute
+        self,
+        block: Block,
+        x: jax.Array,
+        cache: LayerCache,
+        positions: Positions,
+        compute: Compute,
+        factor: jax.Array | None = None,
     ) -> tuple[jax.Array, LayerCache]:
+        """Any `factor` multiplies the new stream."""
         outputs = []
         for part in self.branches:
             if isinstance(part, Experts):
@@ -46,10 +53,12 @@ class Residual:
             else:
                 y, cache = part.writer_input(block, x, cache, positions, compute)
                 writer = getattr(block, part.writer)
-                if self.only_sublayer is not None and self.scale == 1:
+                if self.only_sublayer is not None and self.scale == 1 and factor is None:
                     return linear(y, writer, compute, residual=x), cache  # The kernel adds it.
                 y = linear(y, writer, compute)
+            if len(self.branches) == 1 and part.post_norm and not self.norm and self.scale == 1:
+                return part.post_norm.then_add(block, y, x, factor, compute), cache
             outputs.append(y if part.post_norm is None else part.post_norm(block, y))
         y = functools.reduce(operator.add, outputs)
-        y = y if self.norm is None else self.norm(block, y)
-        return x + y * self.scale, cache
+        x += (y if self.norm is None else self.norm(block, y)) * self.scale
+        return x if factor is None else x * factor, cache

@@ -29,9 +29,11 @@ def _block(
     def stage(
         block: Block, x: jax.Array, cache: LayerCache, positions: Positions
     ) -> tuple[jax.Array, LayerCache]:
-        for residual in spec.residuals:
+        *others, last = spec.residuals
+        for residual in others:
             x, cache = residual(block, x, cache, positions, compute)
-        return x * block.layer_scalar if spec.output_scale else x, cache
+        factor = block.layer_scalar if spec.output_scale else None
+        return last(block, x, cache, positions, compute, factor)
 
     return parallel.automatically(stage, block, x, cache, positions, like=(x, cache))
 

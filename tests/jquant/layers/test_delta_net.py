@@ -43,18 +43,3 @@ def test_a_models_steps_on_the_kernel_continue_its_prompt(capfd):
         for t in 4, 5:
             logits, cache = model.decode(ids[:, t : t + 1], cache)
             assert relative_error(logits[:, 0], whole[:, t]) < 1e-5
-
-
-@pytest.mark.gpu
-def test_a_model_with_heads_of_128_reads_and_steps_on_the_kernels():
-    """The goldens' heads are too small for them. Their jnp path in float32 matches the goldens."""
-    model, ids = one_delta_net(dtype="float16"), tiny.token_ids(2, 200)
-    exact = one_delta_net(dtype="float32", implementation="xla")(ids)
-    cache, parts = model.init_cache(2, 200), []
-    for part in np.split(ids, [150, 151, 152], axis=1):
-        name = "delta_net_step" if part.shape[1] == 1 else "delta_rule_scan"
-        assert name in lower_for_cuda(type(model).decode, model, part, cache)
-        logits, cache = model.decode(part, cache)
-        parts.append(logits)
-    rounding = relative_error(model.with_implementation("xla")(ids), exact)
-    assert relative_error(np.concatenate(parts, axis=1), exact) < 2 * rounding < 2**-5

@@ -1,6 +1,7 @@
 """The model on the Mosaic GPU kernels."""
 
 import dataclasses
+import functools
 import json
 import re
 
@@ -14,8 +15,9 @@ from jquant.generation import steps
 from jquant.layers import rope
 from jquant.layers.linear import Compute, Linear
 from jquant.layers.module import Block
-from jquant.models import block
+from jquant.models import block, weights
 from jquant.models.families import read_spec
+from jquant.text.assets import Assets
 from tests.jquant.models import test_smollm
 from tests.support import goldens, reference_model, tiny
 from tests.support.machine_code import lower_for_cuda
@@ -60,8 +62,8 @@ def test_a_fused_block_is_four_products_and_attention():
     x, layer = np.zeros((1, 1, 128), model.dtype), model.init_cache(1, 256).layers[0]
     at = rope.locate(np.zeros((1, 1), np.int32), None, model.config.blocks[0].mixer.rope)
 
-    def run(weights, *arrays):
-        return block.run_block(weights, *arrays, model.config.blocks[0], Compute("mosaic_gpu"))
+    def run(own, *arrays):
+        return block.run_block(own, *arrays, model.config.blocks[0], Compute("mosaic_gpu"))
 
     arguments = model.decoder.blocks[0], x, layer, at
     names = kernel_names(run, *arguments).replace("stable", "").split()
@@ -96,13 +98,13 @@ def test_a_familys_attention_is_one_call(name, layer, head_dim, given, monkeypat
     pairs = len(mixer.frequencies) * head_dim // mixer.head_dim // 16 * 16
     mixer = dataclasses.replace(mixer, head_dim=head_dim, rope=rope.Rope((1.0,) * pairs))
     arrays = {module.name: np.ones(module.shape, np.float16) for module in mixer.modules()}
-    weights = Block(**arrays, qkv_proj=tuple(Linear(arrays[name]) for name in mixer.readers))
+    own = Block(**arrays, qkv_proj=tuple(Linear(arrays[name]) for name in mixer.readers))
     cache = dataclasses.replace(mixer, cache_of=None).cache_shapes(1, 37, np.float16)
     x, offset = np.ones((1, 1, mixer.hidden_size), np.float16), np.zeros((1, 1), np.int32)
 
     def attend(cache):
         at = rope.locate(offset, None, mixer.rope)
-        return mixer.writer_input(weights, x, cache, at, Compute("mosaic_gpu"))
+        return mixer.writer_input(own, x, cache, at, Compute("mosaic_gpu"))
 
     with pallas_kernels.interpret():
         jaxpr = str(jax.make_jaxpr(attend)(cache))
@@ -153,6 +155,49 @@ def test_families_whole_and_step_by_step(name):
     assert rounding < TOLERANCE["bfloat16"]
     assert relative_error(model(ids), expected) < 2 * rounding
     assert relative_error(goldens.step_by_step(model, ids[:1]), expected[:1]) < 2 * rounding
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "changes", "kernel"),
+    [
+        (
+            "qwen3_5_ct_4bit",
+            {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+            "delta_net",
+        ),
+        ("gemma4_per_layer_dense", {"global_head_dim": 512}, "add_normed"),
+        (
+            "gpt_oss_dense",
+            {"head_dim": 64, "num_local_experts": 2, "num_experts_per_tok": 2},
+            "dense",
+        ),
+    ],
+)
+def test_a_family_with_its_real_heads(name, changes, kernel):
+    """The goldens' heads are too small for the kernels. They vouch for the jnp path in float32."""
+    config = json.loads((goldens.family(name) / "config.json").read_text())
+    config = config.get("text_config", config) | {"hidden_size": 128, "head_dim": 256} | changes
+    rng, table = np.random.default_rng(0), read_spec(config).tensors()
+
+    def draw(shape):  # Small norms keep Gemma 4's unscaled scores small.
+        return rng.normal(0, 0.3 if len(shape) == 1 else shape[-1] ** -0.5, shape).astype("f4")
+
+    decoder = functools.partial(weights.build_decoder, read_spec(config), convert=lambda _, x: x)
+    tensors = [(key, draw(module.shape)) for key, module in table.items()]
+    model, wide = (
+        jquant.LanguageModel(decoder(tensors, dtype), Assets(config, {})) for dtype in ("f2", "f4")
+    )
+    ids, cache, parts = rng.integers(100, size=(1, 153)), model.init_cache(1, 320), []
+    names = kernel_names(type(model).decode, model, ids[:, :1], cache)
+    assert "decode_attention" in names and kernel in names
+    for part in np.split(ids, range(150, 153), axis=1):
+        logits, cache = model.decode(part, cache)
+        parts.append(logits)
+    found, exact = np.concatenate(parts, axis=1), wide.with_implementation("xla")(ids)
+    rounding = relative_error(model.with_implementation("xla")(ids), exact)
+    assert relative_error(found, exact) < 2 * rounding < TOLERANCE["bfloat16"]
+    assert relative_error(found[:, 150:], exact[:, 150:]) < 2 * rounding
 
 
 @pytest.mark.gpu

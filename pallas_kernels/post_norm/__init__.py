@@ -1,0 +1,1 @@
+"""A norm on a sublayer's output and its addition to the residual stream, as in Gemma."""
