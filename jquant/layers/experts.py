@@ -21,6 +21,7 @@ from pallas_kernels import (
     rms_norm,
     route,
     top_experts,
+    with_offset,
 )
 
 
@@ -77,8 +78,7 @@ class Experts:
     def route(self, block: Block, x: jax.Array, compute: Compute) -> Routed:
         """For x ``[tokens, hidden]``: the experts' input, and each token's experts."""
         if not self.router_scales:
-            factor = self.norm.factor(getattr(block, self.norm.module(0).name))
-            return self._choose(x, factor, block.router, compute.implementation)
+            return self._choose(x, self.norm.weight(block), block.router, compute.implementation)
         factor = block.router_norm.astype(jnp.float32) * self.hidden_size**-0.5
         _, ids, weights = self._choose(x, factor, block.router, compute.implementation)
         return Routed(self.norm(block, x), ids, weights * block.per_expert_scale[ids])
@@ -86,13 +86,15 @@ class Experts:
     def _choose(
         self, x: jax.Array, factor: jax.Array, router: Linear, implementation: Implementation | None
     ) -> Routed:
+        offset = 0.0 if self.router_scales else self.norm.offset
+
         def plain(x: jax.Array, factor: jax.Array, router: Linear) -> Routed:
-            normed = rms_norm(x, factor, self.norm.epsilon)
+            normed = rms_norm(x, with_offset(factor, offset), self.norm.epsilon)
             logits = linear(normed, router, Compute(implementation))
             return Routed(normed, *top_experts(logits, self.chosen, self.normalize))
 
         def fused(x: jax.Array, factor: jax.Array, router: Any) -> Routed:
-            fusion = Fusion(factor, router.bias, epsilon=self.norm.epsilon)
+            fusion = Fusion(factor, router.bias, epsilon=self.norm.epsilon, norm_offset=offset)
             return route(x, router.weight, fusion, self.chosen, self.normalize)
 
         weight: Any = router.weight

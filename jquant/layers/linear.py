@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.ops.api import matmul, take
-from jquant.ops.fusion import with_rules_of
+from jquant.ops.fusion import fused_matmul, with_rules_of
+from jquant.ops.per_device import Options
 from jquant.packed import meshes
 from pallas_kernels import (
     NO_FUSION,
@@ -56,20 +57,25 @@ def linear(
     layer: Linear | Adapted,
     compute: Compute,
     norm: jax.Array | None = None,
+    norm_offset: float = 0.0,
     **options: Any,
 ) -> jax.Array:
-    """``x @ weight.T + bias`` in the dtype of x, with `norm` and `options` as for `matmul`."""
+    """``x @ weight.T + bias`` in the dtype of x, with the ops of a `Fusion` around it."""
     if isinstance(layer, Adapted):
-        fusion = Fusion(norm, **options)
+        fusion = Fusion(norm, norm_offset=norm_offset, **options)
         [change] = dense_products(fusion.before(x), [layer.a], NO_FUSION)
         [change] = dense_products(change, [layer.b], NO_FUSION)
-        of_norm: Any = {"epsilon": fusion.epsilon, "norm_offset": fusion.norm_offset}
-        y = linear(x, layer.base, compute, norm, **of_norm, residual=change)
+        y = linear(
+            x, layer.base, compute, norm, norm_offset, epsilon=fusion.epsilon, residual=change
+        )
         return fusion.after(y)
     weight, bias = layer
-    if isinstance(weight, QuantizedArray):
-        return matmul(x, weight.T, norm=norm, bias=bias, **options, **compute._asdict())
-    return _dense(x, [weight], Fusion(norm, bias, **options), compute)[0]
+    fusion = Fusion(norm, bias, norm_offset=norm_offset, **options)
+    if not isinstance(weight, QuantizedArray):
+        return _dense(x, [weight], fusion, compute)[0]
+    if norm_offset:  # `matmul` has no such option.
+        return fused_matmul(x, weight.T.packed, fusion, Options(False, **compute._asdict()))
+    return matmul(x, weight.T, norm=norm, bias=bias, **options, **compute._asdict())
 
 
 def linears(

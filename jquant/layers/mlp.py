@@ -57,6 +57,8 @@ class GatedMLP:
         else:  # Layers that could not be joined stay in the dtype of x throughout.
             gate, up = (self.norm.then_linear(block, x, layer, compute) for layer in layers)
             units = gated_unit(self.activation, gate, up)
-        if self.output_gate is not None:  # One factor for a token, so it may come before `down`.
-            units *= jax.nn.sigmoid(self.norm.then_linear(block, x, block.mlp_output_gate, compute))
         return units, cache
+
+    def gate_output(self, block: Block, x: jax.Array, y: jax.Array, compute: Compute) -> jax.Array:
+        """Applies the `output_gate` to y, the result for x."""
+        return y * jax.nn.sigmoid(self.norm.then_linear(block, x, block.mlp_output_gate, compute))

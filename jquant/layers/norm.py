@@ -35,10 +35,10 @@ class Norm:
         return Module(self.path, (size,))
 
     def __call__(self, block: Block, x: jax.Array) -> jax.Array:
-        return self.apply(self._weight(block), x)
+        return self.apply(self.weight(block), x)
 
     def apply(self, weight: jax.Array, x: jax.Array) -> jax.Array:
-        return rms_norm(x, self.factor(weight), self.epsilon)
+        return rms_norm(x, with_offset(weight, self.offset), self.epsilon)
 
     def then_linear(
         self, block: Block, x: jax.Array, layer: Linear, compute: Compute, **options: Any
@@ -55,7 +55,7 @@ class Norm:
         self, block: Block, y: jax.Array, x: jax.Array, factor: jax.Array | None, compute: Compute
     ) -> jax.Array:
         """x plus the normed y, times any `factor`."""
-        norm = PostNorm(self._weight(block), factor, self.epsilon, self.offset)
+        norm = PostNorm(self.weight(block), factor, self.epsilon, self.offset)
         if compute.may_fuse(x, y) and suits_post_norm_kernel(x):
             return with_rules_of(add_normed, add_normed_row, x, y, norm)
         return add_normed(x, y, norm)
@@ -64,12 +64,8 @@ class Norm:
     def offset(self) -> float:
         return float(self.adds_one)
 
-    def factor(self, weight: jax.Array) -> jax.Array:
-        """What multiplies ``x / rms(x)``."""
-        return with_offset(weight, self.offset)
-
     def _options(self, block: Block) -> dict[str, Any]:
-        return {"norm": self._weight(block), "epsilon": self.epsilon, "norm_offset": self.offset}
+        return {"norm": self.weight(block), "epsilon": self.epsilon, "norm_offset": self.offset}
 
-    def _weight(self, block: Block) -> jax.Array:
+    def weight(self, block: Block) -> jax.Array:
         return getattr(block, self.module(0).name)
