@@ -36,6 +36,7 @@ COLUMNS = (
     ("bandwidth_share", "share of bandwidth", "{:.0%}"),
     ("prefill_ms", "prefill of 2048, ms", "{:.1f}"),
     ("prefill_over_products", "over its products", "{:.2f}×"),
+    ("one_pass_over_products", "with no prefix cache", "{:.2f}×"),
 )
 LONG_PROMPTS = 8192, 16384, 32768
 
@@ -58,6 +59,8 @@ def speed_cases(shape: FamilyShape) -> Iterator[runner.Case]:
     yield case("step", functools.partial(seconds, Streamed(model), prompts, count), 3)
     prompts, count = workload("prefill", shape)
     yield case("prefill", functools.partial(seconds, Streamed(model), prompts, count), 5)
+    one_pass = Streamed(model, prefix_cache=False)
+    yield case("one pass", functools.partial(seconds, one_pass, prompts, count), 5)
     yield case("products", products_timer(model, prompts.size), 5)
 
 
@@ -73,6 +76,7 @@ def speed(rows: list[Row]) -> Row:
         "bandwidth_share": rated and rows[0]["step_bytes"] * 1e6 / us["step"] / rated,
         "prefill_ms": us["prefill"] / 1e3,
         "prefill_over_products": us["prefill"] / us["products"],
+        "one_pass_over_products": us["one pass"] / us["products"],
     }
 
 

@@ -59,10 +59,13 @@ def _random(seed: int, size: tuple[int, ...]) -> jax.Array:
 @dataclasses.dataclass
 class Streamed:
     model: jquant.LanguageModel
+    prefix_cache: bool = True
 
     def steps(self, prompts: np.ndarray, count: int) -> Iterator[int]:
         """Yields the last row's token as each step's tokens reach the host."""
-        stream = self.model.stream(prompts, max_new_tokens=count, top_p=TOP_P, stop=[])
+        stream = self.model.stream(
+            prompts, max_new_tokens=count, top_p=TOP_P, stop=[], prefix_cache=self.prefix_cache
+        )
         return (token.id for token in stream if token.request == len(prompts) - 1)
 
 

@@ -19,6 +19,8 @@ from pallas_kernels.gemm.gating import Activation, gated_unit
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.norm import rms_norm, with_offset
 
+_SHORT_K = 2048
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -77,11 +79,13 @@ class Fusion:
         so fusing that pays only in the GEMV.
         """
         adds = p.m <= FEW_ROWS and p.n % TILE_N == 0
+        # Gating needs whole sums, so K cannot be split. Then N alone must fill the card, unless K
+        # is so short that a block of the GEMV reads it in one iteration.
+        is_whole = p.n >= p.k or (can_norm and p.k <= _SHORT_K)
         takes = {
             "norm": can_norm and p.k % 8 == 0,
             "bias": adds,
-            # Gating needs whole sums, so K cannot be split, and N alone must fill the card.
-            "gated": can_gate and adds and p.n % (2 * TILE_N) == 0 and p.n >= p.k,
+            "gated": can_gate and adds and p.n % (2 * TILE_N) == 0 and is_whole,
             "residual": adds and not self.gated,
         }
         inside = [name for name in takes if takes[name]]

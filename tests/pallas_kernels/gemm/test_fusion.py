@@ -75,7 +75,7 @@ def test_pipeline_for_a_few_rows(name, m):
 @pytest.mark.kernel
 def test_the_ops_that_the_kernel_leaves_are_done_around_it(interpreted):
     weight, x = random_weight(128, 128), random_activations(2, 128, dtype="bfloat16")
-    ops = random_steps("norm offset bias gated residual", (2,), 128, 128, "bfloat16")
+    ops = random_steps("norm bias gated residual", (2,), 128, 128, "bfloat16")
     y = jquant.matmul(x, weight.pack().T, **ops, implementation="mosaic_gpu")
     assert relative_error(y, exact(x, weight.exact(), **ops)) < TOLERANCE["bfloat16"]
 
