@@ -38,11 +38,8 @@ LLAMA = [
     ("norm gated", 4096, 28672),
     ("residual", 14336, 4096),
 ]
-SMALL = [
-    ("norm offset bias", 896, 1152),
-    ("norm gated", 576, 3072),
-    ("bias gated residual", 200, 70),
-]
+SMALL = [("norm bias", 896, 1152), ("norm gated", 576, 3072), ("bias gated residual", 200, 70)]
+SMALL += [("norm gated", 2048, 1024)]
 
 
 @interpreted_and_on_gpu
