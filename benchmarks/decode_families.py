@@ -46,22 +46,22 @@ def speed_cases(shape: FamilyShape) -> Iterator[runner.Case]:
     prompts, count = workload("batch 1", shape)
     sizes = {"weights": model.nbytes, "step_bytes": step_bytes(model, prompts.size + count // 2)}
 
-    def case(part: str, run: Callable[[], float], repeats: int) -> runner.Case:
+    def case(part: str, run: Callable[[], float]) -> runner.Case:
         def compile_and_check() -> None:
             run()
 
         def microseconds() -> float:
-            return 1e6 * statistics.median(run() for _ in range(repeats))
+            return 1e6 * statistics.median(run() for _ in range(3))
 
         labels = {"model": shape.name, "part": part, **sizes}
         return runner.Case(labels, compile_and_check, microseconds)
 
-    yield case("step", functools.partial(seconds, Streamed(model), prompts, count), 3)
+    yield case("step", functools.partial(seconds, Streamed(model), prompts, count))
     prompts, count = workload("prefill", shape)
-    yield case("prefill", functools.partial(seconds, Streamed(model), prompts, count), 5)
+    yield case("prefill", functools.partial(seconds, Streamed(model), prompts, count))
     one_pass = Streamed(model, prefix_cache=False)
-    yield case("one pass", functools.partial(seconds, one_pass, prompts, count), 5)
-    yield case("products", products_timer(model, prompts.size), 5)
+    yield case("one pass", functools.partial(seconds, one_pass, prompts, count))
+    yield case("products", products_timer(model, prompts.size))
 
 
 def speed(rows: list[Row]) -> Row:

@@ -1,4 +1,4 @@
-"""Times the delta net's decoding step on a GPU, for Qwen3.5's shapes: the kernel and the jnp path.
+"""Times a delta net's decoding step and its delta rule for a prompt, on a GPU, in Qwen3.5's shapes.
 
 python -m benchmarks.delta_net [--out FILE.json]
 """
@@ -14,10 +14,10 @@ import jax
 
 from benchmarks import runner, timing
 from benchmarks.tables import markdown
-from pallas_kernels import DeltaNetRows, gpu_target
-from tests.support.delta_net import check_step, random_step, step
+from pallas_kernels import DeltaNetRows, delta_rule, gpu_target
+from tests.support.delta_net import check_rule, check_step, random_step, random_tokens, step
 
-KEY_HEADS, VALUE_HEADS, BATCHES = 16, (32, 48), (1, 16, 64)
+KEY_HEADS, VALUE_HEADS, BATCHES, PROMPT = 16, (32, 48), (1, 64), 2048
 # The implementation and the target.
 CONTENDERS = {
     "kernel": ("mosaic_gpu", "sm_90"),
@@ -27,7 +27,10 @@ CONTENDERS = {
 
 
 def case(who: str, heads: int, batch: int) -> runner.Case:
-    (implementation, target), labels = CONTENDERS[who], {"who": who, "heads": heads, "batch": batch}
+    (implementation, target), labels = (
+        CONTENDERS[who],
+        _labels(who, heads, f"a step, batch {batch}"),
+    )
     on_host = random_step([True] * batch, KEY_HEADS, heads, "bfloat16")
     rows, weights = jax.device_put(on_host)
     caches, rows = (
@@ -50,8 +53,30 @@ def case(who: str, heads: int, batch: int) -> runner.Case:
     return runner.Case(labels, lambda: check_step(call(0), *on_host), measure)
 
 
+def prompt_case(who: str, heads: int) -> runner.Case:
+    on_host = random_tokens(1, PROMPT, (KEY_HEADS, heads), "bfloat16")
+    copies, implementation = timing.rotation(jax.device_put(on_host)), CONTENDERS[who][0]
+
+    def call(i: int) -> Any:
+        return delta_rule(*copies[i % len(copies)], implementation=implementation)
+
+    def check() -> None:
+        """The first value head alone: the recurrence is slow."""
+        (y, last), (state, tokens) = call(0), on_host
+        first = jax.tree.map(lambda x: x[:, :, :1], tokens)
+        check_rule((y[:, :, :1], last[:, :1]), state[:, :1], first)
+
+    measure = functools.partial(timing.kernel_microseconds, call, len(copies))
+    return runner.Case(_labels(who, heads, f"{PROMPT} tokens"), check, measure)
+
+
+def _labels(who: str, heads: int, work: str) -> runner.Row:
+    return {"who": who, "heads": heads, "work": work}
+
+
 def cases(heads: int) -> Iterator[runner.Case]:
-    return (case(who, heads, batch) for batch in BATCHES for who in CONTENDERS)
+    yield from (case(who, heads, batch) for batch in BATCHES for who in CONTENDERS)
+    yield from (prompt_case(who, heads) for who in ("kernel", "jnp path"))
 
 
 def main() -> None:
@@ -59,7 +84,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="write the rows here as JSON")
     out = parser.parse_args().out
     rows = runner.run([functools.partial(cases, heads) for heads in VALUE_HEADS])
-    print(f"Kernel time in µs on an {timing.card()}\n\n{markdown(rows, ('heads', 'batch'))}")
+    print(f"Kernel time in µs on an {timing.card()}\n\n{markdown(rows, ('heads', 'work'))}")
     if out:
         out.write_text(json.dumps({"card": timing.card(), "rows": rows}))
 

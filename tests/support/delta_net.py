@@ -1,4 +1,4 @@
-"""Random inputs for a delta net's decoding step, and its exact results in float64 NumPy."""
+"""Random inputs for a delta net's step and delta rule, and their exact results in float64 NumPy."""
 
 import functools
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import DeltaNetRows, DeltaNetWeights, delta_net_step
+from pallas_kernels import DeltaNetRows, DeltaNetWeights, DeltaRuleTokens, delta_net_step
 from tests.support.weights import TOLERANCE, relative_error
 
 EPSILON = 1e-3  # About the mean square of a head's output, so that leaving it out shows.
@@ -59,6 +59,33 @@ def check_step(results, rows, weights):
     assert relative_error(state, exact[1]) < TOLERANCE["float32"]
     np.testing.assert_array_equal(recent.astype(np.float64), exact[2])
     np.testing.assert_array_equal(state[~rows.mask], rows.state[~rows.mask])
+
+
+def random_tokens(batch, time, heads, dtype, sizes=(128, 128), forgetting=0.05, seed=0):
+    """A state and tokens. The keys are alike, so each token's write depends on the earlier ones."""
+    rng, by_value_head = np.random.default_rng(seed), (batch, time, heads[1])
+    q, k = rng.standard_normal((2, batch, time, heads[0], sizes[0]), np.float32) + 1
+    k /= np.linalg.norm(k, axis=-1, keepdims=True)
+    v = rng.standard_normal((*by_value_head, sizes[1]), np.float32)
+    decay, beta = rng.random((2, *by_value_head), np.float32)
+    qkv = (x.astype(jnp.dtype(dtype)) for x in (q, k, v))
+    state = rng.standard_normal((batch, heads[1], *sizes), np.float32)
+    return state, DeltaRuleTokens(*qkv, -np.float32(forgetting) * decay, beta)
+
+
+def check_rule(results, state, tokens, tolerance=None):
+    """By default, within a few roundings to the tokens' dtype."""
+    q, k, v, decay, beta = (np.asarray(x, np.float64) for x in tokens[:5])
+    state, outputs = state.astype(np.float64), np.zeros_like(v)
+    for row, t, head in np.ndindex(beta.shape):
+        at, shared = (row, t, head), (row, t, head * k.shape[2] // v.shape[2])
+        s = state[row, head]
+        s *= np.exp(decay[at]) * (tokens.restart is None or not tokens.restart[row, t])
+        s += np.outer(k[shared], beta[at] * (v[at] - k[shared] @ s))
+        outputs[at] = q[shared] @ s
+    assert (results[0].dtype, results[1].dtype) == (tokens.v.dtype, np.float32)
+    for found, exact in zip(results, (outputs, state), strict=True):
+        assert relative_error(found, exact) < (tolerance or 2 * jnp.finfo(tokens.v.dtype).eps)
 
 
 def _silu(x):

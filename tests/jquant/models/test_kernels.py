@@ -1,7 +1,6 @@
 """The model on the Mosaic GPU kernels."""
 
 import dataclasses
-import functools
 import json
 import re
 
@@ -183,19 +182,22 @@ def test_a_family_with_its_real_heads(name, changes, kernel):
     def draw(shape):  # Small norms keep Gemma 4's unscaled scores small.
         return rng.normal(0, 0.3 if len(shape) == 1 else shape[-1] ** -0.5, shape).astype("f4")
 
-    decoder = functools.partial(weights.build_decoder, read_spec(config), convert=lambda _, x: x)
     tensors = [(key, draw(module.shape)) for key, module in table.items()]
-    model, wide = (
-        jquant.LanguageModel(decoder(tensors, dtype), Assets(config, {})) for dtype in ("f2", "f4")
-    )
+
+    def build(dtype):
+        decoder = weights.build_decoder(read_spec(config), tensors, dtype, lambda _, x: x)
+        return jquant.LanguageModel(decoder, Assets(config, {}))
+
+    model = build("f2")
     ids, cache, parts = rng.integers(100, size=(1, 153)), model.init_cache(1, 320), []
     names = kernel_names(type(model).decode, model, ids[:, :1], cache)
     assert "decode_attention" in names and kernel in names
     for part in np.split(ids, range(150, 153), axis=1):
         logits, cache = model.decode(part, cache)
         parts.append(logits)
-    found, exact = np.concatenate(parts, axis=1), wide.with_implementation("xla")(ids)
-    rounding = relative_error(model.with_implementation("xla")(ids), exact)
+    with jax.default_device(jax.devices("cpu")[0]):  # It compiles sooner.
+        exact, narrow = (np.asarray(build(t).with_implementation("xla")(ids)) for t in ("f4", "f2"))
+    found, rounding = np.concatenate(parts, axis=1), relative_error(narrow, exact)
     assert relative_error(found, exact) < 2 * rounding < TOLERANCE["bfloat16"]
     assert relative_error(found[:, 150:], exact[:, 150:]) < 2 * rounding
 

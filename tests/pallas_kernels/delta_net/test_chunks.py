@@ -9,40 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pallas_kernels import DeltaRuleTokens, delta_rule
+from pallas_kernels import delta_rule
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
+from tests.support.delta_net import check_rule, random_tokens
 from tests.support.machine_code import check, compile_kernels, count_kernels
 from tests.support.repeats import repeats
-from tests.support.weights import relative_error
 
 by_name = functools.partial(delta_rule, implementation="mosaic_gpu")
-
-
-def random_tokens(batch, time, heads, dtype, sizes=(128, 128), forgetting=0.05, seed=0):
-    """A state and tokens. The keys are alike, so each token's write depends on the earlier ones."""
-    rng, by_value_head = np.random.default_rng(seed), (batch, time, heads[1])
-    q, k = rng.standard_normal((2, batch, time, heads[0], sizes[0]), np.float32) + 1
-    k /= np.linalg.norm(k, axis=-1, keepdims=True)
-    v = rng.standard_normal((*by_value_head, sizes[1]), np.float32)
-    decay, beta = rng.random((2, *by_value_head), np.float32)
-    qkv = (x.astype(jnp.dtype(dtype)) for x in (q, k, v))
-    state = rng.standard_normal((batch, heads[1], *sizes), np.float32)
-    return state, DeltaRuleTokens(*qkv, -np.float32(forgetting) * decay, beta)
-
-
-def check_rule(results, state, tokens, tolerance=None):
-    """By default, within a few roundings to the tokens' dtype."""
-    q, k, v, decay, beta = (np.asarray(x, np.float64) for x in tokens[:5])
-    state, outputs = state.astype(np.float64), np.zeros_like(v)
-    for row, t, head in np.ndindex(beta.shape):
-        at, shared = (row, t, head), (row, t, head * k.shape[2] // v.shape[2])
-        s = state[row, head]
-        s *= np.exp(decay[at]) * (tokens.restart is None or not tokens.restart[row, t])
-        s += np.outer(k[shared], beta[at] * (v[at] - k[shared] @ s))
-        outputs[at] = q[shared] @ s
-    assert (results[0].dtype, results[1].dtype) == (tokens.v.dtype, np.float32)
-    for found, exact in zip(results, (outputs, state), strict=True):
-        assert relative_error(found, exact) < (tolerance or 2 * jnp.finfo(tokens.v.dtype).eps)
 
 
 @given(st.integers(0, 99), st.sampled_from([0.01, 1, 30]), st.sampled_from([0, 0.05]))
