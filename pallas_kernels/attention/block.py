@@ -59,15 +59,15 @@ class Block:
     def store_means(self, heads_gmem: Any, means: jax.Array) -> None:
         """Stores a head for each column. Pallas cannot slice one, so a masked sum gets it."""
         column = plgpu.broadcasted_iota(jnp.int32, means.shape, 1, layout=MATRIX)
+        results = []
         for i in range(self.group):
             mean = lax.select(column == i, means, jnp.zeros_like(means)).sum(axis=1)
             for place, piece in _pieces(mean, heads_gmem.shape[1]):
-                store(
-                    heads_gmem.at[i, place], self._gated(piece, i, place).astype(heads_gmem.dtype)
-                )
+                results.append((heads_gmem.at[i, place], self._gated(piece, i, place)))
+        for gmem, result in results:  # Each store would delay the gate's next load.
+            store(gmem, result.astype(gmem.dtype))
 
     def _gated(self, mean: jax.Array, i: int, place: Any) -> jax.Array:
-        """The join is linear, so each split can apply the gate to its own part."""
         if self.gmem.gate is None:
             return mean
         gate_gmem: Any = self.gmem.gate.at[

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -34,13 +35,14 @@ def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
     if inputs.sinks is not None:
         sinks = pad_to_multiple(inputs.sinks.reshape(kv_heads, group), padded(group))
         inputs = inputs._replace(sinks=sinks)
-    blocks = plan.splits, batch, kv_heads
-    out_type = [jax.ShapeDtypeStruct((*blocks, group, head_dim), qkv.dtype)]
-    if plan.splits > 1:
-        shapes = out_type[0].shape, (*blocks, padded(group))
+    blocks, slab_count = (plan.splits, batch, kv_heads), len(slab_starts(head_dim))
+    out_type, gate = [jax.ShapeDtypeStruct((*blocks, group, head_dim), qkv.dtype)], inputs.gate
+    if plan.splits > 1:  # A block stores its sums as it holds them, and the join does the rest.
+        shapes = (*blocks, slab_count * SLAB, padded(group)), (*blocks, padded(group))
         out_type = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        inputs = inputs._replace(gate=None)
     kind = _PIPELINES[plan.pipeline]
-    queries_shape = len(slab_starts(head_dim)), padded(group), SLAB
+    queries_shape = slab_count, padded(group), SLAB
     scratch = {
         **kind.scratch(keys, plan.stages, padded(group)),
         "queries_smem": plgpu.SMEM(queries_shape, qkv.dtype, transforms=SWIZZLED),
@@ -57,9 +59,11 @@ def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
         block = Block(share, pipeline, gmem, options, group, queries_smem)
         means, log_masses = block.attend().finish()
         at = share.split, share.row, share.kv_head
-        block.store_means(means_gmem.at[at], means)
         if log_masses_gmem:
+            store(means_gmem.at[at], means)
             store(log_masses_gmem[0].at[at], log_masses)
+        else:
+            block.store_means(means_gmem.at[at], means)
 
     def launch(refs: Any) -> None:
         results = plgpu.kernel(
@@ -78,5 +82,6 @@ def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
     results = pl.run_state(launch)([*updated, *unset])
     keys, values, means, *log_masses = results if updated else (keys, values, *results)
     if log_masses:
-        means = join(means, log_masses[0], qkv.dtype)
+        out = jax.ShapeDtypeStruct((batch * kv_heads, group, head_dim), qkv.dtype)
+        means = join(lax.collapse(means, 1, 3), lax.collapse(log_masses[0], 1, 3), gate, out)
     return means.reshape(batch, -1, head_dim), keys, values
