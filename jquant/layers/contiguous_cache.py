@@ -61,7 +61,7 @@ class ContiguousCache(NamedTuple):
         scores: Scores,
         implementation: Implementation | None,
     ) -> tuple[jax.Array, ContiguousCache]:
-        """Uses our kernel for one token, cuDNN for a long prompt, and jnp for the rest."""
+        """Uses a kernel for one token and for some prompts, and jnp for the rest."""
         (batch, time), is_prompt = q.shape[:2], positions.offset is None
         if is_prompt:  # No token sees a prompt's padding, so it may be stored like any other token.
             offset = jnp.broadcast_to(jnp.arange(time, dtype=jnp.int32), (batch, time))
@@ -78,22 +78,16 @@ class ContiguousCache(NamedTuple):
 
         heads = scores.norms(*(x for x in (q, k, v) if x is not None))
         q, *new = [*(rotate(x, positions.cos, positions.sin) for x in heads[:2]), *heads[2:]]
-        first, is_plain = positions.first, scores.window is None and scores.sinks is None
-        suits = new and is_prompt and is_plain and batch == 1 and implementation != "xla"
-        if suits and first is not None and not on_mesh and has_packed_attention_kernel(q[0]):
-            k, v = (x[0].swapaxes(0, 1) for x in new)
-            mixed = packed_attention(q[0], k, v, first[0], scores.scale)
-            return apply_gate(mixed[None], scores.gate), self._with_prompt(new)
-        is_long = bool(new) and is_prompt and time >= _LONG_PROMPT
-        if is_long and implementation != "xla" and has_gpu():
-            if (why_not := _why_not_cudnn(q, on_mesh)) is None:
-                mixed = _by_cudnn(q, new[0], new[1], first, scores)
-                return apply_gate(mixed, scores.gate), self._with_prompt(new)
-            warn_of_slow_path("Attention over a long prompt", why_not)
+        is_alone = bool(new) and is_prompt  # Its tokens see nothing but each other.
+        if is_alone and implementation != "xla":
+            by_kernel = _prompt_by_kernel(q, new[0], new[1], positions.first, scores, on_mesh)
+            if by_kernel is not None:
+                return apply_gate(by_kernel, scores.gate), self._with_prompt(new)
         slots: Any = positions.offset
         slots = slots % self.max_length if scores.ring else slots
         cache = self.write(new, slots, positions.mask) if new else self
-        by_jnp = cache._prompt_by_jnp if is_long and not on_mesh and first is None else cache._by_jnp
+        in_parts = is_alone and time >= _LONG_PROMPT and positions.first is None and not on_mesh
+        by_jnp = cache._prompt_by_jnp if in_parts else cache._by_jnp
         return apply_gate(by_jnp(q, positions, scores), scores.gate), cache
 
     def write(
@@ -183,7 +177,24 @@ def attend_one_token(
     return mixed[:, None], keys, values
 
 
-def _by_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array | None, scores: Scores) -> jax.Array:
+def _prompt_by_kernel(
+    q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array | None, scores: Scores, on_mesh: bool
+) -> jax.Array | None:
+    """By our kernel for packed prompts, or by cuDNN for a long one; None if neither applies."""
+    is_plain = scores.window is None and scores.sinks is None and len(q) == 1 and not on_mesh
+    if first is not None and is_plain and has_packed_attention_kernel(q[0]):
+        k, v = (x[0].swapaxes(0, 1) for x in (k, v))
+        return packed_attention(q[0], k, v, first[0], scores.scale)[None]
+    if q.shape[1] >= _LONG_PROMPT and has_gpu():
+        if (why_not := _why_not_cudnn(q, on_mesh)) is None:
+            return _by_cudnn(q, k, v, first, scores)
+        warn_of_slow_path("Attention over a long prompt", why_not)
+    return None
+
+
+def _by_cudnn(
+    q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array | None, scores: Scores
+) -> jax.Array:
     scale, window, sinks = scores[:3]
     own = None if first is None else jnp.arange(q.shape[1]) >= first[:, None, :, None]
     reach = None if window is None or window >= q.shape[1] else (window - 1, 0)

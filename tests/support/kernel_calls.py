@@ -38,6 +38,7 @@ KERNELS = {
         ("grouped_gemm.sort", "sort_choices"),
         ("router.kernel", "route"),
         ("packed_prompts.kernel", "attend"),
+        ("post_norm.kernel", "add_normed"),
         ("sampling.kernel", "sample_rows"),
     ]
 }
