@@ -1,6 +1,7 @@
 """A mixture of experts: a router chooses a few gated MLPs for each token."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -17,6 +18,7 @@ from pallas_kernels import (
     Fusion,
     Implementation,
     Routed,
+    call_unvarying,
     has_router_kernel,
     rms_norm,
     route,
@@ -95,7 +97,8 @@ class Experts:
 
         def fused(x: jax.Array, factor: jax.Array, router: Any) -> Routed:
             fusion = Fusion(factor, router.bias, epsilon=self.norm.epsilon, norm_offset=offset)
-            return route(x, router.weight, fusion, self.chosen, self.normalize)
+            choose = functools.partial(route, chosen=self.chosen, normalize=self.normalize)
+            return call_unvarying(choose, x, router.weight, fusion)
 
         weight: Any = router.weight
         is_local = isinstance(weight, jax.Array) and meshes.find_mesh(x, weight) is None

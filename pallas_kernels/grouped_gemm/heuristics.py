@@ -11,9 +11,11 @@ from pallas_kernels.gemm.gemv.plan import fits_in_registers
 from pallas_kernels.layout.tiles import TILE_K, TILE_N, Layout
 from pallas_kernels.sizes import cdiv
 
+_SHORT = 64  # Up to this many rows, unpacking the weights takes longer than multiplying them.
+_TALLEST = _SHORT, 96, 128, 144, 216
 # The shapes of workers, and the most rows for each, as in the GEMM's heuristics.
-_WORKER_SHAPES = {(4, 1, 1): 64, (2, 2, 1): 144, (2, 1, 1): 216, (1, 1, 1): 64}
-_TALLEST = 64, 96, 128, 144, 216
+_PAIRS = {(2, 2, 1): 144}
+_SHORT_SHAPES, _TALL_SHAPES = {(4, 1, 1): _SHORT}, _PAIRS | {(2, 1, 1): 216}
 
 
 def suits_gemv(rows: int, experts: int, k_tiles: int, layout: Layout) -> bool:
@@ -27,8 +29,10 @@ def suits_gemv(rows: int, experts: int, k_tiles: int, layout: Layout) -> bool:
 def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool) -> Config:
     """For `p.m` rows in all, and weights ``[p.n, p.k]``. A tile has the configuration's `rows`."""
     sms, groups = target.multiprocessors(), min(p.m, experts)
-    # Nine groups in ten are no larger, if the routing is uniform.
-    size = math.ceil(rows_per_group + 1.4 * math.sqrt(rows_per_group))
+    # With a uniform routing, nine groups in ten are no larger than this. If the tiles take one wave
+    # of blocks, a single larger group would start a second, so there 99 in 100 must fit.
+    is_one_wave = FEW_ROWS < rows_per_group <= _SHORT and groups * p.n_tiles <= 4 * sms
+    size = math.ceil(rows_per_group + (2.4 if is_one_wave else 1.4) * math.sqrt(rows_per_group))
     # The groups fill the card as one would, times all their weights side by side.
     side_by_side = 1 if batch_invariant else groups
     wide = dataclasses.replace(p, m=size, n=side_by_side * p.n_tiles * TILE_N)
@@ -40,16 +44,18 @@ def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool)
         return min(_tall_configs(p, groups, size, sms), key=lambda pair: pair[0])[1]
     if wide.n_tiles < 3 * sms:
         return heuristics.sm90_config(wide, sms, batch_invariant)
-    # Two tiles share the copies of x. With 8 bits, shorter iterations leave room for more blocks.
-    k_tiles, stages = (1, 3) if p.layout.bits == 8 else (2, 2)
-    return Config(8 * cdiv(size, 8), n_tiles=2, k_tiles=k_tiles, stages=stages)
+    # Two tiles share the copies of x. With 8 bits, smaller stages leave room for more blocks.
+    rows = 8 * cdiv(size, 8)
+    if p.layout.bits < 8:
+        return Config(rows, n_tiles=2, k_tiles=2)
+    return Config(rows, n_tiles=2, stages=3) if p.gated or rows > 8 else Config(rows, k_tiles=2)
 
 
 def _tall_configs(p: Problem, groups: int, size: int, sms: int) -> Iterator[tuple[float, Config]]:
     """Each candidate after its cost. A group is cut into tiles that are as even as can be."""
-    shapes = {shape: most for shape, most in _WORKER_SHAPES.items() if shape[1] == 2 or not p.gated}
     for tiles in sorted({cdiv(size, tallest) for tallest in _TALLEST}):
         height = 8 * cdiv(size, 8 * tiles)
+        shapes = _PAIRS if p.gated else _SHORT_SHAPES if height <= _SHORT else _TALL_SHAPES
         padded = dataclasses.replace(p, m=groups * tiles * height)
         for config in heuristics.scaled_configs(padded, sms, most_rows=[height], shapes=shapes):
             if config.columns is None:

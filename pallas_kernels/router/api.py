@@ -24,18 +24,18 @@ def has_router_kernel(
         and target.compute_capability() == target.HOPPER
         and why_unsupported_dtype(x) is None
         and weight.dtype == x.dtype
+        and not jax.export.is_symbolic_dim(x.shape[0])
         and fits(len(x), len(weight), x.shape[1], chosen)
     )
 
 
-@functools.partial(jax.jit, static_argnames=("chosen", "normalize", "implementation"))
+@functools.partial(jax.jit, static_argnames=("chosen", "normalize"))
 def route(
     x: jax.Array,
     weight: jax.Array,
     fusion: Fusion,
     chosen: int,
     normalize: bool,
-    implementation: Implementation | None = None,
 ) -> Routed:
     """`top_experts` of ``x @ weight.T``, with the norm and any bias of `fusion`.
 
@@ -52,5 +52,5 @@ def route(
 
         return kernel.route(*arrays, chosen=chosen, normalize=normalize)
 
-    has_kernel = has_router_kernel(x, weight, chosen, implementation)
+    has_kernel = has_router_kernel(x, weight, chosen, None)
     return dispatch("The router", None, on_xla, on_kernel, worthwhile=has_kernel)(x, weight, fusion)
