@@ -1,6 +1,6 @@
 """Generation with a model of Llama-3.1-8B's shape and random weights, against plain bfloat16 JAX.
 
-python -m benchmarks.decode [--suites speed start] [--out FILE.json]
+python -m benchmarks.decode [--suites speed start fp8] [--out FILE.json]
 
 On a CPU, `--layers 2 --shrink 32` shows that it runs.
 """
@@ -13,7 +13,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks import runner, timing
 from benchmarks.decode_family_models import FamilyShape
 from benchmarks.decode_models import Plain, Quantized, Shape, Streamed
-from benchmarks.tables import grid
+from benchmarks.tables import grid, markdown
 from jquant.cli import keep_compiled_programs
 from jquant.generation.steps import bucket
 
@@ -49,6 +49,13 @@ def contenders(on_gpu: bool) -> dict[str, Callable[[Shape], Model]]:
     return models
 
 
+def fp8_contenders(on_gpu: bool) -> dict[str, Callable[[Shape], Model]]:
+    dense = functools.partial(Plain, attention="cudnn" if on_gpu else "xla")
+    rounding = functools.partial(Quantized, tables_too=False, activations="fp8")
+    fp8 = functools.partial(rounding, encoding="fp8")
+    return {"bfloat16": dense, "4-bit layers, FP8 x": rounding, "FP8 layers, FP8 x": fp8}
+
+
 def workload(name: str, shape: Shape | FamilyShape) -> tuple[np.ndarray, int]:
     """The prompts, and the number of new tokens."""
     batch, length, count = WORKLOADS[name]
@@ -68,7 +75,9 @@ def seconds(model: Model, prompts: np.ndarray, count: int) -> float:
     return times[1] - times[0] if count == 1 else (times[-1] - times[1]) / (count - 1)
 
 
-def speed_cases(who: str, build: Callable[[Shape], Model], shape: Shape) -> Iterator[runner.Case]:
+def speed_cases(
+    who: str, build: Callable[[Shape], Model], shape: Shape, names: Iterable[str] = WORKLOADS
+) -> Iterator[runner.Case]:
     model = build(shape)
 
     def case(name: str) -> runner.Case:
@@ -85,7 +94,7 @@ def speed_cases(who: str, build: Callable[[Shape], Model], shape: Shape) -> Iter
 
         return runner.Case(labels, compile_and_check, microseconds)
 
-    return map(case, WORKLOADS)
+    return map(case, names)
 
 
 def start_up(build: Callable[[Shape], Any], shape: Shape, folder: str) -> dict[str, Any]:
@@ -150,7 +159,7 @@ def start_table(runs: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    suites = ["speed", "start"]
+    suites = ["speed", "start", "fp8"]
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--shrink", type=int, default=1, help="divides widths and lengths")
@@ -159,7 +168,8 @@ def main() -> None:
     args = parser.parse_args()
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The processes share the card.
-    shape, models = Shape(args.layers, args.shrink), contenders(jax.default_backend() == "gpu")
+    on_gpu = jax.default_backend() == "gpu"
+    shape, models = Shape(args.layers, args.shrink), contenders(on_gpu)
     results: dict[str, Any] = {"card": timing.card(), "jax": jax.__version__, **vars(shape)}
     print(f"Random weights, top_p 0.9, {results}\n", flush=True)
     if "speed" in args.suites:
@@ -172,7 +182,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             arguments = start_up, models["4-bit throughout"], shape, folder
             results["starts"] = [in_new_process(*arguments) for _ in range(2)]
-        print(start_table(results["starts"]))
+        print(start_table(results["starts"]), end="\n\n", flush=True)
+    if "fp8" in args.suites:
+        items = fp8_contenders(on_gpu).items()
+        jobs = [functools.partial(speed_cases, *item, shape, ["prefill"]) for item in items]
+        results["fp8_rows"] = runner.run(jobs)
+        print(f"Wall time in µs\n\n{markdown(results['fp8_rows'], ['workload'])}")
     if args.out:
         args.out.write_text(json.dumps(results, indent=1) + "\n")
 

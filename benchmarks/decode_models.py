@@ -70,15 +70,20 @@ class Streamed:
 
 
 class Quantized(Streamed):
-    """4-bit layers in groups of 128, through the public interface."""
+    """Layers in groups of 128, by default of 4-bit integers, through the public interface."""
 
-    def __init__(self, shape: Shape, tables_too: bool) -> None:
+    def __init__(
+        self, shape: Shape, tables_too: bool, encoding: Any = "int", activations: Any = None
+    ) -> None:
+        quantize = functools.partial(jquant.quantize, encoding=encoding)
         tensors = {
-            name: jquant.quantize(w) if "_proj" in name or (tables_too and w.ndim == 2) else w
+            name: quantize(w) if "_proj" in name or (tables_too and w.ndim == 2) else w
             for name, w in random_tensors(shape)
         }
         checkpoint = jquant.Checkpoint(tensors, shape.config)
-        self.model = jquant.LanguageModel.from_pretrained(checkpoint, dtype="bfloat16")
+        self.model = jquant.LanguageModel.from_pretrained(
+            checkpoint, dtype="bfloat16", activations=activations
+        )
         self.bytes_read = self.model.nbytes - tensors[EMBEDDING].nbytes
 
 

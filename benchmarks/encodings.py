@@ -2,7 +2,7 @@
 
     python -m benchmarks.encodings --out encodings.json
 
-Dense cuBLAS is timed beside it if PyTorch is installed. Each result is checked first.
+PyTorch and Humming are timed beside it if they are installed. Each result is checked first.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import json
 import os
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,11 +22,12 @@ import numpy as np
 
 import jquant
 from benchmarks import runner, timing
-from benchmarks.tables import markdown
+from benchmarks.tables import cells, grid, markdown
 from pallas_kernels import NF4_LEVELS
 
 SHAPES = ((4096, 4096), (4096, 28672), (14336, 4096))  # K and N
-FEW_ROWS, MANY_ROWS = (1, 16, 128), (256, 4096)
+MANY_ROWS = 256, 4096
+ROWS = 1, 16, 128, *MANY_ROWS
 DISTINCT = 256  # A weight repeats this many rows, which keeps the float64 product short.
 
 E4M3 = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)
@@ -37,6 +39,10 @@ class Variant(NamedTuple):
     group_size: int
     activations: str | None = None
 
+    @property
+    def row_counts(self) -> tuple[int, ...]:
+        return MANY_ROWS if self.activations else ROWS
+
 
 VARIANTS = {
     "4-bit": Variant("int", 128),
@@ -47,6 +53,7 @@ VARIANTS = {
     "4-bit, FP8 x": Variant("int", 128, "fp8"),
     "FP8, FP8 x": Variant("fp8", 128, "fp8"),
 }
+IN_HUMMING = VARIANTS.keys() - {"4-bit", "NF4"}  # `benchmarks.gemm` has its 4-bit integers.
 
 
 def random_rows(v: Variant, k: int) -> tuple[jquant.QuantizedArray, np.ndarray]:
@@ -93,31 +100,61 @@ def cases(name: str, k: int, n: int) -> Iterator[runner.Case]:
         labels = {"who": name, "K": k, "N": n, "M": m}
         return runner.Case(labels, check, lambda: timing.kernel_microseconds(call, calls))
 
-    return map(case, MANY_ROWS if v.activations else FEW_ROWS + MANY_ROWS)
+    return map(case, v.row_counts)
 
 
-def cases_of(work: Sequence[tuple[str, int, int]]) -> Iterator[runner.Case]:
-    return (case for item in work for case in cases(*item))
+def own_cases(name: str) -> Iterator[runner.Case]:
+    return (case for shape in SHAPES for case in cases(name, *shape))
 
 
-def dense_cases() -> Iterator[runner.Case]:
-    from benchmarks import gemm_peers  # PyTorch is imported by this process alone.
+def torch_cases() -> Iterator[runner.Case]:
+    from benchmarks import encoding_peers, gemm_peers  # Only the peers' processes import PyTorch.
 
-    return gemm_peers.cases("cuBLAS", SHAPES, FEW_ROWS + MANY_ROWS)
+    yield from gemm_peers.cases("cuBLAS", SHAPES, ROWS)
+    yield from encoding_peers.cases("_scaled_mm", encoding_peers.scaled_mm, SHAPES, MANY_ROWS)
+
+
+def humming_cases(name: str) -> Iterator[runner.Case]:
+    from benchmarks import encoding_peers
+
+    v = VARIANTS[name]
+    prepare = functools.partial(encoding_peers.humming, *v)
+    return encoding_peers.cases(f"Humming {name}", prepare, SHAPES, v.row_counts)
+
+
+def speed_ups(rows: Sequence[runner.Row]) -> str:
+    """Geometric means over the shapes, for each variant and each peer that was timed."""
+    table = cells(rows, ("M", "K", "N"))
+
+    def mean(name: str, peer: str, m: int) -> str:
+        lines = [table.get((m, *shape), {}) for shape in SHAPES]
+        if not all(name in times and peer in times for times in lines):
+            return "–"
+        return f"{statistics.geometric_mean(times[peer] / times[name] for times in lines):.2f}"
+
+    pairs = [(name, peer) for name in VARIANTS for peer in (f"Humming {name}", "cuBLAS")]
+    lines = ([*pair, *(mean(*pair, m) for m in ROWS)] for pair in pairs)
+    header = ["weights", "against", *(f"M = {m}" for m in ROWS)]
+    return grid(header, (line for line in lines if set(line[2:]) != {"–"}))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     args = parser.parse_args()
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
-    work, workers = [(name, *shape) for name in VARIANTS for shape in SHAPES], os.cpu_count() or 1
-    jobs: list[runner.Job] = [functools.partial(cases_of, work[i::workers]) for i in range(workers)]
-    rows = runner.run(jobs + [dense_cases] * bool(importlib.util.find_spec("torch")))
+    jobs: list[runner.Job] = [functools.partial(own_cases, name) for name in args.variants]
+    if importlib.util.find_spec("torch"):
+        jobs.append(torch_cases)
+    if importlib.util.find_spec("humming"):
+        jobs += [functools.partial(humming_cases, n) for n in args.variants if n in IN_HUMMING]
+    rows = runner.run(jobs)
     if args.out:
         args.out.write_text(json.dumps({"card": timing.card(), "rows": rows}))
     print(f"Kernel time in µs on an {timing.card()}.\n\n{markdown(rows, ('K', 'N', 'M'))}")
+    print(f"\nSpeed-ups.\n\n{speed_ups(rows)}")
 
 
 if __name__ == "__main__":

@@ -75,7 +75,6 @@ def torch_int4(w: Weight, _: Sequence[int]) -> Prepared:
 def humming(w: Weight, row_counts: Sequence[int]) -> Prepared:
     from humming.forward import humming_forward
     from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
 
     settings = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True}
     settings["checkpoint_format"] = "gptq_v2"
@@ -83,12 +82,18 @@ def humming(w: Weight, row_counts: Sequence[int]) -> Prepared:
     zeros = torch.full((w.k // GROUP, w.n // 2), ZERO * 0x11, dtype=torch.uint8).view(torch.int32)
     layer.load_from_tensors({"qweight": w.qweight, "scales": w.scales, "qzeros": zeros})
     layer.transform()
-    # Its own choice for each M. With no table, it would compile a kernel for every range of M.
     config = layer.humming_config
-    ranges = zip((0, *row_counts), row_counts, strict=False)
-    table = json.dumps([[low, m, get_heuristics_config(config, shape_m=m)] for low, m in ranges])
+    table = humming_schedules(config, row_counts)
     multiply = functools.partial(humming_forward, config, locks=layer.locks, tuning_config=table)
     return (layer.weight.data, layer.weight_scale.data), multiply
+
+
+def humming_schedules(config: object, row_counts: Sequence[int]) -> str:
+    """Its own choice for each M. With no table, it would compile a kernel for every range of M."""
+    from humming.tune import get_heuristics_config
+
+    ranges = zip((0, *row_counts), row_counts, strict=False)
+    return json.dumps([[low, m, get_heuristics_config(config, shape_m=m)] for low, m in ranges])
 
 
 def gemlite(w: Weight, _: Sequence[int]) -> Prepared:
@@ -163,13 +168,13 @@ def cases(who: str, shapes: Sequence[tuple[int, int]], row_counts: Sequence[int]
         return Case(
             {"who": who, "K": weight.k, "N": weight.n, "M": m},
             lambda: require(weight.error(x, call(0)), 1e-2),
-            lambda: _microseconds(call, calls),
+            lambda: microseconds(call, calls),
         )
 
     for k, n in shapes:
         weight = Weight.random(k, n, torch.float16 if who == "GemLite" else torch.bfloat16)
         tensors, multiply = PEERS[who](weight, row_counts)
-        copies = _rotation(tensors)
+        copies = rotation(tensors)
         yield from (case(weight, copies, multiply, m) for m in row_counts)
         torch.cuda.empty_cache()
 
@@ -186,7 +191,7 @@ def read_cases(shapes: Sequence[tuple[int, int]]) -> Iterator[Case]:
 
     def case(k: int, n: int) -> Case:
         size = (k * n // 2 + 2 * k * n // GROUP) // 4
-        copies = _rotation([torch.randint(9, (size,), dtype=torch.int32, device="cuda")])
+        copies = rotation([torch.randint(9, (size,), dtype=torch.int32, device="cuda")])
         out = torch.zeros(1 << 16, dtype=torch.int32, device="cuda")
         plans = (16384, 8), (4096, 8), (2048, 4)
 
@@ -201,17 +206,17 @@ def read_cases(shapes: Sequence[tuple[int, int]]) -> Iterator[Case]:
 
         def best() -> float:
             calls = timing.calls_for(len(copies), 0)
-            return min(_microseconds(functools.partial(read, *plan), calls) for plan in plans)
+            return min(microseconds(functools.partial(read, *plan), calls) for plan in plans)
 
         return Case({"who": "read", "K": k, "N": n, "M": 0}, check, best)
 
     return (case(k, n) for k, n in shapes)
 
 
-def _rotation(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+def rotation(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
     count = timing.copies_for(sum(tensor.nbytes for tensor in tensors))
     return [tensors, *([tensor.clone() for tensor in tensors] for _ in range(count - 1))]
 
 
-def _microseconds(call: Callable[[int], Tensor], calls: int) -> float:
+def microseconds(call: Callable[[int], Tensor], calls: int) -> float:
     return timing.kernel_microseconds(call, calls, wait=torch.cuda.synchronize)
