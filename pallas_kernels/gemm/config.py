@@ -65,6 +65,7 @@ class Config:
         columns: How many jobs share N, if more than the minimum. The later ones are then one
             tile narrower, which evens out the blocks' work.
         short_pieces: Whether to halve `piece_rows`, which may leave room for another stage.
+        pieces: In how many pieces a worker stores its rows, if not as `piece_rows` would.
     """
 
     rows: int = 8
@@ -79,6 +80,7 @@ class Config:
     blocks: int | None = None
     columns: int | None = None
     short_pieces: bool = False
+    pieces: int | None = None
 
     @property
     def workers(self) -> int:
@@ -102,7 +104,14 @@ class Config:
     @property
     def piece_rows(self) -> int:
         """Rows of y that a worker stores at a time through shared memory."""
+        if self.pieces:
+            return cdiv(self.rows, 16 * self.pieces) * 16
         return (64 if self.rows <= 128 else 32) // (1 + self.short_pieces)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether the workers use the tensor cores in strict turns: see `sm90/fp8_products.py`."""
+        return self.math == "fp8" and self.rows > 128
 
     @property
     def x_columns(self) -> int:
@@ -137,8 +146,10 @@ class Schedule:
             raise ValueError(f"The columns do not cover {p}: {c}.")
         if p.gated and (c.n_tiles != 2 or c.sources > 1):
             raise ValueError(f"The gate needs pairs of tiles and a whole K: {c}.")
-        if c.math == "fp8" and c.depth * p.layout.scales_per_row > 1:
-            raise ValueError(f"FP8 takes one scale block along K in an iteration: {c}.")
+        if c.math == "fp8" and c.n_tiles * c.depth * p.layout.scales_per_row > 1:
+            raise ValueError(f"With FP8, a worker takes one scale block in an iteration: {c}.")
+        if c.takes_turns and (c.workers != 2 or not c.producer or c.columns):
+            raise ValueError(f"Turns need a producer, two workers and full columns: {c}.")
         if c.stages < 2 and self.reuses_stages:
             raise ValueError(f"A pipeline that reuses its stages needs two: {c}.")
 

@@ -70,9 +70,7 @@ class Fusion:
         """The problem of a kernel that does all these ops."""
         return dataclasses.replace(p, gated=bool(self.gated))
 
-    def divide(
-        self, p: Problem, can_norm: bool = False, can_gate: bool = True
-    ) -> tuple[Self, Self]:
+    def divide(self, p: Problem, can_norm: bool = False) -> tuple[Self, Self]:
         """The ops that a kernel does itself, and those that are left to jnp around it.
 
         Fusing saves a launch, which matters only for a few rows. Each block has to repeat the norm,
@@ -85,7 +83,7 @@ class Fusion:
         takes = {
             "norm": can_norm and p.k % 8 == 0,
             "bias": adds,
-            "gated": can_gate and adds and p.n % (2 * TILE_N) == 0 and is_whole,
+            "gated": adds and p.n % (2 * TILE_N) == 0 and is_whole,
             "residual": adds and not self.gated,
         }
         inside = [name for name in takes if takes[name]]

@@ -33,7 +33,6 @@ _WORKER_SHAPES = {
     (2, 2, 1): 128,
     (1, 1, 2): 64,
 }
-_FP8_WORKER_SHAPES = {(2, 1, 1): 128, (2, 2, 1): 128}
 
 # Nanoseconds on one multiprocessor.
 _TENSOR_NS_PER_ROW = 1.85  # A tile's wgmmas, for each row of x.
@@ -41,6 +40,8 @@ _DEQUANTIZE_NS = 200  # One warpgroup's loads and arithmetic for a tile, when it
 _CONTENTION_NS = 40  # What each other warpgroup adds to that.
 _TILE_NS, _TILE_NS_PER_ROW = 145, 1.35  # All work on a tile, when warpgroups overlap fully.
 _TALL_TILE_NS, _TALL_TILE_NS_PER_ROW = 47, 2.3  # The same, once the tensor cores are the limit.
+_FP8_ROW = 0.6  # What a row of x costs in FP8, against one in 16 bits.
+_TWO_STAGES = 1.05  # How much longer an iteration takes with no third stage.
 _BYTES_PER_NS = 105  # From L2 into shared memory.
 _STORE_NS_PER_ROW = 6.5  # Storing a tile, or sending a warpgroup's partial sum to its owner.
 _DOUBLING_NS = 400  # The extra wait each time that the number of partial sums doubles.
@@ -55,22 +56,17 @@ class Selection(NamedTuple):
     outside: Fusion
 
 
-def select(
-    p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False, can_gate: bool = True
-) -> Selection:
-    """How the current target computes a product.
-
-    With `fp8`, Hopper rounds the activations. Without `can_gate`, any gate is left to jnp.
-    """
+def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False) -> Selection:
+    """How the current target computes a product. With `fp8`, Hopper rounds the activations."""
     sms = target.multiprocessors()
     if fp8 and target.compute_capability() == target.HOPPER:
         return Selection("sm90", fp8_config(p, sms), NO_FUSION, fusion)
     if not (batch_invariant or target.interpreting()) and gemv_plan.suits(p, sms):
-        inside, outside = fusion.divide(p, gemv_plan.can_norm(p), can_gate)
+        inside, outside = fusion.divide(p, gemv_plan.can_norm(p))
         return Selection("gemv", gemv_plan.choose(inside.applied_to(p), sms), inside, outside)
     if target.compute_capability() != target.HOPPER:
         return Selection("sm80", sm80_config(p, sms, batch_invariant), NO_FUSION, fusion)
-    inside, outside = fusion.divide(p, can_gate=can_gate)
+    inside, outside = fusion.divide(p)
     config = sm90_config(inside.applied_to(p), sms, batch_invariant)
     return Selection("sm90", config, inside, outside)
 
@@ -81,13 +77,17 @@ def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
         return _exact_config(p, sms)
     if p.m <= FEW_ROWS:
         return _decode_config(p, sms)
-    return min(scaled_configs(p, sms), key=lambda config: estimate(p, config, sms))
+    candidates = list(scaled_configs(p, sms))
+    if p.layout.encoding == "fp8":  # It is slow to decode, so its blocks are as tall as can be.
+        candidates += _tall_configs(p, sms, "wgmma_scaled", {208: 3, 256: 2})
+    return min(candidates, key=lambda config: estimate(p, config, sms))
 
 
 @functools.cache
 def fp8_config(p: Problem, sms: int) -> Config:
     """Two workers take turns at the tensor cores, and each has room for a tile's sums."""
-    candidates = scaled_configs(p, sms, "fp8", (128,), _FP8_WORKER_SHAPES)
+    candidates = list(scaled_configs(p, sms, "fp8", (128,), {(2, 1, 1): 128}))
+    candidates += _tall_configs(p, sms, "fp8", {192: 4, 256: 4})
     return min(candidates, key=lambda config: estimate(p, config, sms))
 
 
@@ -104,9 +104,11 @@ def _decode_config(p: Problem, sms: int) -> Config:
         return _fit_stages(p, config, _SM90_SHARED_BYTES)
     # Otherwise, about four small blocks on each multiprocessor.
     share = cdiv(p.k_tiles, min(max(4 * sms // p.n_tiles, 1), 8))
-    k_tiles = 1 if share in (1, 3, 5) or p.layout.bits == 8 else 2
+    # MXFP4's four tiles in pairs would take 129 registers, and leave room for only three blocks.
+    is_at_once = share in (3, 5) or (share == 4 and p.layout.encoding == "mxfp4")
+    k_tiles = 1 if share == 1 or is_at_once or p.layout.bits == 8 else 2
     split = cdiv(p.k_tiles, cdiv(share, k_tiles) * k_tiles)
-    return Config(rows, k_tiles=k_tiles, stages=share if share in (3, 5) else 2, split=split)
+    return Config(rows, k_tiles=k_tiles, stages=share if is_at_once else 2, split=split)
 
 
 def _exact_config(p: Problem, sms: int) -> Config:
@@ -128,7 +130,7 @@ def scaled_configs(
     shapes: Mapping[tuple[int, int, int], int] = _WORKER_SHAPES,
 ) -> Iterator[Config]:
     """The candidates for more than a few rows."""
-    heights = {_round_rows(cdiv(p.m, cdiv(p.m, most))) for most in most_rows}
+    heights = {_even_rows(p.m, most) for most in most_rows}
     for rows, (shape, most) in itertools.product(sorted(heights), shapes.items()):
         if rows > most:
             continue
@@ -152,16 +154,28 @@ def scaled_configs(
             yield from itertools.islice((one for one in fitted if one.stages >= 3), 1)
 
 
+def _tall_configs(p: Problem, sms: int, math: Math, stages: Mapping[int, int]) -> Iterator[Config]:
+    """Candidates of over 128 rows. `stages` gives their number for each greatest height."""
+    for most, count in stages.items():
+        if (rows := _even_rows(p.m, most)) <= 128:
+            continue
+        config = Config(rows, math, n_workers=2, stages=count, producer=True, blocks=sms)
+        options = (dataclasses.replace(config, pieces=pieces) for pieces in (2, 3, 4))
+        fitting = (c for c in options if _fit_stages(p, c, _SM90_SHARED_BYTES) == c)
+        yield from itertools.islice(fitting, 1)
+
+
 def estimate(p: Problem, c: Config, sms: int) -> float:
     """Nanoseconds on the busiest multiprocessor, without the launch."""
     s = Schedule(p, c)
-    tiles, rows = c.width * c.depth, c.rows / 2 if c.math == "fp8" else c.rows
+    tiles, rows = c.width * c.depth, c.rows * _FP8_ROW if c.math == "fp8" else c.rows
     iteration = max(
         _DEQUANTIZE_NS + _CONTENTION_NS * (c.workers - 1) + tiles * _TENSOR_NS_PER_ROW * rows,
         tiles * (_TILE_NS + _TILE_NS_PER_ROW * rows),
         tiles * (_TALL_TILE_NS + _TALL_TILE_NS_PER_ROW * rows),
         c.stage_bytes(p.layout) / _BYTES_PER_NS,
     )
+    iteration *= _TWO_STAGES if c.stages == 2 else 1
     moves = c.width * (1 + c.k_workers if c.sources > 1 else 1)
     job = s.iterations * iteration + moves * _STORE_NS_PER_ROW * c.rows
     job += _DOUBLING_NS * math.log2(c.sources)
@@ -187,6 +201,11 @@ def sm80_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 
 def _round_rows(m: int) -> int:
     return cdiv(m, 8) * 8
+
+
+def _even_rows(m: int, most: int) -> int:
+    """The height of the fewest blocks, of at most `most` rows, that share `m` rows evenly."""
+    return _round_rows(cdiv(m, cdiv(m, most)))
 
 
 def _fit_stages(p: Problem, c: Config, shared_bytes: int) -> Config:

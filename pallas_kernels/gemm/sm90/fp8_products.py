@@ -1,21 +1,30 @@
 """One warpgroup's products with FP8 activations, from `fp8_rows.py`. Below Pallas.
 
 With FP8 operands, tensor cores keep only about 14 bits of a sum. So they sum one tile at a time,
-starting from nothing, and its sum is then scaled and added to a true float32. While one warpgroup
-does that, the other has the tensor cores. The interpreter uses jnp.
+starting from nothing, and its sum is then scaled and added to a true float32: it is "promoted".
+While one warpgroup does that, the other has the tensor cores. The interpreter uses jnp.
+
+A tall block has no registers for all of a tile's sums. It takes its rows in chunks, and promotes
+one chunk while the next is multiplied. Its two warpgroups take turns, a tile each:
+
+    warpgroup 0   | multiply c0, c1, c2 | promote c2, decode  | multiply c0, c1, c2 |
+    warpgroup 1   | decode              | multiply c0, c1, c2 | promote c2, decode  |
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import math, vector
 
 from pallas_kernels import target
+from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.sm90.fp8_rows import PIECE, in_operand_order
 from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, dequantize
@@ -23,88 +32,130 @@ from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.decoders import Decoder
 from pallas_kernels.mosaic.helpers import SWIZZLED, Index
 from pallas_kernels.mosaic.operands import decoders, fragments, load_words
+from pallas_kernels.sizes import cdiv
 
 # The upper word of a wgmma's descriptor of shared memory: each 8 rows start 1024 bytes after the
 # last, and bytes are swizzled in rows of 128. The lower word has the address, in units of 16 bytes.
 _DESCRIPTOR = 1024 // 16 | 1 << 30
+# Warpgroup i waits for its turn at named barrier 8 + i. Mosaic's own have the lowest numbers.
+_TURN, _BOTH = 8, 2 * ptx.WARPGROUP
+
+
+@contextlib.contextmanager
+def taking_turns(config: Config) -> Iterator[None]:
+    """Encloses all that a worker does. Warpgroup 0 is given the first turn, and ends the last."""
+
+    def in_warpgroup(index: int, action: str) -> None:
+        @plgpu.inline_mgpu()
+        def run(_: Any) -> None:
+            ptx.effect(f"@$0 bar.{action} {_TURN}, {_BOTH};", _warpgroup() == index)
+
+        if config.takes_turns and not target.interpreting():
+            run()
+
+    in_warpgroup(1, "arrive")
+    yield
+    in_warpgroup(0, "sync")
 
 
 def add(products: Products, stage: Index, totals: Sums) -> Sums:
-    """Adds each of a stage's tiles times its activations to that tile's sums."""
-    layout, x_slab = products.problem.layout, products.x_slab(stage, 0)
-    tiles = [products.tile_ref(stage, n_tile, 0) for n_tile in range(len(totals))]
+    """Adds the warpgroup's one tile of a stage, times its activations, to the sums."""
+    c, layout, [total] = products.config, products.problem.layout, totals
+    x_slab, tile = products.x_slab(stage, 0), products.tile_ref(stage, 0, 0)
     if target.interpreting():
         x = x_slab[...].view(jnp.float8_e4m3fn).astype(jnp.float32)
-        weights = (dequantize(tile[...][None, None], layout) for tile in tiles)
-        terms = (in_operand_order(weight, layout.bits) @ x.T for weight in weights)
-        return list(map(jnp.add, totals, terms))
-    result = _sums_type(products.config.rows)
-    kinds = plgpu.RefType(SWIZZLED), *[ptx.REF] * len(tiles), *[result.layout] * len(tiles)
+        weight = dequantize(tile[...][None, None], layout)
+        return [total + in_operand_order(weight, layout.bits) @ x.T]
+    result = _sums_type(c.rows)
+    kinds = plgpu.RefType(SWIZZLED), ptx.REF, result.layout
 
-    @plgpu.inline_mgpu(arg_types=kinds, return_type=[result] * len(tiles))
-    def add_all(_: Any, x: ir.Value, *others: Any) -> list[Any]:
-        of_tile, results = _TileSums(x, products.config.rows), []
-        for tile, total in zip(others[: len(tiles)], others[len(tiles) :], strict=True):
-            rows = decoders(load_words(tile, layout), layout, np.dtype(jnp.bfloat16))
-            sums = [vector.extract(pair, [], [i]) for pair in total.registers.flat for i in (0, 1)]
-            scales, part = [row.fp8_scale() for row in rows], of_tile.multiply(rows)
-            sums = [math.fma(part[i], scales[i // 2 % 2], sums[i]) for i in range(len(sums))]
-            pairs = [_pair(sums[i : i + 2]) for i in range(0, len(sums), 2)]
-            results.append(fragments(result, lambda j, hi: pairs[2 * j + hi]))  # noqa: B023
-        return results
-
-    return add_all(x_slab, *tiles, *totals)
-
-
-class _TileSums:
-    """The tensor cores' sums. Tiles take turns in the same registers: no more would fit."""
-
-    def __init__(self, x: ir.Value, rows: int) -> None:
-        self.x_at, self.count = ptx.shared_address(x) % 2**18 // 16, rows // 2
-        self.sums: list[ir.Value] = []
-
-    def multiply(self, rows: Sequence[Decoder]) -> list[ir.Value]:
-        """A tile's unscaled sums."""
-        for start in range(0, TILE_K, PIECE):
-            weights = [row.fp8(start // 16 + far) for far in range(2) for row in rows]
-            self._start_wgmma([*weights, self.x_at + start // 16], adds=start > 0)
-        text = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-        self.sums = ptx.update(text, self.sums)
-        return self.sums
-
-    def _start_wgmma(self, operands: list[Any], adds: bool) -> None:
-        *registers, x_at = (f"${i}" for i in range(self.count + len(operands)))
-        sums, weights = ", ".join(registers[: self.count]), ", ".join(registers[self.count :])
-        text = f"""{{ .reg .b64 x; .reg .pred adds;
-            mov.b64 x, {{{x_at}, {_DESCRIPTOR}}}; setp.ne.b32 adds, {int(adds)}, 0;
-            wgmma.fence.sync.aligned;
-            wgmma.mma_async.sync.aligned.m64n{2 * self.count}k32.f32.e4m3.e4m3
-                {{{sums}}}, {{{weights}}}, x, adds, 1, 1; }}"""
-        if self.sums:
-            self.sums = ptx.update(text, self.sums, *operands)
+    @plgpu.inline_mgpu(arg_types=kinds, return_type=result)
+    def add_tile(_: Any, x: ir.Value, tile: ir.Value, total: Any) -> Any:
+        words = load_words(tile, layout)
+        sums = [vector.extract(pair, [], [i]) for pair in total.registers.flat for i in (0, 1)]
+        product = _TileProduct(x, decoders(words, layout, np.dtype(jnp.bfloat16)), sums)
+        if c.takes_turns:
+            product.in_chunks()
         else:
-            self.sums = ptx.effect(text, *operands, outs=["f32"] * self.count)
+            product.at_once()
+        return fragments(result, lambda j, hi: _pair(product.totals[4 * j + 2 * hi :][:2]))
+
+    return [add_tile(x_slab, tile, total)]
+
+
+class _TileProduct:
+    """Adds a tile's product to `totals`. A chunk is a range of those: one for every two rows."""
+
+    def __init__(self, x: ir.Value, rows: Sequence[Decoder], totals: list[ir.Value]) -> None:
+        self.x_at, self.totals = ptx.shared_address(x) % 2**18 // 16, totals
+        self.weights = [row.fp8(i) for i in range(TILE_K // 16) for row in rows]
+        self.scales = [row.fp8_scale() for row in rows]
+
+    def at_once(self) -> None:
+        """With a fence for each wgmma, the first starts before the others' weights are decoded."""
+        whole = range(len(self.totals))
+        self._promote(whole, self._start(whole, [], fences=TILE_K // PIECE), pending=0)
+
+    def in_chunks(self) -> None:
+        """256 rows go as 96, 64 and 96: two chunks' sums just fit in registers beside the totals.
+
+        The last reuses the registers of the first. If it were smaller, ptxas would run out of them.
+        """
+        every, size = range(len(self.totals)), 4 * cdiv(3 * len(self.totals), 32)
+        first, middle, last = every[:size], every[size:-size], every[-size:]
+        ptx.effect(f"bar.sync $0, {_BOTH};", _warpgroup() + _TURN, *self.weights)
+        outer, inner = self._start(first, []), self._start(middle, [])
+        outer = self._start(last, self._promote(first, outer, pending=1))
+        ptx.effect(f"bar.arrive $0, {_BOTH};", (_warpgroup() ^ 1) + _TURN)
+        self._promote(middle, inner, pending=1)
+        self._promote(last, outer, pending=0)
+
+    def _start(self, chunk: range, sums: list[ir.Value], fences: int = 1) -> list[ir.Value]:
+        """Starts a chunk's wgmmas, in the registers of `sums` if there are any."""
+        *names, x_at = (f"${i}" for i in range(len(chunk) + 5))
+        outputs, weights = ", ".join(names[:-4]), ", ".join(names[-4:])
+        for i in range(TILE_K // PIECE):
+            start = self.x_at + (2 * chunk.start * TILE_K + i * PIECE) // 16
+            operands = *self.weights[4 * i : 4 * i + 4], start
+            text = f"""{{ .reg .b64 x; .reg .pred adds;
+                mov.b64 x, {{{x_at}, {_DESCRIPTOR}}}; setp.ne.b32 adds, {i}, 0;
+                {"wgmma.fence.sync.aligned;" * (i < fences)}
+                wgmma.mma_async.sync.aligned.m64n{2 * len(chunk)}k32.f32.e4m3.e4m3
+                    {{{outputs}}}, {{{weights}}}, x, adds, 1, 1; }}"""
+            if sums:
+                sums = ptx.update(text, sums, *operands)
+            else:
+                sums = ptx.effect(text, *operands, outs=["f32"] * len(chunk))
+        ptx.effect("wgmma.commit_group.sync.aligned;")
+        return sums
+
+    def _promote(self, chunk: range, sums: list[ir.Value], pending: int) -> list[ir.Value]:
+        """Waits for all but `pending` later chunks. Returns the registers that are then free."""
+        sums = ptx.update(f"wgmma.wait_group.sync.aligned {pending};", sums)
+        terms = zip(chunk, sums, strict=True)
+        totals = [math.fma(term, self.scales[i // 2 % 2], self.totals[i]) for i, term in terms]
+        # The empty snippet keeps these additions ahead of the wgmmas that overwrite their terms.
+        self.totals[chunk.start : chunk.stop] = ptx.update("", totals)
+        return sums
 
 
 def row_scales(scales_gmem: Any, first: Index, rows: int) -> jax.Array:
-    """The scales of `rows` rows of x, as an accumulator. Rows past M repeat the last."""
-    last = scales_gmem.shape[0] - 1
+    """The scales of `rows` rows of x from an even row on, as an accumulator."""
     if target.interpreting():
-        scales = scales_gmem[...][jnp.minimum(first + jnp.arange(rows), last)]
-        return jnp.broadcast_to(scales, (TILE_N, rows))
+        return jnp.broadcast_to(scales_gmem[pl.ds(first, rows)], (TILE_N, rows))
 
     @plgpu.inline_mgpu(arg_types=(ptx.INPUT, ptx.SCALAR), return_type=_sums_type(rows))
     def read(_: Any, scales: ir.Value, first: Any) -> Any:
-        own = ptx.integer(first) + ptx.thread() % LANES * 2
-
-        def scale(row: Any) -> ir.Value:
-            start = ptx.advance(ptx.pointer(scales), row.min(last), 4)
-            return ptx.effect("ld.global.f32 $0, [$1];", start, outs=["f32"])[0]
-
-        pairs = [_pair([scale(own + at), scale(own + at + 1)]) for at in range(0, rows, 8)]
+        own = ptx.advance(ptx.pointer(scales), ptx.integer(first) + ptx.thread() % LANES * 2, 4)
+        loads = (f"ld.global.v2.f32 {{$0, $1}}, [$2 + {4 * at}];" for at in range(0, rows, 8))
+        pairs = [_pair(ptx.effect(text, own, outs=["f32"] * 2)) for text in loads]
         return fragments(_sums_type(rows), lambda j, _: pairs[j])
 
     return read(scales_gmem, jnp.int32(first))
+
+
+def _warpgroup() -> Any:
+    return ptx.thread() // ptx.WARPGROUP
 
 
 def _sums_type(rows: int) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
@@ -23,8 +22,8 @@ from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.floats import BOTH, widen
 from pallas_kernels.sizes import cdiv, pad_to_multiple
 
-PIECE = 32  # The inputs of one FP8 wgmma. A thread takes whole pieces.
-_PIECES_A_THREAD = 2
+PIECE = 32  # The inputs of one FP8 wgmma.
+_VECTOR, _VECTORS_A_THREAD = 16, 4  # A thread stores this many numbers at a time, so many times.
 
 
 def in_operand_order(x: Any, bits: int) -> Any:
@@ -33,36 +32,49 @@ def in_operand_order(x: Any, bits: int) -> Any:
     return inputs.transpose(0, 1, 3, 4, 5, 2).reshape(x.shape)
 
 
-@functools.partial(jax.jit, static_argnames="bits")
-def round_rows(x: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
-    """Pairs of E4M3 numbers, as uint16 ``[M, K / 2]``, padded to tiles; and scales ``[M]``."""
+@functools.partial(jax.jit, static_argnames=("bits", "height"))
+def round_rows(x: jax.Array, bits: int, height: int) -> tuple[jax.Array, jax.Array]:
+    """Pairs of E4M3 numbers, as uint16 ``[M, K / 2]``, padded to tiles; and scales ``[height]``.
+
+    The scales past M are not written. They let a block read those of all its rows with no check.
+    """
     x = pad_to_multiple(x, TILE_K)
-    (m, k), pieces = x.shape, x.shape[1] // PIECE
+    (m, k), vectors = x.shape, x.shape[1] // _VECTOR
     if target.interpreting():
         values, scales = activations.round_rows(x)
+        scales = jnp.pad(scales, (0, height - m), constant_values=jnp.nan)
         return in_operand_order(values, bits).astype(jnp.float8_e4m3fn).view(jnp.uint16), scales
-    threads = ptx.WARPGROUP * cdiv(pieces, ptx.WARPGROUP * _PIECES_A_THREAD)
+    threads = ptx.WARPGROUP * cdiv(vectors, ptx.WARPGROUP * _VECTORS_A_THREAD)
 
     def body(row: Any, smem: ir.Value, y: ir.Value, scales: ir.Value, x_gmem: ir.Value) -> None:
-        own = [ptx.thread() + first for first in range(0, pieces, threads)]
+        own = [ptx.thread() + first for first in range(0, vectors, threads)]
         x_row, y_row = ptx.advance(x_gmem, row, 2 * k), ptx.advance(y, row, k)
-        starts = (ptx.advance(x_row, piece.min(pieces - 1), 2 * PIECE) for piece in own)
-        held = [ptx.load_global(start, 2 * PIECE) for start in starts]
+        held = [_load(x_row, vector.min(vectors - 1), bits) for vector in own]
         largest = _largest([word for words in held for word in words], smem, threads // 32)
         largest = ptx.integer(arith.bitcast(ptx.i32(), widen(largest, x.dtype.name)))
         largest &= EXPONENT_FIELD
         pattern = largest.max((HEADROOM + 1) * ONE_EXPONENT) - HEADROOM * ONE_EXPONENT
         factor = widen(ptx.raw(ptx.integer(254 * ONE_EXPONENT) - pattern), "float32")
-        for piece, words in zip(own, held, strict=True):
-            with ptx.when(piece < pieces):
-                _store(ptx.advance(y_row, piece, PIECE), words, x.dtype.name, factor, bits)
+        for vector, words in zip(own, held, strict=True):
+            with ptx.when(vector < vectors):
+                _store(ptx.advance(y_row, vector, _VECTOR), words, x.dtype.name, factor)
         with ptx.when(ptx.thread() == 0):
             choices = ptx.raw(2**31 - 1), ptx.raw(pattern)  # The first is a NaN.
             scale = arith.select(ptx.raw(largest == EXPONENT_FIELD), *choices)
             ptx.effect("st.global.b32 [$0], $1;", ptx.advance(scales, row, 4), scale)
 
-    outputs = jax.ShapeDtypeStruct((m, k // 2), jnp.uint16), jax.ShapeDtypeStruct((m,), jnp.float32)
+    outputs = (
+        jax.ShapeDtypeStruct((m, k // 2), jnp.uint16),
+        jax.ShapeDtypeStruct((height,), jnp.float32),
+    )
     return ptx.launch(body, outputs, plgpu.SMEM((32,), jnp.uint32), m, threads, "round_to_fp8")(x)
+
+
+def _load(x_row: ir.Value, vector: Any, bits: int) -> list[ir.Value]:
+    """The two runs of 8 inputs that `in_operand_order` interleaves into this vector."""
+    apart = 8 // bits  # In runs.
+    first = ptx.advance(x_row, vector // apart * 2 * apart + vector % apart, 16)
+    return [*ptx.load_global(first, 16), *ptx.load_global(ptx.advance(first, apart, 16), 16)]
 
 
 def _largest(words: list[ir.Value], smem: ir.Value, warps: int) -> ir.Value:
@@ -82,13 +94,11 @@ def _largest(words: list[ir.Value], smem: ir.Value, warps: int) -> ir.Value:
     return across_warp(ptx.effect("ld.shared.b32 $0, [$1];", at, outs=["i32"])[0])
 
 
-def _store(to: ir.Value, words: list[ir.Value], dtype: str, factor: ir.Value, bits: int) -> None:
-    """Scales a piece, rounds it and writes it."""
+def _store(to: ir.Value, words: list[ir.Value], dtype: str, factor: ir.Value) -> None:
+    """Scales two runs, rounds them and writes them interleaved."""
     halves = [ptx.raw(ptx.integer(word) >> shift) for word in words for shift in (0, 16)]
-    order = in_operand_order(np.arange(PIECE)[None], bits)[0]
-    values = [arith.mulf(widen(halves[i], dtype), factor) for i in order]
+    values = [arith.mulf(widen(halves[i + far], dtype), factor) for i in range(8) for far in (0, 8)]
     text = """{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
         cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"""
-    packed = [ptx.pure(text, *values[i : i + 4]) for i in range(0, PIECE, 4)]
-    for i in 0, 4:
-        ptx.effect(f"st.global.v4.b32 [$4 + {4 * i}], {{$0, $1, $2, $3}};", *packed[i : i + 4], to)
+    packed = [ptx.pure(text, *values[i : i + 4]) for i in range(0, _VECTOR, 4)]
+    ptx.effect("st.global.v4.b32 [$4], {$0, $1, $2, $3};", *packed, to)

@@ -60,7 +60,7 @@ def gemm(
     if groups is not None:  # An expert's bias is added last, which suits every kind of math.
         biases, fusion = fusion.bias, dataclasses.replace(fusion, bias=None)
     if config.math == "fp8":
-        x, x_scales = fp8_rows.round_rows(x, layout.bits)
+        x, x_scales = fp8_rows.round_rows(x, layout.bits, schedule.m_blocks * config.rows)
     store = _choose_store(schedule.after_gate())
     ring = InterpretedStageRing if target.interpreting() else StageRing
     if groups is not None and groups.sources is not None:
@@ -121,10 +121,11 @@ def _kernel(
         pl.when(~has_all)(lambda: run_tiles(job, c.n_tiles - 1))
 
     def consume() -> None:
-        if schedule.persistent:
-            loop(0, place.job_count(), run_job)
-        else:
-            run_job(0)
+        with fp8_products.taking_turns(c):
+            if schedule.persistent:
+                loop(0, place.job_count(), run_job)
+            else:
+                run_job(0)
         store.finish()
 
     pipeline.ring.open()
@@ -135,17 +136,18 @@ def _kernel(
         return
     # Two workers with large accumulators take over the producer's registers.
     rebalance = c.workers == 2 and c.rows * c.n_tiles >= 128
+    for_producer, for_worker = (24, 240) if c.takes_turns else (40, 232)
 
     @pl.when(place.worker == c.workers)
     def _() -> None:
         if rebalance:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(for_producer, action="decrease")
         pipeline.produce()
 
     @pl.when(place.worker < c.workers)
     def _() -> None:
         if rebalance:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(for_worker, action="increase")
         consume()
 
 
@@ -172,7 +174,15 @@ def _sum_exact(pipeline: TmaPipeline, products: Products, first: Index, initial:
 
 def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index, count: int) -> Sums:
     """Sums from scaled weights. A stage is in use until the next iteration's first wgmma."""
-    stop = first + pipeline.schedule.iterations
+    stop, c = first + pipeline.schedule.iterations, products.config
+    # Of two stages, one must be refilled at once, so each iteration waits for its last wgmma. Row
+    # scales are read from the last stage after the loop, which rules that out.
+    drains = c.producer and c.stages == 2 and not products.problem.layout.has_row_scales
+
+    def drain(sum_refs: Sequence[Any], i: Index) -> None:
+        products.add_scaled(pipeline.acquire(i), sum_refs, lambda: None)
+        plgpu.wgmma_wait(0)
+        pipeline.release(i)
 
     def iterate(sum_refs: Sequence[Any], i: Index) -> None:
         release_previous = functools.partial(pipeline.release, i - 1, when=i > first)
@@ -180,9 +190,9 @@ def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index, count: 
         pipeline.top_up(i)
 
     def total(*sum_refs: Any) -> Sums:
-        loop(first, stop, functools.partial(iterate, sum_refs))
+        loop(first, stop, functools.partial(drain if drains else iterate, sum_refs))
         sums = products.finish_scaled(pipeline.stage(stop - 1), [ref[...] for ref in sum_refs])
-        if pipeline.schedule.persistent:
+        if pipeline.schedule.persistent and not drains:
             pipeline.release(stop - 1)
         return sums
 

@@ -76,13 +76,28 @@ def test_pipeline(name, place):
     assert relative_error(y, rounded_to_fp8(x) @ weight.exact().T) < TOLERANCE["bfloat16"]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "rows", "blocks"), [("fp8", 256, 1), ("int", 136, None)])
+def test_pipeline_whose_workers_take_turns(name, rows, blocks):
+    from pallas_kernels.gemm.sm90 import kernel
+
+    weight, x = WEIGHTS[name](190, 330), uneven_rows(301, 330, "bfloat16")
+    config = Config(rows, "fp8", n_workers=2, producer=True, blocks=blocks, pieces=3)
+    w, want = weight.pack().packed, rounded_to_fp8(x) @ weight.exact().T
+    y = np.asarray(kernel.gemm(x, w.tiles, w.packing.layout, config))[:, :190]
+    assert max(map(relative_error, y, want)) < TOLERANCE["bfloat16"]
+
+
 @pytest.mark.kernel
-@pytest.mark.parametrize(("name", "k"), [("fp8", 1024), ("int", 1152)])
-def test_both_kernels_compile_with_no_spills(name, k):
-    x = jax.ShapeDtypeStruct((2048, k), "bfloat16")
+@pytest.mark.parametrize(
+    ("name", "m", "k", "chunk"),
+    [("fp8", 2048, 1024, 96), ("int", 1100, 1152, 88), ("int", 256, 1280, 128)],
+)
+def test_both_kernels_compile_with_no_spills(name, m, k, chunk):
+    x = jax.ShapeDtypeStruct((m, k), "bfloat16")
     kernels = compile_kernels(product, x, jax.eval_shape(WEIGHTS[name](6144, k).pack))
     assert [(kernel.spill_bytes, kernel.warnings) for kernel in kernels] == [(0, [])] * 2
-    assert any("m64n128k32.f32.e4m3.e4m3" in kernel.ptx for kernel in kernels)
+    assert any(f"m64n{chunk}k32.f32.e4m3.e4m3" in kernel.ptx for kernel in kernels)
 
 
 @pytest.mark.kernel
@@ -94,7 +109,9 @@ def test_other_cards_do_not_round():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", WEIGHTS)
-@pytest.mark.parametrize(("m", "k", "n"), [(256, 28672, 256), (300, 200, 70), (2000, 1024, 4500)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(256, 28672, 256), (300, 200, 70), (2000, 1024, 4096), (1300, 640, 4500)]
+)
 def test_the_kernels_match_float64_on_rounded_rows(name, m, k, n):
     weight, x = WEIGHTS[name](n, k), uneven_rows(m, k, "bfloat16")
     w, want = weight.pack(), rounded_to_fp8(x) @ weight.exact().T

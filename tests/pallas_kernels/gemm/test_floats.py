@@ -1,6 +1,7 @@
 """The kernels on FP8, NVFP4, MXFP4 and NF4 weights."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,6 +12,7 @@ from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support import fusion
 from tests.support.floats import FLOAT_ENCODINGS, random_floats
 from tests.support.machine_code import check, compile_kernels
+from tests.support.repeats import repeats
 from tests.support.weights import TOLERANCE, random_activations, relative_error
 
 each_encoding = pytest.mark.parametrize("encoding", FLOAT_ENCODINGS)
@@ -58,6 +60,17 @@ def test_pipeline_with_a_scale_for_each_row(config, place):
     assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["float16"]
 
 
+@pytest.mark.gpu
+def test_pipeline_with_two_stages():
+    from pallas_kernels.gemm.sm90 import kernel
+
+    weight, x = random_floats(192, 384, "fp8"), random_activations(300, 384, dtype="bfloat16")
+    config = Config(256, "wgmma_scaled", 2, stages=2, producer=True, blocks=1, pieces=2)
+    w = weight.pack().packed
+    y = kernel.gemm(x, w.tiles, w.packing.layout, config)
+    assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["bfloat16"]
+
+
 @pytest.mark.kernel
 @each_encoding
 @pytest.mark.parametrize(("capability", "m"), [(90, 1), (90, 512), (80, 16)])
@@ -79,6 +92,20 @@ def test_each_code_is_decoded_exactly(encoding, dtype):
         weight.scales[:] = 0.25
     y = product(np.eye(128, dtype=dtype), weight.pack())
     np.testing.assert_array_equal(y, weight.exact().T.astype(dtype))
+
+
+@pytest.mark.gpu
+@each_encoding
+@pytest.mark.parametrize("m", [16, 1650, 2040])
+def test_soak(encoding, m):
+    """Back-to-back calls give the same bits, which are right."""
+    weight, x = random_floats(256, 4096, encoding), random_activations(m, 4096, dtype="bfloat16")
+    w = jax.tree.map(lambda tiles: jnp.tile(tiles, (16, 1, 1)), weight.pack())
+    want, x = np.tile(x.astype("f8") @ weight.exact().T, 16), jnp.asarray(x)
+    first = product(x, w)
+    assert relative_error(first, want) < TOLERANCE["bfloat16"]
+    soak = [(product(x, w) == first).all() for _ in range(repeats(1000, 1))]
+    assert all(soak)
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pallas_kernels.gemm.config import Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.gemv import plan as gemv_plan
-from pallas_kernels.gemm.heuristics import scaled_configs, sm80_config, sm90_config
+from pallas_kernels.gemm.heuristics import fp8_config, scaled_configs, sm80_config, sm90_config
 from pallas_kernels.layout.encodings import BITS, SCALE_BLOCKS, SCALE_DTYPES
 from pallas_kernels.layout.tiles import Layout
 
@@ -43,12 +43,29 @@ def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
 @settings(max_examples=150)
 @given(problems)
 def test_every_candidate_for_hopper_can_be_launched(p):
-    """Each buffer is padded to a kilobyte, and every kernel has a static byte besides."""
     for c in scaled_configs(p, 132):
-        units = -(-c.width * c.rows // 2 // c.split) * c.sources
-        y = 16 + 512 * units if c.sources > 1 else 128 * c.n_workers * c.piece_rows
-        x, w = 256 * c.rows * c.depth, 4 * p.layout.words * c.width * c.depth + 24
-        assert sum(-(-size // 1024) for size in (1, y, c.stages * x, c.stages * w)) <= 227
+        assert_can_be_launched(p, c)
+
+
+@settings(max_examples=100)
+@given(problems, st.sampled_from(SCALE_DTYPES))
+def test_the_choices_for_fp8_can_be_launched(p, scale_dtype):
+    integers, floats = (
+        dataclasses.replace(p, m=p.m + 255, dtype=jnp.dtype("bfloat16"), layout=layout)
+        for layout in (Layout(4, 128, scale_dtype), Layout(8, 128, scale_dtype, "fp8"))
+    )
+    assert_can_be_launched(integers, fp8_config(integers, 132))
+    assert_can_be_launched(floats, fp8_config(floats, 132))
+    assert_can_be_launched(floats, sm90_config(floats, 132, False))
+
+
+def assert_can_be_launched(p, c):
+    """Each buffer is padded to a kilobyte, and every kernel has a static byte besides."""
+    Schedule(p, c)  # It refuses what it cannot do.
+    units = -(-c.width * c.rows // 2 // c.split) * c.sources
+    y = 16 + 512 * units if c.sources > 1 else 128 * c.n_workers * c.piece_rows
+    x, w = 2 * c.x_columns * c.rows * c.depth, 4 * p.layout.words * c.width * c.depth + 24
+    assert sum(-(-size // 1024) for size in (1, y, c.stages * x, c.stages * w)) <= 227
 
 
 @settings(max_examples=300)
