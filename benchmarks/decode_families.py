@@ -11,7 +11,7 @@ import json
 import os
 import statistics
 import sys
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -46,22 +46,29 @@ def speed_cases(shape: FamilyShape) -> Iterator[runner.Case]:
     prompts, count = workload("batch 1", shape)
     sizes = {"weights": model.nbytes, "step_bytes": step_bytes(model, prompts.size + count // 2)}
 
-    def case(part: str, run: Callable[[], float]) -> runner.Case:
+    def case(part: str, microseconds: Callable[[], float], run: Callable[[], Any]) -> runner.Case:
         def compile_and_check() -> None:
-            run()
-
-        def microseconds() -> float:
-            return 1e6 * statistics.median(run() for _ in range(3))
+            jax.block_until_ready(run())
 
         labels = {"model": shape.name, "part": part, **sizes}
         return runner.Case(labels, compile_and_check, microseconds)
 
-    yield case("step", functools.partial(seconds, Streamed(model), prompts, count))
-    prompts, count = workload("prefill", shape)
-    yield case("prefill", functools.partial(seconds, Streamed(model), prompts, count))
-    one_pass = Streamed(model, prefix_cache=False)
-    yield case("one pass", functools.partial(seconds, one_pass, prompts, count))
-    yield case("products", products_timer(model, prompts.size))
+    def streaming(part: str, name: str, prefix_cache: bool = True) -> runner.Case:
+        run = functools.partial(seconds, Streamed(model, prefix_cache), *workload(name, shape))
+        return case(part, lambda: 1e6 * statistics.median(run() for _ in range(3)), run)
+
+    yield streaming("step", "batch 1")
+    yield streaming("prefill", "prefill")
+    yield streaming("one pass", "prefill", prefix_cache=False)
+    run = products(model, workload("prefill", shape)[0].size)
+    yield case("products", functools.partial(_device_microseconds, run), run)
+
+
+def _device_microseconds(run: Callable[[], Any]) -> float:
+    """On a GPU, without the gaps between kernels: they would flatter the prefill."""
+    if jax.default_backend() == "gpu":
+        return timing.kernel_microseconds(lambda _: run(), calls=1)
+    return 1e6 * timeit.timeit(lambda: jax.block_until_ready(run()), number=1)
 
 
 def speed(rows: list[Row]) -> Row:
@@ -80,8 +87,8 @@ def speed(rows: list[Row]) -> Row:
     }
 
 
-def products_timer(model: jquant.LanguageModel, tokens: int) -> Callable[[], float]:
-    """Times the blocks' products alone. Every expert gets as many tokens as any other."""
+def products(model: jquant.LanguageModel, tokens: int) -> Callable[[], Any]:
+    """Runs the blocks' products alone. Every expert gets as many tokens as any other."""
 
     @functools.cache
     def activations(rows: int, k: int) -> jax.Array:
@@ -95,13 +102,10 @@ def products_timer(model: jquant.LanguageModel, tokens: int) -> Callable[[], flo
         xs = [activations(tokens * (chosen if w.ndim == 3 else 1), w.shape[-1]) for w in ws]
         calls.append(functools.partial(_products, xs, ws))
 
-    def run() -> float:
-        time.sleep(0.2)  # As `seconds` does.
-        start = time.perf_counter()
+    def run() -> Any:
         for call in calls:
             results = call()
-        jax.block_until_ready(results)
-        return time.perf_counter() - start
+        return results
 
     return run
 
