@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 
-from pallas_kernels import checks
+from pallas_kernels import checks, notices
 from pallas_kernels.delta_net import chunks, plan, reference
 from pallas_kernels.delta_net.reference import DeltaNetWeights, Results, Rows
 from pallas_kernels.dispatch import Implementation, dispatch
@@ -89,7 +89,10 @@ def delta_rule(
 
         return call_unvarying(chunk_kernels.by_chunks, state, tokens)
 
-    if not plan.suits_chunk_kernels(state, tokens):
+    if implementation == "xla" or 0 in tokens.v.shape:
+        return chunks.by_chunks(state, tokens)
+    if reason := plan.why_no_chunk_kernels(state, tokens):
+        notices.warn_of_slow_path("A delta net's prompt", reason)
         return chunks.by_chunks(state, tokens)
     read = dispatch("delta_rule", implementation, chunks.by_chunks, on_kernel)
     differentiable = jax.custom_jvp(lambda state, tokens: sequential_vmap(read)(state, tokens))

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from pallas_kernels import target
 from pallas_kernels.delta_net.chunks import Tokens
 from pallas_kernels.delta_net.reference import DeltaNetWeights, Rows, count_key_heads
+from pallas_kernels.dispatch import why_unsupported_dtype
 
 HEAD_DIM = 128  # A thread for each feature, and 128 registers for its share of the state.
 _TAPS = range(2, 5)  # Each tap takes six more registers, and a thread has few to spare.
@@ -16,8 +17,8 @@ def why_unsupported(rows: Rows, weights: DeltaNetWeights) -> str | None:
     """Why the kernel cannot take arrays of these shapes and dtypes, if it cannot."""
     if any(map(jax.export.is_symbolic_dim, (*rows.state.shape, *weights.conv.shape))):
         return "the state's shape is symbolic"
-    if (sizes := rows.state.shape[2:]) != (HEAD_DIM, HEAD_DIM):
-        return f"the kernel takes keys and values of {HEAD_DIM}, not {sizes[0]} and {sizes[1]}"
+    if reason := _why_unsupported_sizes(rows.state):
+        return reason
     if (taps := weights.conv.shape[1]) not in _TAPS:
         return f"the kernel takes {_TAPS[0]} to {_TAPS[-1]} taps, not {taps}"
     for array in rows.qkvz, rows.a, rows.b, *weights:
@@ -26,12 +27,21 @@ def why_unsupported(rows: Rows, weights: DeltaNetWeights) -> str | None:
     return None
 
 
-def suits_chunk_kernels(state: jax.Array, tokens: Tokens) -> bool:
-    """Whether the kernels for many tokens take these, on this card."""
-    if any(map(jax.export.is_symbolic_dim, tokens.v.shape)) or tokens.restart is not None:
-        return False
-    fits = state.shape[2:] == (HEAD_DIM, HEAD_DIM) and tokens.v.dtype in (jnp.float16, jnp.bfloat16)
-    return fits and tokens.v.size > 0 and target.compute_capability() == target.HOPPER
+def why_no_chunk_kernels(state: jax.Array, tokens: Tokens) -> str | None:
+    """Why the kernels for many tokens cannot take these on this card, if they cannot."""
+    if any(map(jax.export.is_symbolic_dim, tokens.v.shape)):
+        return "the tokens' shape is symbolic"
+    if (capability := target.compute_capability()) != target.HOPPER:
+        return f"there is no kernel for sm_{capability}"
+    if tokens.restart is not None:
+        return "the kernel takes no packed sequences"
+    return _why_unsupported_sizes(state) or why_unsupported_dtype(tokens.v)
+
+
+def _why_unsupported_sizes(state: jax.Array) -> str | None:
+    if (sizes := state.shape[2:]) != (HEAD_DIM, HEAD_DIM):
+        return f"the kernel takes keys and values of {HEAD_DIM}, not {sizes[0]} and {sizes[1]}"
+    return None
 
 
 def is_clustered(rows: Rows) -> bool:

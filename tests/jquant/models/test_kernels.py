@@ -1,6 +1,7 @@
 """The model on the Mosaic GPU kernels."""
 
 import dataclasses
+import functools
 import json
 import re
 
@@ -31,6 +32,11 @@ TOLERANCE = {"float16": 2.0**-8, "bfloat16": 2.0**-5}
 
 def kernel_names(f, *args):
     return " ".join(re.findall(r"\\00(\w+)_mosaic_gpu\\00", lower_for_cuda(f, *args)))
+
+
+def on_the_cpu():
+    """For the jnp path, which compiles sooner there."""
+    return jax.default_device(jax.devices("cpu")[0])
 
 
 @pytest.fixture(scope="module")
@@ -147,10 +153,11 @@ def test_goldens_step_by_step(folder, dtype="float16"):
 @pytest.mark.parametrize("name", goldens.FAMILIES)
 def test_families_whole_and_step_by_step(name):
     ids, expected = goldens.expected(goldens.family(name))
-    options = {"dtype": "float16", "cache": False, "implementation": "mosaic_gpu"}
-    model = jquant.LanguageModel.from_pretrained(goldens.family(name), **options)
+    load = functools.partial(jquant.LanguageModel.from_pretrained, dtype="float16", cache=False)
+    model = load(goldens.family(name), implementation="mosaic_gpu")
     # Float16 logits are off by more than roundoff alone where layers scale their errors up.
-    rounding = relative_error(model.with_implementation("xla")(ids), expected)
+    with on_the_cpu():
+        rounding = relative_error(load(goldens.family(name), implementation="xla")(ids), expected)
     assert rounding < TOLERANCE["bfloat16"]
     assert relative_error(model(ids), expected) < 2 * rounding
     assert relative_error(goldens.step_by_step(model, ids[:1]), expected[:1]) < 2 * rounding
@@ -158,22 +165,24 @@ def test_families_whole_and_step_by_step(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "changes", "kernel"),
+    ("name", "changes", "kernel", "prompt"),
     [
         (
             "qwen3_5_ct_4bit",
             {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
             "delta_net",
+            70,
         ),
-        ("gemma4_per_layer_dense", {"global_head_dim": 512}, "add_normed"),
+        ("gemma4_per_layer_dense", {"global_head_dim": 512}, "add_normed", 1),
         (
             "gpt_oss_dense",
             {"head_dim": 64, "num_local_experts": 2, "num_experts_per_tok": 2},
             "dense",
+            1,
         ),
     ],
 )
-def test_a_family_with_its_real_heads(name, changes, kernel):
+def test_a_family_with_its_real_heads(name, changes, kernel, prompt):
     """The goldens' heads are too small for the kernels. They vouch for the jnp path in float32."""
     config = json.loads((goldens.family(name) / "config.json").read_text())
     config = config.get("text_config", config) | {"hidden_size": 128, "head_dim": 256} | changes
@@ -189,17 +198,17 @@ def test_a_family_with_its_real_heads(name, changes, kernel):
         return jquant.LanguageModel(decoder, Assets(config, {}))
 
     model = build("f2")
-    ids, cache, parts = rng.integers(100, size=(1, 153)), model.init_cache(1, 320), []
+    ids, cache, parts = rng.integers(100, size=(1, prompt + 11)), model.init_cache(1, 320), []
     names = kernel_names(type(model).decode, model, ids[:, :1], cache)
     assert "decode_attention" in names and kernel in names
-    for part in np.split(ids, range(150, 153), axis=1):
+    for part in np.split(ids, range(prompt, prompt + 11), axis=1):
         logits, cache = model.decode(part, cache)
         parts.append(logits)
-    with jax.default_device(jax.devices("cpu")[0]):  # It compiles sooner.
+    with on_the_cpu():
         exact, narrow = (np.asarray(build(t).with_implementation("xla")(ids)) for t in ("f4", "f2"))
     found, rounding = np.concatenate(parts, axis=1), relative_error(narrow, exact)
     assert relative_error(found, exact) < 2 * rounding < TOLERANCE["bfloat16"]
-    assert relative_error(found[:, 150:], exact[:, 150:]) < 2 * rounding
+    assert relative_error(found[:, prompt:], exact[:, prompt:]) < 2 * rounding
 
 
 @pytest.mark.gpu

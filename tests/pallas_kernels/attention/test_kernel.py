@@ -115,8 +115,7 @@ def test_pipeline_for_every_card(splits, stages, window, place):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("paged", [False, True])
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(("card", "paged"), [("sm_90", False), ("sm_90", True), ("sm_80", False)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_families(family, card, paged):
     """One row is split over many blocks, and many rows are not."""

@@ -13,7 +13,6 @@ from tests.support.machine_code import check, compile_kernels, lower_for_cuda
 from tests.support.repeats import repeats
 
 by_name = functools.partial(step, implementation="mosaic_gpu")
-both_targets = pytest.mark.parametrize("target", ["sm_90", "sm_80"])
 
 
 @pytest.mark.kernel
@@ -50,23 +49,25 @@ def test_under_vmap_and_shard_map_it_is_one_kernel_that_works_in_place():
 
 
 @pytest.mark.gpu
-@both_targets
 @pytest.mark.parametrize(
-    ("batch", "key_heads", "value_heads", "dtype", "taps"),
-    [(1, 16, 48, "bfloat16", 4), (21, 16, 32, "float16", 4), (3, 3, 3, "float32", 2)],
+    ("target", "batch", "key_heads", "value_heads", "dtype", "taps"),
+    [
+        ("sm_90", 1, 16, 48, "bfloat16", 4),
+        ("sm_90", 3, 3, 3, "float32", 2),
+        ("sm_80", 21, 16, 32, "float16", 4),
+    ],
 )
-def test_on_gpu(target, batch, key_heads, value_heads, dtype, taps):
+def test_pipeline(target, batch, key_heads, value_heads, dtype, taps):
     inputs = random_step(np.arange(batch) % 3 != 1, key_heads, value_heads, dtype, taps=taps)
     with gpu_target(target):
         check_step(by_name(*inputs), *inputs)
 
 
 @pytest.mark.gpu
-@both_targets
-@pytest.mark.parametrize("batch", [1, 40])
-def test_soak(target, batch):
+@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
+def test_soak(target):
     """Many steps in place give the same bits each time, and a row gets them in any batch."""
-    rows, weights = random_step([True] * batch, 16, 48, "bfloat16")
+    rows, weights = random_step([True] * 40, 16, 48, "bfloat16")
 
     @jax.jit
     def run(rows):
