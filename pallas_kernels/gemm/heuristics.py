@@ -85,7 +85,7 @@ def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 
 @functools.cache
 def fp8_config(p: Problem, sms: int) -> Config:
-    """Two workers take turns at the tensor cores, and each has room for a tile's sums."""
+    """Two workers, so that one has the tensor cores while the other scales its sums."""
     candidates = list(scaled_configs(p, sms, "fp8", (128,), {(2, 1, 1): 128}))
     candidates += _tall_configs(p, sms, "fp8", {192: 4, 256: 4})
     return min(candidates, key=lambda config: estimate(p, config, sms))
@@ -104,7 +104,7 @@ def _decode_config(p: Problem, sms: int) -> Config:
         return _fit_stages(p, config, _SM90_SHARED_BYTES)
     # Otherwise, about four small blocks on each multiprocessor.
     share = cdiv(p.k_tiles, min(max(4 * sms // p.n_tiles, 1), 8))
-    # MXFP4's four tiles in pairs would take 129 registers, and leave room for only three blocks.
+    # Taken in pairs, four tiles of MXFP4 need 129 registers, which leaves room for three blocks.
     is_at_once = share in (3, 5) or (share == 4 and p.layout.encoding == "mxfp4")
     k_tiles = 1 if share == 1 or is_at_once or p.layout.bits == 8 else 2
     split = cdiv(p.k_tiles, cdiv(share, k_tiles) * k_tiles)

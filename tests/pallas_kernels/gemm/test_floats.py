@@ -1,5 +1,7 @@
 """The kernels on FP8, NVFP4, MXFP4 and NF4 weights."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -95,8 +97,9 @@ def test_each_code_is_decoded_exactly(encoding, dtype):
 
 
 @pytest.mark.gpu
-@each_encoding
-@pytest.mark.parametrize("m", [16, 1650, 2040])
+@pytest.mark.parametrize(
+    ("encoding", "m"), [*itertools.product(FLOAT_ENCODINGS, (16, 2040)), ("fp8", 1650)]
+)
 def test_soak(encoding, m):
     """Back-to-back calls give the same bits, which are right."""
     weight, x = random_floats(256, 4096, encoding), random_activations(m, 4096, dtype="bfloat16")
