@@ -64,7 +64,7 @@ def shared(model: jquant.LanguageModel, rounds: int) -> str:
         "16 endings of 16 tokens": run([long + prompt(16) for _ in range(16)]),
     }
     seconds = medians(list(calls.values()), rounds)
-    lines = ([n, f"{s:.2f}", f"{s / seconds[0]:.2f}×"] for n, s in zip(calls, seconds, strict=True))
+    lines = ([n, f"{s:.3g}", f"{s / seconds[0]:.2f}×"] for n, s in zip(calls, seconds, strict=True))
     return grid(["of a 2048-token prompt", "s", "of one"], lines)
 
 
@@ -81,7 +81,7 @@ def chat(model: jquant.LanguageModel, rounds: int) -> str:
         return seconds
 
     seconds = np.median([[turns(False), turns(True)] for _ in range(1 + rounds)][1:], axis=0)
-    lines = ([f"{1920 + 64 * i}", *(f"{s:.2f}" for s in row)] for i, row in enumerate(seconds.T))
+    lines = ([f"{1920 + 64 * i}", *(f"{s:.3g}" for s in row)] for i, row in enumerate(seconds.T))
     return grid(["a turn's tokens", "prefix_cache=False, s", "by default, s"], lines)
 
 

@@ -6,6 +6,7 @@ other, so joining is only a copy into pages, and needs no program for logits or 
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
@@ -19,6 +20,7 @@ from jquant.generation.prefix_cache import PrefixCache
 from jquant.generation.requests import Request
 from jquant.generation.rows import Rows
 from jquant.generation.steps import Draw, Logprobs
+from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder
 
 
@@ -41,8 +43,10 @@ def run(
     narrower = sizing.narrower(size.rows) if any(r.max_new_tokens > 1 for r in requests) else []
     _compile_ahead(decoder, requests, [one for one, _ in plan], size, narrower, logprobs)
 
+    sources = map(Reader(decoder, kept).cache, [one for one, _ in plan])
+    first = iter([next(sources)])  # The device reads this while the host sets the rows up.
     rows = Rows(decoder, requests, size, logprobs)
-    joining = _join(rows, Reader(decoder, kept), plan, start)
+    joining = _join(rows, itertools.chain(first, sources), [places for _, places in plan], start)
     # An accelerator has a call queued while the host reads the one before.
     ahead = 0 if jax.default_backend() == "cpu" else 1
     queue = collections.deque[tuple[list[Draw], list[Answer | None]]]()
@@ -64,13 +68,13 @@ def run(
 
 def _join(
     rows: Rows,
-    reader: Reader,
-    plan: Sequence[tuple[Pass, list[Place]]],
+    sources: Iterator[KVCache],
+    plan: Sequence[list[Place]],
     start: Callable[[int], Answer],
 ) -> Iterator[bool]:
     """Moves the requests into rows, in order. It yields True whenever the next must wait."""
-    for one, places in plan:
-        source = reader.cache(one)
+    for places in plan:
+        source = next(sources)
         for index, place in ((i, each) for each in places for i in each.copies):
             answer = start(index)
             while not rows.admit(answer, place):

@@ -50,8 +50,8 @@ class Limits:
             rows = min(rows, _power_of_2_in(room // row_bytes))
         if not page_bytes:
             return rows, rows * size // PAGE_SIZE
-        pages = _power_of_2_in(room // page_bytes)
-        pages += pages // 2 if pages * 3 // 2 <= room // page_bytes else 0
+        step = _power_of_2_in(room // page_bytes // 4)  # So it is 4, 5, 6 or 7 times a power of 2.
+        pages = max(1, room // page_bytes // step * step)
         return min(rows, pages), pages
 
     def prefix_cache_bytes(self, decoder: Decoder) -> int:

@@ -16,9 +16,10 @@ from jquant.generation.prefill_plan import Place
 from jquant.generation.requests import Request
 from jquant.models import paging
 from jquant.models.decoder import Decoder
-from pallas_kernels import PAGE_SIZE, cdiv, next_power_of_2
+from pallas_kernels import FEW_ROWS, PAGE_SIZE, cdiv, next_power_of_2
 
 _LEAST_PAGES = 32
+_MOST_NARROWER = 5  # Each width is a program.
 _LEAST_TABLE = 4096  # The tokens that a row of the page table can list, where that is free.
 
 
@@ -58,9 +59,14 @@ def choose(
 
 
 def narrower(rows: int) -> list[int]:
-    """The powers of 4 that a batch narrows to as its last requests run out."""
-    powers = (4**i for i in reversed(range(rows.bit_length())))
-    return [width for width in powers if width <= rows // 2]
+    """The widths that a batch narrows to as its last requests run out: the powers of 4.
+
+    A GPU takes half of a wide batch first, since many steps run there and each row costs time.
+    """
+    widths = {4**i for i in range(rows.bit_length()) if 4**i <= rows // 2}
+    if jax.default_backend() != "cpu" and rows > 2 * FEW_ROWS:
+        widths.add(next_power_of_2(rows) // 2)
+    return sorted(widths, reverse=True)[:_MOST_NARROWER]
 
 
 def row_length(decoder: Decoder, requests: Sequence[Request]) -> int:

@@ -142,7 +142,7 @@ def _on_kernel(options: Options, inputs: Inputs) -> Results:
 
     if inputs.cos.shape[1] % plan.PAIRS_STEP:
         inputs = _after_rope(inputs, options.append)
-    chosen = plan.choose(inputs.rows_shape, options.window)
+    chosen = plan.choose(inputs.rows_shape, options.window, inputs.pages is not None)
     attend = functools.partial(kernel.decode_attention, plan=chosen, options=options)
     return call_unvarying(attend, inputs)
 

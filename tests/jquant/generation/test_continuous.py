@@ -265,7 +265,7 @@ def test_by_default_the_cache_takes_what_there_is_room_for(model, monkeypatch):
 
 def test_by_default_the_pages_take_what_there_is_room_for(paged, monkeypatch):
     page_bytes = sum(array.nbytes for array in jax.tree.leaves(paged.init_cache(1, 64).layers))
-    for fitting, expected in (0, (1, 1)), (7, (6, 6)), (1100, (256, 1024)):
+    for fitting, expected in (0, (1, 1)), (15, (14, 14)), (1100, (256, 1024)):
         monkeypatch.setattr(limits, "_cache_bytes", lambda _, n=fitting: n * page_bytes)
         assert limits.Limits(None, None).rows_and_pages(paged.decoder, 256) == expected
 
