@@ -73,6 +73,7 @@ from pallas_kernels.layout.tiles import (
     pack,
     unpack,
 )
+from pallas_kernels.lora.api import lora_bias, reference_lora_bias
 from pallas_kernels.norm import rms_norm, with_offset
 from pallas_kernels.notices import SlowPathWarning, UntestedJaxWarning, warn_of_slow_path
 from pallas_kernels.notices import give as give_warnings

@@ -22,8 +22,9 @@ from jquant.models.spec import ModelSpec
 def attach(decoder: Decoder, adapter: Adapter | None) -> Decoder:
     """With `adapter` in place of any that it has. No weight is copied."""
 
-    def beside(layer: Linear, factors: Factors) -> Adapted:
-        return Adapted(layer, *parallel.replicate(factors, decoder.norm))
+    def beside(layer: Linear, factors: Factors, parts: tuple[int, ...]) -> Adapted:
+        a, b = parallel.replicate(factors, decoder.norm)
+        return Adapted(layer, a, b, parts)
 
     def base(node: Any) -> Any:
         return node.base if isinstance(node, Adapted) else node
@@ -34,7 +35,7 @@ def attach(decoder: Decoder, adapter: Adapter | None) -> Decoder:
 
 
 def merge(decoder: Decoder, adapter: Adapter) -> Decoder:
-    def into(layer: Linear, factors: Factors) -> Linear:
+    def into(layer: Linear, factors: Factors, _: tuple[int, ...]) -> Linear:
         if isinstance(layer.weight, QuantizedArray):
             raise ValueError(
                 "An adapter is merged into dense weights only: most of its changes are smaller "
@@ -47,10 +48,8 @@ def merge(decoder: Decoder, adapter: Adapter) -> Decoder:
     return _apply(attach(decoder, None), adapter, into, jnp.float32)
 
 
-def _apply(
-    decoder: Decoder, adapter: Adapter, change: Callable[[Linear, Factors], Any], dtype: Any
-) -> Decoder:
-    """Gives `change` each layer that is adapted, and its factors with the scale in them."""
+def _apply(decoder: Decoder, adapter: Adapter, change: Callable[..., Any], dtype: Any) -> Decoder:
+    """Gives `change` each layer that is adapted, its scaled factors, and `Adapted.parts`."""
     blocks = list(decoder.blocks)
     for index, own in _by_layer(decoder.spec, adapter).items():
         spec, fields = decoder.spec.blocks[index], dict(vars(blocks[index]))
@@ -62,7 +61,9 @@ def _apply(
             parts = [(own.get(name), rows.count(modules[name])) for name in names]
             if all(factors is None for factors, _ in parts):
                 return layer
-            return change(layer, jax.tree.map(lambda x: x.astype(dtype), _join(parts)))
+            ranks, sizes = {f and len(f.a) for f, _ in parts}, tuple(n for _, n in parts)
+            joined = jax.tree.map(lambda x: x.astype(dtype), _join(parts))
+            return change(layer, joined, sizes if len(ranks) == 1 else (sum(sizes),))
 
         readers = {name for part in spec.branches for name in part.readers}
         fields |= {name: changed(fields[name], [name]) for name in own.keys() - readers}

@@ -1,5 +1,7 @@
 """The layers that hold weights. A matrix may be dense or quantized."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +21,10 @@ from pallas_kernels import (
     Implementation,
     dense_gemv,
     dense_products,
+    lora_bias,
+    reference_lora_bias,
     suits_dense_gemv,
+    with_offset,
 )
 
 Matrix = jax.Array | QuantizedArray
@@ -32,12 +37,18 @@ class Linear(NamedTuple):
     bias: jax.Array | None = None
 
 
-class Adapted(NamedTuple):
-    """A layer with a LoRA adapter beside it, which adds ``x @ a.T @ b.T``."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """A layer with a LoRA adapter beside it, which adds ``x @ a.T @ b.T``.
+
+    `b` is block-diagonal, with blocks of equal rank. `parts` has the outputs of each.
+    """
 
     base: Linear
     a: jax.Array
     b: jax.Array
+    parts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
 class Compute(NamedTuple):
@@ -63,6 +74,8 @@ def linear(
     """``x @ weight.T + bias`` in the dtype of x, with the ops of a `Fusion` around it."""
     if isinstance(layer, Adapted):
         fusion = Fusion(norm, norm_offset=norm_offset, **options)
+        if x.size == x.shape[-1] and compute.may_fuse(x, layer.a):
+            return linear(x, _as_bias(x, layer, fusion), compute, norm, norm_offset, **options)
         [change] = dense_products(fusion.before(x), [layer.a], NO_FUSION)
         [change] = dense_products(change, [layer.b], NO_FUSION)
         y = linear(
@@ -87,6 +100,15 @@ def linears(
         if not any(isinstance(weight, QuantizedArray) for weight in weights):
             return _dense(x, weights, Fusion(norm, **options), compute)
     return [linear(x, layer, compute, norm, **options) for layer in layers]
+
+
+def _as_bias(x: jax.Array, layer: Adapted, fusion: Fusion) -> Linear:
+    """For one row, the adapter's change is a bias, so the product's kernel can fuse the rest."""
+    weight, bias = layer.base
+    norm = None if fusion.norm is None else with_offset(fusion.norm, fusion.norm_offset)
+    plain = functools.partial(reference_lora_bias, epsilon=fusion.epsilon)
+    fast = functools.partial(lora_bias, epsilon=fusion.epsilon, parts=layer.parts)
+    return Linear(weight, with_rules_of(plain, fast, x.ravel(), layer.a, layer.b, norm, bias))
 
 
 def _dense(x: jax.Array, weights: list[Any], fusion: Fusion, compute: Compute) -> list[jax.Array]:

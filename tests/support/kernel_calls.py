@@ -37,6 +37,7 @@ KERNELS = {
         ("gptq.kernel", "gemm"),
         ("grouped_gemm.sort", "sort_choices"),
         ("router.kernel", "route"),
+        ("lora.kernel", "lora_bias"),
         ("packed_prompts.kernel", "attend"),
         ("post_norm.kernel", "add_normed"),
         ("sampling.kernel", "sample_rows"),

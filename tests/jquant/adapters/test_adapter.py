@@ -7,12 +7,15 @@ import pytest
 import safetensors.numpy
 
 import jquant
+from tests.jquant.models.test_kernels import TOLERANCE
 from tests.support import goldens, reference_model, tiny
 from tests.support.compiling import compilations
 from tests.support.reference_model import relative_error
 
 PEFT = goldens.FOLDER.parent / "adapters" / "lora_llama3_r8_all"
 CONFIG, IDS = tiny.config(), tiny.token_ids(2, 9)
+WIDE = {"hidden_size": 128, "head_dim": 64}
+ON_KERNELS = {"bits": 4, "dtype": "float16", "implementation": "mosaic_gpu"}
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +61,30 @@ def test_rslora_and_patterns_follow_float64_merged_or_not(model, tmp_path):
     assert relative_error(model.merge_adapter(adapter)(IDS)[0], expected) < 1e-5
 
 
+def merged_in_float64(model, adapter):
+    weights = {name: np.float64(w) for name, w in tiny.dense_weights(model).items()}
+    for path, (a, b) in adapter.factors.items():
+        weights[f"{path}.weight"] += 2 * np.float64(b) @ np.float64(a)
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "bound"),
+    [
+        ({}, {}, 1e-5),
+        pytest.param(WIDE, ON_KERNELS, TOLERANCE["float16"], marks=pytest.mark.gpu),
+    ],
+)
+def test_one_token_at_a_time_follows_float64(changes, options, bound):
+    """The adapter's change is then added to each layer's bias."""
+    config = CONFIG | changes | {"attention_bias": True}
+    model = tiny.model(config, **options)
+    adapter = trained(model)
+    expected = reference_model.logits(config, merged_in_float64(model, adapter), IDS[0].tolist())
+    found = goldens.step_by_step(model.with_adapter(adapter), IDS[:1])
+    assert relative_error(found[0], expected) < bound
+
+
 def test_a_new_one_changes_nothing_and_a_swap_compiles_nothing(model):
     adapted = model.with_adapter(jquant.Adapter.create(model, jax.random.key(0)))
     assert relative_error(adapted(IDS), model(IDS)) < 1e-6
@@ -71,22 +98,27 @@ def test_a_new_one_changes_nothing_and_a_swap_compiles_nothing(model):
         adapted.to_checkpoint()
 
 
-@pytest.mark.slow
-def test_its_gradient_through_quantized_weights_is_the_float64_slope():
-    model = tiny.model(CONFIG, bits=4)
-    adapter, direction, dense = trained(model), trained(model, 1), tiny.dense_weights(model)
+@pytest.mark.parametrize(
+    ("config", "options", "bound"),
+    [
+        pytest.param(CONFIG, {"bits": 4}, 1e-3, marks=pytest.mark.slow),
+        pytest.param(CONFIG | WIDE, ON_KERNELS, 3e-2, marks=pytest.mark.gpu),
+    ],
+)
+def test_its_gradient_through_quantized_weights_is_the_float64_slope(config, options, bound):
+    model = tiny.model(config, **options)
+    adapter, direction = trained(model), trained(model, 1)
 
     def loss(step):
-        weights = {name: np.float64(w) for name, w in dense.items()}
         moved = jax.tree.map(lambda x, d: np.float64(x) + step * np.float64(d), adapter, direction)
-        for path, (a, b) in moved.factors.items():
-            weights[f"{path}.weight"] += 2 * b @ a
-        logits = reference_model.logits(CONFIG, weights, IDS[0].tolist())[:-1]
+        logits = reference_model.logits(config, merged_in_float64(model, moved), IDS[0].tolist())[
+            :-1
+        ]
         return np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(8), IDS[0, 1:]])
 
     gradient = jax.jit(jax.grad(lambda a, m: m.with_adapter(a).loss(IDS[:1], remat=True)))
     slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient(adapter, model), direction)))
-    assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-3)
+    assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=bound)
 
 
 @pytest.mark.parametrize(

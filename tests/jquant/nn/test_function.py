@@ -335,8 +335,8 @@ def test_a_converted_function_runs_on_the_kernels(rows):
         x = numpy.einsum("td,ndh->tnh", p["table"][ids], p["heads"]).reshape(len(ids), -1)
         return numpy.tanh(x @ p["layers"][1]) @ p["table"].T
 
-    rng, shapes = np.random.default_rng(0), {"table": (192, 256), "heads": (4, 256, 64)}
-    shapes["layers"] = 2, 256, 256
+    rng, shapes = np.random.default_rng(0), {"table": (192, 256), "heads": (2, 256, 64)}
+    shapes["layers"] = 2, 128, 256
     params = {name: np.float16(rng.normal(0, 0.1, shape)) for name, shape in shapes.items()}
     ids = rng.integers(0, 192, rows, np.int32)
     apply, quantized = quantize_function(forward, params, ids)

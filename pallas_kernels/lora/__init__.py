@@ -1,0 +1,1 @@
+"""What a LoRA adapter adds to a product with one row."""
