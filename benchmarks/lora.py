@@ -68,7 +68,8 @@ def train(model: jquant.LanguageModel, args: argparse.Namespace) -> Rows:
         models[name] = model if name == "4-bit" else dequantized(model)
         states[name] = start()
         rows[name] = {"weights, GB": models[name].nbytes / 1e9}
-        rows[name]["temporaries, GB"] = program.memory_analysis().temp_size_in_bytes / 1e9
+        memory = program.memory_analysis()  # The results take the place of the donated state.
+        rows[name]["in all, GB"] = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 1e9
         run(name)
         if name == "4-bit":
             rows[name]["peak, GB"] = timing.peak_gigabytes()
