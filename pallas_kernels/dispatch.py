@@ -15,7 +15,6 @@ from pallas_kernels.shard_mapping import on_current_mesh
 
 Implementation = Literal["xla", "mosaic_gpu"]
 Result = TypeVar("Result")
-UNTESTED = "its kernel is untested on a card, and runs only with implementation='mosaic_gpu'"
 
 
 class KernelUnavailableError(ValueError):

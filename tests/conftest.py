@@ -64,9 +64,6 @@ def pytest_runtest_setup(item):
     on_gpu = item.get_closest_marker("gpu")
     if (on_gpu or item.get_closest_marker("kernel")) and not target.jax_has_kernels():
         pytest.skip("the kernels need jax 0.11.2 or later")
-    is_named = "experimental" in item.config.option.markexpr
-    if item.get_closest_marker("experimental") and not is_named:
-        pytest.skip("has not passed on a card yet; run it with -m experimental")
     if item.config.getoption("lower_only"):
         return
     if on_gpu and (target.local_gpu() is None or target.compute_capability() != target.HOPPER):

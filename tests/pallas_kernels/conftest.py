@@ -13,15 +13,6 @@ interpreted_and_on_gpu = pytest.mark.parametrize(
     ],
     indirect=True,
 )
-# The same, for a kernel that has not passed on a card yet.
-interpreted_and_experimental = pytest.mark.parametrize(
-    "place",
-    [
-        pytest.param("interpreted", marks=pytest.mark.kernel),
-        pytest.param("on_gpu", marks=[pytest.mark.gpu, pytest.mark.experimental]),
-    ],
-    indirect=True,
-)
 
 
 @contextlib.contextmanager

@@ -61,7 +61,7 @@ def round_rows(x: jax.Array, bits: int, height: int) -> tuple[jax.Array, jax.Arr
         with ptx.when(ptx.thread() == 0):
             choices = ptx.raw(2**31 - 1), ptx.raw(pattern)  # The first is a NaN.
             scale = arith.select(ptx.raw(largest == EXPONENT_FIELD), *choices)
-            ptx.effect("st.global.b32 [$0], $1;", ptx.advance(scales, row, 4), scale)
+            ptx.store_global(ptx.advance(scales, row, 4), scale)
 
     outputs = (
         jax.ShapeDtypeStruct((m, k // 2), jnp.uint16),
@@ -101,4 +101,4 @@ def _store(to: ir.Value, words: list[ir.Value], dtype: str, factor: ir.Value) ->
     text = """{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
         cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"""
     packed = [ptx.pure(text, *values[i : i + 4]) for i in range(0, _VECTOR, 4)]
-    ptx.effect("st.global.v4.b32 [$4], {$0, $1, $2, $3};", *packed, to)
+    ptx.store_global(to, *packed)

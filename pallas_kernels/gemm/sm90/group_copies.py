@@ -4,11 +4,9 @@ TMA neither gathers rows nor stops at a row that is known only at run time. So t
 eight to a slab's row. In the interpreter, jnp gathers and pads the rows, and TMA's copies serve.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
@@ -94,15 +92,12 @@ class GatheringPipeline(TmaPipeline):
     place: GroupPlace
     ring: GatheringRing
 
+    def _copies_activations(self, warp: Index) -> Index:
+        return warp > 0
+
     def produce(self) -> None:
         super().produce()
         ptx.run("cp.async.wait_all;")  # No thread ends before its copies do.
-
-    def _in_copy_warps(self, run: Callable[[Callable[[Index], None]], None]) -> None:
-        @plgpu.warp_map
-        def _(warp: Index) -> None:
-            pl.when(warp == 0)(lambda: run(self._fetch_weights))
-            pl.when(warp > 0)(lambda: run(self._fetch_activations))
 
     def _fetch_activations(self, i: Index) -> None:
         (row, _, k_tile), stop = self.place.locate(i), self.place.stop(self.place.job_of(i)[0])

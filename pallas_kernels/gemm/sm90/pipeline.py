@@ -75,14 +75,17 @@ class TmaPipeline:
     def _in_copy_warps(self, run: Callable[[Callable[[Index], None]], None]) -> None:
         """Warp 0 copies weights and warp 1 activations.
 
-        Each has a barrier of its own. Two warps that issue copies on one barrier have crashed
-        with an illegal instruction, so no barrier here is ever shared between issuing warps.
+        Each has a barrier of its own. Two warps that issue TMA copies on one barrier have crashed
+        with an illegal instruction, so no such barrier is ever shared between issuing warps.
         """
 
         @plgpu.warp_map
         def _(warp: Index) -> None:
             pl.when(warp == 0)(lambda: run(self._fetch_weights))
-            pl.when(warp == 1)(lambda: run(self._fetch_activations))
+            pl.when(self._copies_activations(warp))(lambda: run(self._fetch_activations))
+
+    def _copies_activations(self, warp: Index) -> Index:
+        return warp == 1
 
     def _refill(self, fetch: Callable[[Index], None], i: Index) -> None:
         self.ring.wait(EMPTY, i - self.schedule.stages)
