@@ -1,4 +1,4 @@
-"""The first load of a 4-bit GPTQ model of Qwen3-30B-A3B's shape: its time and host memory.
+"""The start of a 4-bit GPTQ model of Qwen3-30B-A3B's shape: loading, host memory and compiling.
 
     python -m benchmarks.load_experts [--layers N]
 
@@ -6,11 +6,13 @@ The checkpoint is generated, with tensors for each expert, and takes 17 GB of di
 """
 
 import argparse
+import functools
 import json
 import os
 import pathlib
 import tempfile
 import time
+import timeit
 
 import jax
 import numpy as np
@@ -49,9 +51,12 @@ def measure(folder: pathlib.Path) -> str:
     card, before, start = timing.card(), load.peak_bytes(), time.perf_counter()
     model = jax.block_until_ready(jquant.LanguageModel.from_pretrained(folder, dtype="bfloat16"))
     seconds, grew = time.perf_counter() - start, load.peak_bytes() - before
+    run = functools.partial(model.generate, list(range(512)), max_new_tokens=9, top_p=0.9, stop=[])
+    first, second = timeit.repeat(functools.partial(run, prefix_cache=False), number=1, repeat=2)
     return (
         f"{model.nbytes / 1e9:.1f} GB onto {card} in {seconds:.1f} s, with jax {jax.__version__}. "
-        f"The host's peak memory grew by {grew / model.nbytes:.2f} times that."
+        f"The host's peak memory grew by {grew / model.nbytes:.2f} times that. "
+        f"The first call took {first - second:.1f} s longer than the second."
     )
 
 

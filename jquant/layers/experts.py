@@ -1,7 +1,6 @@
 """A mixture of experts: a router chooses a few gated MLPs for each token."""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar
 
 import jax
@@ -12,13 +11,10 @@ from jquant.layers.module import Block, Module
 from jquant.layers.norm import Norm
 from jquant.ops.experts import Activation, moe
 from jquant.ops.fusion import with_rules_of
-from jquant.packed import meshes
 from jquant.packed.weight import INPUTS, OUTPUTS
 from pallas_kernels import (
     Fusion,
-    Implementation,
     Routed,
-    call_unvarying,
     has_router_kernel,
     rms_norm,
     route,
@@ -80,29 +76,26 @@ class Experts:
     def route(self, block: Block, x: jax.Array, compute: Compute) -> Routed:
         """For x ``[tokens, hidden]``: the experts' input, and each token's experts."""
         if not self.router_scales:
-            return self._choose(x, self.norm.weight(block), block.router, compute.implementation)
+            return self._choose(x, self.norm.weight(block), block.router, compute)
         factor = block.router_norm.astype(jnp.float32) * self.hidden_size**-0.5
-        _, ids, weights = self._choose(x, factor, block.router, compute.implementation)
+        _, ids, weights = self._choose(x, factor, block.router, compute)
         return Routed(self.norm(block, x), ids, weights * block.per_expert_scale[ids])
 
-    def _choose(
-        self, x: jax.Array, factor: jax.Array, router: Linear, implementation: Implementation | None
-    ) -> Routed:
+    def _choose(self, x: jax.Array, factor: jax.Array, router: Linear, compute: Compute) -> Routed:
         offset = 0.0 if self.router_scales else self.norm.offset
 
         def plain(x: jax.Array, factor: jax.Array, router: Linear) -> Routed:
             normed = rms_norm(x, with_offset(factor, offset), self.norm.epsilon)
-            logits = linear(normed, router, Compute(implementation))
+            logits = linear(normed, router, Compute(compute.implementation))
             return Routed(normed, *top_experts(logits, self.chosen, self.normalize))
 
         def fused(x: jax.Array, factor: jax.Array, router: Any) -> Routed:
             fusion = Fusion(factor, router.bias, epsilon=self.norm.epsilon, norm_offset=offset)
-            choose = functools.partial(route, chosen=self.chosen, normalize=self.normalize)
-            return call_unvarying(choose, x, router.weight, fusion)
+            return route(x, router.weight, fusion, self.chosen, self.normalize)
 
         weight: Any = router.weight
-        is_local = isinstance(weight, jax.Array) and meshes.find_mesh(x, weight) is None
-        if is_local and has_router_kernel(x, weight, self.chosen, implementation):
+        may_fuse = isinstance(weight, jax.Array) and compute.may_fuse(x, weight)
+        if may_fuse and has_router_kernel(x, weight, self.chosen):
             return with_rules_of(plain, fused, x, factor, router)
         return plain(x, factor, router)
 

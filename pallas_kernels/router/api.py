@@ -7,20 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import target
-from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
+from pallas_kernels.dispatch import dispatch, why_unsupported_dtype
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.router.plan import fits
 from pallas_kernels.router.reference import Routed, top_experts
 
 
-def has_router_kernel(
-    x: jax.Array, weight: jax.Array, chosen: int, implementation: Implementation | None
-) -> bool:
+def has_router_kernel(x: jax.Array, weight: jax.Array, chosen: int) -> bool:
     """Whether `route` would take its kernel on a GPU."""
     return (
         target.jax_has_kernels()
         and not target.interpreting()
-        and implementation != "xla"
         and target.compute_capability() == target.HOPPER
         and why_unsupported_dtype(x) is None
         and weight.dtype == x.dtype
@@ -52,5 +49,5 @@ def route(
 
         return kernel.route(*arrays, chosen=chosen, normalize=normalize)
 
-    has_kernel = has_router_kernel(x, weight, chosen, None)
+    has_kernel = has_router_kernel(x, weight, chosen)
     return dispatch("The router", None, on_xla, on_kernel, worthwhile=has_kernel)(x, weight, fusion)
