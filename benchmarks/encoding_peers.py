@@ -14,7 +14,7 @@ from benchmarks import gemm_peers, timing
 from benchmarks.runner import Case, require
 
 _E4M3 = "float8e4m3"
-_HUMMING_WEIGHTS = {  # By encoding, with the bits that a code takes.
+HUMMING_WEIGHTS = {  # By encoding, with the bits that a code takes.
     "int": (4, {"dtype": "uint4"}),
     "fp8": (8, {"dtype": _E4M3, "group_size_n": 128}),
     "nvfp4": (4, {"dtype": "float4e2m1", "scale_dtype": _E4M3, "scale_2_type": "tensor"}),
@@ -31,7 +31,7 @@ def humming(
     """With FP8 activations, a product includes their rounding."""
     from humming.layer import HummingLayer
 
-    bits, settings = _HUMMING_WEIGHTS[encoding]
+    bits, settings = HUMMING_WEIGHTS[encoding]
     layers = []
     for _ in range(timing.copies_for(w.numel() * bits // 8)):
         inputs = dict(_HUMMING_FP8_INPUTS[encoding]) if activations else None

@@ -11,14 +11,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from benchmarks import runner, timing
+from benchmarks import gemm_peers, runner
+from benchmarks.encoding_peers import HUMMING_WEIGHTS
+from benchmarks.encodings import VARIANTS
 from benchmarks.expert_layers import LAYERS, ROUTINGS, TOKENS, routings
 
-HUMMING_WEIGHTS = {
-    "4-bit": {"dtype": "uint4", "group_size": 128},
-    "FP8": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
-    "MXFP4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
-}
 Product = Callable[[Tensor, Tensor], Callable[[], Tensor]]  # From rows and ids, a call.
 
 
@@ -27,7 +24,8 @@ def humming(weight: Tensor, variant: str, mode: str) -> Product:
     from humming.testing.data import generate_moe_tensors
     from humming.tune import get_heuristics_config
 
-    (experts, n, k), scheme = weight.shape, dict(HUMMING_WEIGHTS[variant])
+    (experts, n, k), (encoding, group_size, _) = weight.shape, VARIANTS[variant]
+    scheme = HUMMING_WEIGHTS[encoding][1] | {"group_size": group_size}
     layer = HummingLayer(n, k, scheme, None, 128, 128, experts, torch_dtype=weight.dtype).to("cuda")
     layer.load_from_unquantized(weight)
     layer.transform()
@@ -93,9 +91,6 @@ def cases(who: str, name: str) -> Iterator[runner.Case]:
             return runner.require(float((call(0)[0, :256] - want).norm() / want.norm()), 0.2)
 
         labels = {"who": who, "layer": name, "tokens": tokens, "routing": routing}
-        wait = torch.cuda.synchronize
-        return runner.Case(
-            labels, check, lambda: timing.kernel_microseconds(call, len(ids), wait=wait)
-        )
+        return runner.Case(labels, check, lambda: gemm_peers.microseconds(call, len(ids)))
 
     return (case(tokens, routing) for tokens in TOKENS for routing in ROUTINGS)

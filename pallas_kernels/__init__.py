@@ -49,7 +49,7 @@ from pallas_kernels.grouped_gemm.api import (
     takes_grouped_kernel,
 )
 from pallas_kernels.grouped_gemm.heuristics import suits_gemv
-from pallas_kernels.grouped_gemm.row_tiles import RowTiles, group_ends, group_of
+from pallas_kernels.grouped_gemm.row_tiles import RowTiles, expert_of_each, group_ends
 from pallas_kernels.grouped_gemm.xla import bias_of_each, weighted_sum
 from pallas_kernels.layout.bits import pack_fields, unpack_fields
 from pallas_kernels.layout.encodings import (
@@ -82,7 +82,7 @@ from pallas_kernels.packed_prompts.api import has_packed_attention_kernel, packe
 from pallas_kernels.post_norm.api import add_normed_row, suits_post_norm_kernel
 from pallas_kernels.post_norm.reference import PostNorm, add_normed
 from pallas_kernels.router.api import has_router_kernel, route
-from pallas_kernels.router.reference import Routed, top_experts
+from pallas_kernels.router.reference import Routed, route_by
 from pallas_kernels.sampling.api import sample_logits, top_p_sampling
 from pallas_kernels.sampling.arguments import as_keys, check_setting
 from pallas_kernels.shard_mapping import call_unvarying, open_axes, split_rows

@@ -1,6 +1,7 @@
 """A mixture of experts: a router chooses a few gated MLPs for each token."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -16,10 +17,8 @@ from pallas_kernels import (
     Fusion,
     Routed,
     has_router_kernel,
-    rms_norm,
     route,
-    top_experts,
-    with_offset,
+    route_by,
 )
 
 
@@ -83,21 +82,23 @@ class Experts:
 
     def _choose(self, x: jax.Array, factor: jax.Array, router: Linear, compute: Compute) -> Routed:
         offset = 0.0 if self.router_scales else self.norm.offset
+        norm = Fusion(factor, epsilon=self.norm.epsilon, norm_offset=offset)
 
-        def plain(x: jax.Array, factor: jax.Array, router: Linear) -> Routed:
-            normed = rms_norm(x, with_offset(factor, offset), self.norm.epsilon)
-            logits = linear(normed, router, Compute(compute.implementation))
-            return Routed(normed, *top_experts(logits, self.chosen, self.normalize))
+        def plain(x: jax.Array, norm: Fusion, router: Linear) -> Routed:
+            logits = functools.partial(
+                linear, layer=router, compute=Compute(compute.implementation)
+            )
+            return route_by(logits, x, norm, self.chosen, self.normalize)
 
-        def fused(x: jax.Array, factor: jax.Array, router: Any) -> Routed:
-            fusion = Fusion(factor, router.bias, epsilon=self.norm.epsilon, norm_offset=offset)
+        def fused(x: jax.Array, norm: Fusion, router: Any) -> Routed:
+            fusion = dataclasses.replace(norm, bias=router.bias)
             return route(x, router.weight, fusion, self.chosen, self.normalize)
 
         weight: Any = router.weight
         may_fuse = isinstance(weight, jax.Array) and compute.may_fuse(x, weight)
         if may_fuse and has_router_kernel(x, weight, self.chosen):
-            return with_rules_of(plain, fused, x, factor, router)
-        return plain(x, factor, router)
+            return with_rules_of(plain, fused, x, norm, router)
+        return plain(x, norm, router)
 
     def __call__(
         self, block: Block, x: jax.Array, mask: jax.Array | None, compute: Compute

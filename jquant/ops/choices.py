@@ -16,6 +16,7 @@ from pallas_kernels import (
     Implementation,
     bias_of_each,
     call_unvarying,
+    expert_of_each,
     sort_choices,
     weighted_sum,
 )
@@ -31,7 +32,7 @@ class SortedChoices:
         self._given, self._plan, self._fuses = ids, plan, fuses
         sort = functools.partial(sort_choices, experts=experts, may_take_kernel=fuses)
         self._sizes, self._tokens, self._places = call_unvarying(sort, ids)
-        self.ids = grouped.expert_of_each(ids.size, self._sizes)
+        self.ids = expert_of_each(ids.size, self._sizes)
 
     def to_rows(self, x: jax.Array, w: Stack, fusion: Fusion = NO_FUSION) -> jax.Array:
         """Each row's product, from the tokens `x`."""

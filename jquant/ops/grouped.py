@@ -21,8 +21,7 @@ from pallas_kernels import (
     call_unvarying,
     cdiv,
     dequantize,
-    group_ends,
-    group_of,
+    expert_of_each,
     indexed_gemm,
     pad_to_multiple,
     ragged_gemm,
@@ -101,11 +100,6 @@ def takes_gemv(w: Stack, rows: int, experts: int) -> bool:
     if not isinstance(w, PackedWeight):
         return False
     return suits_gemv(rows, experts, w.tiles.shape[2], w.packing.layout)
-
-
-def expert_of_each(rows: int, sizes: jax.Array) -> jax.Array:
-    """Each row's expert; the last for a row in no group."""
-    return group_of(jnp.arange(rows), group_ends(sizes, rows))
 
 
 def _kernel_fusion(fusion: Fusion, w: PackedWeight) -> Fusion:

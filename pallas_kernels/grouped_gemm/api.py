@@ -13,7 +13,7 @@ from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.grouped_gemm import xla
 from pallas_kernels.grouped_gemm.heuristics import choose, suits_gemv
-from pallas_kernels.grouped_gemm.row_tiles import group_ends, group_of
+from pallas_kernels.grouped_gemm.row_tiles import expert_of_each
 from pallas_kernels.layout.tiles import TILE_N, Layout
 
 Product = Callable[..., jax.Array]
@@ -61,8 +61,7 @@ def ragged_gemm(
         height = 1 if batch_invariant else xla.tile_height(m, rows_per_group, layout)
         rows = x if sources is None else x[sources]
         y = xla.grouped_gemm(rows, stack, sizes, layout, height, batch_invariant)
-        ids = group_of(jnp.arange(m), jnp.append(group_ends(sizes, m), m))  # Or past the last.
-        return y if fusion.is_empty else xla.epilogue(y, ids, fusion)
+        return y if fusion.is_empty else xla.epilogue(y, expert_of_each(m, sizes), fusion)
 
     if layout is None:
         return on_xla(*arrays)
@@ -72,7 +71,7 @@ def ragged_gemm(
 
         is_plain = sources is None and not (batch_invariant or target.interpreting())
         if is_plain and suits_gemv(m, len(stack), stack.shape[2], layout):
-            return kernel.indexed_gemm(x, stack, sizes, fusion, None, layout)
+            return kernel.ragged_gemv(x, stack, sizes, layout, fusion)
         problem = fusion.applied_to(
             Problem(m, x.shape[1], stack.shape[1] * TILE_N, x.dtype, layout)
         )

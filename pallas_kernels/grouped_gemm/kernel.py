@@ -56,13 +56,25 @@ def indexed_gemm(
     layout: Layout,
 ) -> jax.Array:
     """`api.indexed_gemm`, by the GEMV. The interpreter takes the jnp path in its place."""
-    problem = fusion.applied_to(Problem(1, x.shape[1], stack.shape[1] * TILE_N, x.dtype, layout))
+    problem = _one_row(x, stack, layout, fusion)
     teams = 1 if weights is None else ids.shape[1]
     if weights is not None and not gemv_plan.can_sum(problem, teams):
         terms = indexed_gemm(x, stack, ids, fusion, None, layout)
         return xla.weighted_sum(terms, weights, ids, len(stack)).astype(x.dtype)
     if target.interpreting():
         return xla.indexed_gemm(x, stack, ids, fusion, weights, layout)
-    rows = len(x) if ids.ndim == 1 else ids.size // teams
-    plan = gemv_plan.choose_for_stack(problem, target.multiprocessors(), rows, teams)
-    return indexed.gemm(x, stack, ids, layout, plan, fusion, weights)
+    plan = gemv_plan.choose_for_stack(problem, target.multiprocessors(), ids.size // teams, teams)
+    return indexed.gemm(x, stack, layout, plan, fusion, ids=ids, weights=weights)
+
+
+def ragged_gemv(
+    x: jax.Array, stack: jax.Array, sizes: jax.Array, layout: Layout, fusion: Fusion
+) -> jax.Array:
+    """`api.ragged_gemm`, by the GEMV."""
+    problem = _one_row(x, stack, layout, fusion)
+    plan = gemv_plan.choose_for_stack(problem, target.multiprocessors(), len(x), 1)
+    return indexed.gemm(x, stack, layout, plan, fusion, sizes=sizes)
+
+
+def _one_row(x: jax.Array, stack: jax.Array, layout: Layout, fusion: Fusion) -> Problem:
+    return fusion.applied_to(Problem(1, x.shape[1], stack.shape[1] * TILE_N, x.dtype, layout))

@@ -24,6 +24,11 @@ def group_of(index: jax.Array, ends: jax.Array) -> jax.Array:
     return jnp.sum(index[:, None] >= ends[:-1], axis=1, dtype=jnp.int32)
 
 
+def expert_of_each(rows: int, sizes: jax.Array) -> jax.Array:
+    """Each row's group; one past the last for a row in no group."""
+    return group_of(jnp.arange(rows), jnp.append(group_ends(sizes, rows), rows))
+
+
 def most_tiles(m: int, groups: int, height: int) -> int:
     """As many tiles as any sizes could need."""
     return (m + min(groups, m) * (height - 1)) // height

@@ -10,7 +10,7 @@ from pallas_kernels import target
 from pallas_kernels.dispatch import dispatch, why_unsupported_dtype
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.router.plan import fits
-from pallas_kernels.router.reference import Routed, top_experts
+from pallas_kernels.router.reference import Routed, route_by
 
 
 def has_router_kernel(x: jax.Array, weight: jax.Array, chosen: int) -> bool:
@@ -34,15 +34,16 @@ def route(
     chosen: int,
     normalize: bool,
 ) -> Routed:
-    """`top_experts` of ``x @ weight.T``, with the norm and any bias of `fusion`.
+    """`route_by` with the logits ``normed @ weight.T``.
 
     The logits are rounded to the dtype of x. Where there is no kernel, jnp does the same.
     """
 
     def on_xla(x: jax.Array, weight: jax.Array, fusion: Fusion) -> Routed:
-        normed = fusion.before(x)
-        logits = fusion.after(jnp.dot(normed, weight.astype(x.dtype).T, precision="highest"))
-        return Routed(normed, *top_experts(logits, chosen, normalize))
+        def logits_of(normed: jax.Array) -> jax.Array:
+            return jnp.dot(normed, weight.astype(x.dtype).T, precision="highest")
+
+        return route_by(logits_of, x, fusion, chosen, normalize)
 
     def on_kernel(*arrays: Any) -> Routed:
         from pallas_kernels.router import kernel

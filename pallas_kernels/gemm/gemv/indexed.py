@@ -30,34 +30,34 @@ from pallas_kernels.sizes import pad_to_multiple
 def gemm(
     x: jax.Array,
     stack: jax.Array,
-    ids: jax.Array,
     layout: Layout,
     plan: Plan,
     fusion: Fusion = NO_FUSION,
+    *,
+    ids: jax.Array | None = None,
     weights: jax.Array | None = None,
+    sizes: jax.Array | None = None,
 ) -> jax.Array:
-    """As `indexed_gemm`. With `weights`, the plan has a team for each of a token's ids.
+    """As `indexed_gemm` with `ids`, or as `ragged_gemm` with `sizes`.
 
-    If `ids` is a vector, it holds the sizes of groups of rows, as for `ragged_gemm`.
+    With `weights`, the plan has a team for each of a token's ids.
     """
     x = pad_to_multiple(x, 8)  # It is read 16 bytes at a time.
     problem = fusion.applied_to(Problem(1, x.shape[1], stack.shape[1] * TILE_N, x.dtype, layout))
-    experts, expert_words, are_sizes = len(stack), math.prod(stack.shape[1:]), ids.ndim == 1
-    terms = len(x) if are_sizes else ids.size
-    ids_per_row, rows, width = (
-        terms // len(x),
-        terms // plan.teams,
-        problem.n // (1 + problem.gated),
-    )
-    arrays, tree = jax.tree.flatten((x, stack, ids, fusion, weights))
+    experts, expert_words = len(stack), math.prod(stack.shape[1:])
+    terms = len(x) if ids is None else ids.size
+    rows, ids_per_row = terms // plan.teams, terms // len(x)
+    width = problem.n // (1 + problem.gated)
+    arrays, tree = jax.tree.flatten((x, stack, fusion, ids, weights, sizes))
     dtypes = [array.dtype for array in arrays]
 
     def body(index: Any, smem: ir.Value, y: ir.Value, *inputs: ir.Value) -> None:
-        x, stack, ids, fusion, weights = jax.tree.unflatten(tree, map(Operand, inputs, dtypes))
+        operands = map(Operand, inputs, dtypes)
+        x, stack, fusion, ids, weights, sizes = jax.tree.unflatten(tree, operands)
         row, block = index // plan.blocks, Block(problem, plan, index % plan.blocks, smem)
         term = row * plan.teams + block.team
-        if are_sizes:
-            given = find_tile(ids.start, experts, rows, 1, row).expert
+        if ids is None:
+            given = find_tile(sizes.start, experts, rows, 1, row).expert
         else:
             given = ptx.integer(ids.load(term, 1)[0])
         # Read as unsigned, a negative id is too large. Such a term points to the last expert.
