@@ -64,8 +64,7 @@ class Config:
         blocks: The size of a persistent grid, whose blocks take one job after another.
         columns: How many jobs share N, if more than the minimum. The later ones are then one
             tile narrower, which evens out the blocks' work.
-        short_pieces: Whether to halve `piece_rows`, which may leave room for another stage.
-        pieces: In how many pieces a worker stores its rows, if not as `piece_rows` would.
+        piece: `piece_rows`, if not the usual. Fewer may leave room for another stage.
     """
 
     rows: int = 8
@@ -79,8 +78,7 @@ class Config:
     producer: bool = False
     blocks: int | None = None
     columns: int | None = None
-    short_pieces: bool = False
-    pieces: int | None = None
+    piece: int | None = None
 
     @property
     def workers(self) -> int:
@@ -104,9 +102,7 @@ class Config:
     @property
     def piece_rows(self) -> int:
         """Rows of y that a worker stores at a time through shared memory."""
-        if self.pieces:
-            return cdiv(self.rows, 16 * self.pieces) * 16
-        return (64 if self.rows <= 128 else 32) // (1 + self.short_pieces)
+        return self.piece or (64 if self.rows <= 128 else 32)
 
     @property
     def takes_turns(self) -> bool:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import target
+from pallas_kernels.dense_product import times_dense
 from pallas_kernels.dispatch import dispatch, why_unsupported_dtype
 from pallas_kernels.gemm.fusion import Fusion
 
@@ -15,7 +16,7 @@ _MOST_INPUTS = 8192  # Eight for each thread of a full block.
 def dense_products(x: jax.Array, weights: Sequence[jax.Array], fusion: Fusion) -> list[jax.Array]:
     """``x @ w.T`` with `fusion` around it, for each weight, in jnp."""
     x = fusion.before(x)
-    return [fusion.after(_product(x, weight.astype(x.dtype))) for weight in weights]
+    return [fusion.after(times_dense(x, weight.astype(x.dtype))) for weight in weights]
 
 
 def suits_dense_gemv(x: jax.Array, weights: Sequence[jax.Array], fusion: Fusion) -> bool:
@@ -39,10 +40,3 @@ def _on_kernel(x: jax.Array, weights: Sequence[jax.Array], fusion: Fusion) -> li
 
     ys = dense.gemv(x.ravel(), weights, jax.tree.map(jnp.ravel, fusion))
     return [y.reshape(*x.shape[:-1], -1) for y in ys]
-
-
-def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    # "highest" keeps a GPU from rounding float32 inputs to 10 bits.
-    if x.size == x.shape[-1]:  # On a CPU, only a true matrix-vector product runs at memory speed.
-        return jnp.dot(weight, x.ravel(), precision="highest").reshape(*x.shape[:-1], -1)
-    return jnp.einsum("...k,nk->...n", x, weight, precision="highest")

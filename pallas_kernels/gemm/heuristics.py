@@ -149,7 +149,7 @@ def scaled_configs(
                 options.append(dataclasses.replace(config, blocks=sms, columns=columns))
             options.append(dataclasses.replace(config, blocks=sms))
         for option in options:
-            tries = (dataclasses.replace(option, short_pieces=short) for short in (False, True))
+            tries = option, dataclasses.replace(option, piece=option.piece_rows // 2)
             fitted = (_fit_stages(p, one, _SM90_SHARED_BYTES) for one in tries)
             yield from itertools.islice((one for one in fitted if one.stages >= 3), 1)
 
@@ -160,7 +160,7 @@ def _tall_configs(p: Problem, sms: int, math: Math, stages: Mapping[int, int]) -
         if (rows := _even_rows(p.m, most)) <= 128:
             continue
         config = Config(rows, math, n_workers=2, stages=count, producer=True, blocks=sms)
-        options = (dataclasses.replace(config, pieces=pieces) for pieces in (2, 3, 4))
+        options = (dataclasses.replace(config, piece=16 * cdiv(rows, 16 * n)) for n in (2, 3, 4))
         fitting = (c for c in options if _fit_stages(p, c, _SM90_SHARED_BYTES) == c)
         yield from itertools.islice(fitting, 1)
 

@@ -73,11 +73,9 @@ def lora_bias(
         sums.exchange()
         inner = [sums.total(quarter * width + i) for i in range(width)]
         totals = [add_up(list(map(operator.mul, b.values(w, width), inner))) for w in b_words]
-        for distance in 1, 2:
-            text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-            totals = [t + ptx.floating(ptx.effect(text, t, outs=["f32"])[0]) for t in totals]
+        totals = ptx.warp_sums(totals, _QUAD)
         if norm is not None:
-            factor = _rsqrt(sums.total(rank) * (1 / k) + epsilon)
+            factor = ptx.rsqrt(sums.total(rank) * (1 / k) + epsilon)
             totals = [total * factor for total in totals]
         if bias is not None:
             totals = [t + bias.values(w, 1)[0] for t, w in zip(totals, bias_words, strict=True)]
@@ -197,7 +195,7 @@ class _Pieces:
             sums.put(sums.count - 1, squares, sums.lane == 0)
             # The norm's divisor is not known yet. One for this warp keeps float16 in its range.
             mean = squares * (1 / (len(x_words) * _QUAD * _PIECE)) + 1e-30
-            inverse = _rsqrt(mean)
+            inverse = ptx.rsqrt(mean)
             x_words, scale = self._scaled(x_words, self.norm, inverse), mean * inverse
         for first in range(0, len(self.rows), 2):
             band = self.a_words[first : first + 2]
@@ -222,7 +220,3 @@ class _Pieces:
                     self.math.name, totals, u[i], v[i], u[i + 1], v[i + 1], *x[i : i + 2]
                 )
         return [ptx.floating(totals[0]), ptx.floating(totals[2])]
-
-
-def _rsqrt(x: Any) -> Any:
-    return ptx.floating(ptx.pure("rsqrt.approx.f32 $0, $1;", x, out="f32"))

@@ -158,9 +158,14 @@ def thread() -> Any:
     return integer(mgpu.thread_idx())
 
 
-def warp_sums(values: list[Any]) -> list[Any]:
-    """The sum of each float32 scalar over a warp's lanes."""
-    for distance in 16, 8, 4, 2, 1:
+def rsqrt(x: Any) -> Any:
+    """``1 / sqrt(x)`` of a float32 scalar, to within two last places."""
+    return floating(pure("rsqrt.approx.f32 $0, $1;", x, out="f32"))
+
+
+def warp_sums(values: list[Any], lanes: int = 32) -> list[Any]:
+    """The sum of each float32 scalar over each group of adjacent `lanes`, a power of two."""
+    for distance in (d for d in (16, 8, 4, 2, 1) if d < lanes):
         text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
         values = [value + floating(effect(text, value, outs=["f32"])[0]) for value in values]
     return values

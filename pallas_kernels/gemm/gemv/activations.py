@@ -87,7 +87,7 @@ class SharedRows:
 
         def scaled(xs: list[list[Any]], total: Any) -> Pieces:
             mean, normed = total * (1 / self.block.problem.k) + fusion.epsilon, []
-            scale = ptx.floating(ptx.pure("rsqrt.approx.f32 $0, $1;", mean, out="f32"))
+            scale = ptx.rsqrt(mean)
             for piece, words in zip(xs, self.norm_words, strict=True):
                 factors = [g + offset if offset else g for g in norm.values(words, _PIECE)]
                 values = [x * scale * g for x, g in zip(piece, factors, strict=True)]

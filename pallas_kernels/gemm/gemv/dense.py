@@ -101,7 +101,7 @@ def _run(
             total = sums[output + i * outputs]
             if norm:
                 mean = sums[len(loaded)] * (1 / k) + fusion.epsilon
-                total *= ptx.floating(ptx.pure("rsqrt.approx.f32 $0, $1;", mean, out="f32"))
+                total *= ptx.rsqrt(mean)
             total = add_up([total, *(a.values(words, 1)[0] for a, words in addends)])
             to = ptx.advance(y, first + output, 2)
             ptx.effect("st.global.b16 [$0], $1;", to, PairMath(x.dtype).splat(total))

@@ -47,7 +47,7 @@ def test_the_interpreted_gemm(interpreted):
 @pytest.mark.parametrize(
     "config",
     [
-        Config(40, "wgmma_scaled", 2, stages=2, producer=True, blocks=1, short_pieces=True),
+        Config(40, "wgmma_scaled", 2, stages=2, producer=True, blocks=1, piece=32),
         Config(24, "wgmma_scaled", k_workers=2, split=2, producer=True),
     ],
 )
@@ -67,7 +67,7 @@ def test_pipeline_with_two_stages():
     from pallas_kernels.gemm.sm90 import kernel
 
     weight, x = random_floats(192, 384, "fp8"), random_activations(300, 384, dtype="bfloat16")
-    config = Config(256, "wgmma_scaled", 2, stages=2, producer=True, blocks=1, pieces=2)
+    config = Config(256, "wgmma_scaled", 2, stages=2, producer=True, blocks=1, piece=128)
     w = weight.pack().packed
     y = kernel.gemm(x, w.tiles, w.packing.layout, config)
     assert relative_error(y, x.astype("f8") @ weight.exact().T) < TOLERANCE["bfloat16"]
@@ -116,7 +116,7 @@ def test_tall_blocks_that_store_in_short_pieces():
     weight, x = random_floats(4224, 1024, "nvfp4"), random_activations(2040, 1024, dtype="bfloat16")
     w = weight.pack()
     problem = Problem(2040, 1024, 4224, x.dtype, w.packed.packing.layout)
-    assert sm90_config(problem, 132, False).short_pieces
+    assert sm90_config(problem, 132, False).piece == 16
     assert relative_error(product(x, w), x.astype("f8") @ weight.exact().T) < TOLERANCE["bfloat16"]
 
 
