@@ -82,7 +82,9 @@ def test_pipeline_whose_workers_take_turns(name, rows, blocks):
     from pallas_kernels.gemm.sm90 import kernel
 
     weight, x = WEIGHTS[name](190, 330), uneven_rows(301, 330, "bfloat16")
-    config = Config(rows, "fp8", n_workers=2, producer=True, blocks=blocks, piece=16 * -(-rows // 48))
+    config = Config(
+        rows, "fp8", n_workers=2, producer=True, blocks=blocks, piece=16 * -(-rows // 48)
+    )
     w, want = weight.pack().packed, rounded_to_fp8(x) @ weight.exact().T
     y = np.asarray(kernel.gemm(x, w.tiles, w.packing.layout, config))[:, :190]
     assert max(map(relative_error, y, want)) < TOLERANCE["bfloat16"]
