@@ -26,11 +26,11 @@ def draws(
 
     `kept` is for a batch of one request.
     """
-    one, is_worth_keeping = _plan(decoder, requests, kept)
+    one = _plan(decoder, requests, kept)
     _compile_ahead(decoder, requests, logprobs, one)
     draw, cache, sampler = _start(decoder, requests, logprobs, one, kept)
-    is_kept = kept is not None and is_worth_keeping and kept.keep(tuple(requests[0].ids), cache)
     yield draw
+    is_kept = kept is not None and kept.has_kept
     cache = (grown_copy if is_kept else grow_cache)(cache, steps.cache_size(requests))
     yield from later_draws(decoder, requests, sampler, draw, cache)
 
@@ -38,7 +38,7 @@ def draws(
 def first_draw(
     decoder: Decoder, requests: Sequence[Request], logprobs: Logprobs
 ) -> tuple[Draw, KVCache, Sampler]:
-    return _start(decoder, requests, logprobs, _plan(decoder, requests, None)[0], None)
+    return _start(decoder, requests, logprobs, _plan(decoder, requests, None), None)
 
 
 def later_draws(
@@ -52,19 +52,16 @@ def later_draws(
         yield from (*earlier, draw)
 
 
-def _plan(
-    decoder: Decoder, requests: Sequence[Request], kept: PrefixCache | None
-) -> tuple[Pass, bool]:
-    """The pass that reads the prompts, and whether its own cache is worth keeping."""
-    prefix, is_whole = prefixes.NOTHING, False
+def _plan(decoder: Decoder, requests: Sequence[Request], kept: PrefixCache | None) -> Pass:
+    """The pass that reads the prompts."""
+    prefix, is_kept = prefixes.NOTHING, False
     if kept is not None:
         [prompt] = (tuple(request.ids) for request in requests)
         prefix = kept.find(prompt[:-1]) or prefix  # The last token is read for its logits.
-        own = prefill_plan.own_prefix(prompt, prefix, prefixes.can_rewind(decoder))
-        is_whole = own.ids == prompt
-        prefix = prefix if is_whole else own
+        ending = prompt[len(prefix.ids) :]
+        is_kept = prefill_plan.is_worth_keeping(ending, prefixes.can_rewind(decoder))
     prompts, planned = [r.ids for r in requests], [r.length for r in requests]
-    return prefill_plan.unpacked(prefix, prompts, planned), is_whole
+    return prefill_plan.unpacked(prefix, prompts, planned)._replace(is_kept=is_kept)
 
 
 def _start(

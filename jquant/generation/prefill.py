@@ -1,5 +1,6 @@
 """Reads prompts on the device, a `Pass` at a time."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -10,8 +11,12 @@ import numpy as np
 from jquant.generation import steps
 from jquant.generation.prefill_plan import WHOLE_CHUNKS, Pass, pass_for
 from jquant.generation.prefix_cache import PrefixCache
-from jquant.generation.prefixes import Prefix
+from jquant.generation.prefixes import Prefix, can_rewind
+from jquant.layers.attention import Attention
 from jquant.layers.cache import LayerCache
+from jquant.layers.delta_net import DeltaNet, RecurrentCache
+from jquant.layers.forked_cache import UNSURE_TOKENS, ForkedCache
+from jquant.layers.window_cache import WindowCache
 from jquant.models.cache import KVCache, grown_copy
 from jquant.models.decoder import Decoder, hidden_states
 from jquant.models.programs import program
@@ -32,11 +37,19 @@ class Reader:
         (ids, mask, first), planned = _inputs(one), np.asarray(one.planned)
         if known:
             cache = _repeat(self._read_prefix(one.prefix, one.planned), known, one)
-        elif one.is_packed:
-            cache = decoder.empty_cache(1, one.size, shared=True, planned=planned)
         else:
-            return steps.prefill(decoder, ids, mask, planned)
-        return hidden_states(decoder, ids, mask, cache, first=first, donate=known > 0)
+            cache = decoder.empty_cache(one.rows, one.size, shared=True, planned=planned)
+        forks = one.is_kept and _can_fork(decoder)
+        x, cache = hidden_states(
+            *(decoder, ids, mask, _forked(cache) if forks else cache),
+            first=first,
+            donate=known > 0 and not forks,
+            is_prompt=not (known or one.is_packed),
+        )
+        if one.is_kept and self._kept is not None:
+            prompt = (*one.prefix.ids, *one.endings[0])
+            self._kept.keep(prompt[:-UNSURE_TOKENS] if forks else prompt, _branch(cache, "earlier"))
+        return x, _branch(cache, "latest")
 
     def cache(self, one: Pass) -> KVCache:
         """A cache with the whole prompts, which must not be written to."""
@@ -57,6 +70,27 @@ class Reader:
             if self._kept is not None:
                 self._kept.keep(prefix.ids, cache)
         return self._held[prefix]
+
+
+def _can_fork(decoder: Decoder) -> bool:
+    """A user's own mixer knows no `ForkedCache`, so its prompt is kept whole."""
+    mixers = {type(block.mixer) for block in decoder.spec.blocks}
+    return mixers <= {Attention, DeltaNet} and not can_rewind(decoder)
+
+
+def _forked(cache: KVCache) -> KVCache:
+    """Forks the layers that cannot be wound back."""
+    layers: Any = (
+        ForkedCache(x, x) if isinstance(x, WindowCache | RecurrentCache) else x
+        for x in cache.layers
+    )
+    return dataclasses.replace(cache, layers=tuple(layers))
+
+
+def _branch(cache: KVCache, name: str) -> KVCache:
+    """One field of each `ForkedCache`. The lengths stay: the prefix cache goes by its ids."""
+    layers = (getattr(x, name) if isinstance(x, ForkedCache) else x for x in cache.layers)
+    return dataclasses.replace(cache, layers=tuple(layers))
 
 
 def _chunk_like(decoder: Decoder, ids: jax.Array, *_: jax.Array) -> KVCache:

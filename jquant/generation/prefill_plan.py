@@ -11,6 +11,7 @@ from jquant.generation import prefixes
 from jquant.generation.prefix_cache import PrefixCache, least_tokens
 from jquant.generation.prefixes import Prefix
 from jquant.generation.steps import LEAST_PROMPT, bucket
+from jquant.layers.forked_cache import UNSURE_TOKENS
 from jquant.models.decoder import Decoder
 
 Ids = tuple[int, ...]
@@ -22,8 +23,6 @@ _CHUNKS = (64, 256, 1024)
 # On an accelerator, those with no prefix before them. Each is read by one program.
 WHOLE_CHUNKS = (128, 512, 2048)
 _FEW_PROMPTS = 16  # In a call with more, they would push each other out of the prefix cache.
-# A chat template may end a prompt with tokens that it leaves out of the next turn, such as <think>.
-_UNSURE_TOKENS = 16
 
 
 class Batch(NamedTuple):
@@ -55,6 +54,7 @@ class Pass(NamedTuple):
         rows, size: The shape that the endings are padded to.
         is_packed: Whether they lie one after another in one row, and not each in its own.
         planned: For `Decoder.empty_cache`.
+        is_kept: Whether its one prompt is offered to the prefix cache.
     """
 
     prefix: Prefix
@@ -63,6 +63,7 @@ class Pass(NamedTuple):
     size: int
     is_packed: bool = False
     planned: int | Sequence[int] = 0
+    is_kept: bool = False
 
     @property
     def cache_size(self) -> int:
@@ -73,7 +74,8 @@ class Pass(NamedTuple):
     def shape(self) -> tuple[object, ...]:
         """Passes with the same shape run the same programs."""
         before = [pass_for(part).shape for part in self.prefix.chain()[-1:] if part.cache is None]
-        return self.rows, self.size, self.is_packed, self.cache_size, bool(self.prefix.ids), *before
+        kind = self.is_packed, self.is_kept, bool(self.prefix.ids)
+        return self.rows, self.size, self.cache_size, *kind, *before
 
 
 def unpacked(
@@ -90,10 +92,9 @@ def pass_for(prefix: Prefix, planned: int | Sequence[int] = 0) -> Pass:
     return unpacked(prefix.parent or prefixes.NOTHING, [prefix.ids], planned)
 
 
-def own_prefix(prompt: Ids, shared: Prefix, can_rewind: bool) -> Prefix:
-    """As much of the prompt as a chat's next turn can use, if it is enough more than `shared`."""
-    ids = prompt if can_rewind else prompt[:-_UNSURE_TOKENS]
-    return Prefix(ids, shared) if len(ids) - len(shared.ids) >= least_tokens() else shared
+def is_worth_keeping(ending: Sequence[int], can_rewind: bool) -> bool:
+    """Whether a chat's next turn can use enough of what follows a prompt's prefix."""
+    return len(ending) - (0 if can_rewind else UNSURE_TOKENS) >= least_tokens()
 
 
 def plan(
@@ -109,14 +110,22 @@ def plan(
         alike[length].setdefault(tuple(prompt), []).append(index)
     can_rewind = prefixes.can_rewind(decoder)
     for length, copies in alike.items():
-        for prefix, family in _by_prefix(list(copies), kept, can_rewind):
-            endings = [prompt[len(prefix.ids) :] for prompt in family]
+        keeps_each = kept is not None and len(copies) <= _FEW_PROMPTS
+        for prefix, together in _by_prefix(list(copies), kept):
+            family, known = [], len(prefix.ids)
+            for prompt in together:
+                if keeps_each and is_worth_keeping(prompt[known:], can_rewind):
+                    alone = unpacked(prefix, [prompt], length)._replace(is_kept=True)
+                    yield alone, [Place(copies[prompt], prefix, 0, known)]
+                else:
+                    family.append(prompt)
+            endings = [prompt[known:] for prompt in family]
             lengths, sizes = list(map(len, endings)), chunk_sizes(prefix)
             for members, rows, size in (
                 chunks(lengths, sizes) if can_rewind else batches(lengths, most_rows)
             ):
                 is_packed = can_rewind and size <= sizes[-1]
-                places, start = [], len(prefix.ids)
+                places, start = [], known
                 for row, i in enumerate(members):
                     places.append(Place(copies[family[i]], prefix, 0 if is_packed else row, start))
                     start += lengths[i] if is_packed else 0
@@ -124,23 +133,16 @@ def plan(
                 yield Pass(prefix, chosen, rows, size, is_packed, length), places
 
 
-def _by_prefix(
-    prompts: list[Ids], kept: PrefixCache | None, can_rewind: bool
-) -> Iterator[tuple[Prefix, list[Ids]]]:
+def _by_prefix(prompts: list[Ids], kept: PrefixCache | None) -> Iterator[tuple[Prefix, list[Ids]]]:
     """Gives each prompt once, with the others that follow the same prefix."""
     by_start = collections.defaultdict(list)
     for prompt in prompts:
         by_start[(kept and kept.find(prompt)) or prefixes.NOTHING].append(prompt)
-    keeps_each = kept is not None and len(prompts) <= _FEW_PROMPTS
     for start, alike in by_start.items():
         known = len(start.ids)
         for count, members in prefixes.families([prompt[known:] for prompt in alike]):
             shared = Prefix(alike[members[0]][: known + count], start) if count else start
-            families = collections.defaultdict(list)
-            for prompt in (alike[i] for i in members):
-                prefix = own_prefix(prompt, shared, can_rewind) if keeps_each else shared
-                families[prefix].append(prompt)
-            yield from families.items()
+            yield shared, [alike[i] for i in members]
 
 
 def chunks(lengths: Sequence[int], sizes: Sequence[int]) -> Iterator[Batch]:

@@ -60,6 +60,7 @@ class PrefixCache:
         self._can_rewind = can_rewind(decoder)
         self._most_bytes = limits.prefix_cache_bytes(decoder)
         self._found: dict[tuple[int, int], Prefix] = {}
+        self.has_kept = False
 
     def find(self, ids: tuple[int, ...]) -> Prefix | None:
         """The longest start of `ids` that has been read. Equal starts give the same object."""
@@ -81,18 +82,17 @@ class PrefixCache:
         # Whole pages, so that prompts which part a token or two later still read one prefix.
         return length // PAGE_SIZE * PAGE_SIZE if self._can_rewind else 0
 
-    def keep(self, ids: tuple[int, ...], cache: KVCache) -> bool:
+    def keep(self, ids: tuple[int, ...], cache: KVCache) -> None:
         """Keeps one row that holds `ids`, if it may. Its arrays must not be donated after that."""
         global _entries
         if self._is_repeat or len(ids) < least_tokens() or nbytes(cache.layers) > self._most_bytes:
-            return False
+            return
         # A NumPy array may change in place, and nothing would show that its keys are stale.
         if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(self._decoder)):
-            return False
+            return
         owner = weakref.ref(self._decoder, lambda _: clear(None))
         entries = (*_entries, _Entry(owner, self._call, ids, cache))
         entries = entries[-_MOST_ENTRIES:]
         while sum(nbytes(entry.cache.layers) for entry in entries) > self._most_bytes:
             entries = entries[1:]
-        _entries = entries
-        return True
+        _entries, self.has_kept = entries, True

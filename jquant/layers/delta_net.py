@@ -1,12 +1,15 @@
 """The gated delta net, as a `Sublayer`: a mixer whose cache is a state of fixed size."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jquant.layers.forked_cache import UNSURE_TOKENS, ForkedCache, sure_tokens
 from jquant.layers.linear import Compute
 from jquant.layers.module import Block, Module
 from jquant.layers.norm import Norm
@@ -94,10 +97,13 @@ class DeltaNet:
         self,
         block: Block,
         x: jax.Array,
-        cache: RecurrentCache,
+        cache: Any,
         positions: Positions,
         compute: Compute,
-    ) -> tuple[jax.Array, RecurrentCache]:
+    ) -> tuple[jax.Array, Any]:
+        """`cache` is a `RecurrentCache`, or a `ForkedCache` of them."""
+        is_forked = isinstance(cache, ForkedCache)
+        cache = cache.latest if is_forked else cache
         offset, mask = positions.offset, positions.fitting(cache.max_length).mask
         mask = jnp.ones(x.shape[:2], bool) if mask is None else mask
         # With packed sequences, how many tokens of its own come before each.
@@ -109,17 +115,27 @@ class DeltaNet:
         x, mask, earlier = jax.tree.map(lambda a: _reorder(a, order), (x, mask, earlier))
         qkvz, a, b = self._project(block, jnp.where(mask[..., None], x, 0), compute)
         (qkv, z), weights = jnp.split(qkvz, [self.channels], axis=-1), _weights(block)
-        qkv, recent = _convolve(qkv, cache.recent, weights.conv, mask, earlier)
-        q, k, v, decay, beta = delta_rule_inputs(qkv, a, b, weights, cache.state.shape)
+        convolved = _convolve(qkv, cache.recent, weights.conv, earlier)
+        q, k, v, decay, beta = delta_rule_inputs(convolved, a, b, weights, cache.state.shape)
         q, k, v = (each.astype(x.dtype) for each in (q, k, v))
         restart = None if earlier is None else mask & (earlier == 0)
-        tokens = DeltaRuleTokens(q, k, v, decay * mask[..., None], beta * mask[..., None], restart)
+        tokens = DeltaRuleTokens(q, k, v, decay, beta, restart)
         on_mesh = meshes.find_mesh(qkvz, cache.state) is not None
-        implementation = "xla" if on_mesh else compute.implementation
-        y, state = delta_rule(cache.state, tokens, implementation=implementation)
+        rule = functools.partial(
+            delta_rule, implementation="xla" if on_mesh else compute.implementation
+        )
+
+        def cache_after(read: jax.Array, state: jax.Array) -> RecurrentCache:
+            return RecurrentCache(state, _last_inputs(qkv, cache.recent, read), cache.max_length)
+
+        read = sure_tokens(mask) if is_forked else mask
+        y, state = rule(cache.state, _only(tokens, read))
+        new: RecurrentCache | ForkedCache = cache_after(read, state)
+        if is_forked:
+            y, state = _read_unsure(rule, y, state, tokens, read.sum())
+            new = ForkedCache(cache_after(mask, state), new)
         y = gated_norm(y, z, weights.norm, self.norm.epsilon)
-        y = y if order is None else _reorder(y, jnp.argsort(order, axis=1))
-        return y, RecurrentCache(state, recent, cache.max_length)
+        return y if order is None else _reorder(y, jnp.argsort(order, axis=1)), new
 
     def _one_token(
         self, block: Block, x: jax.Array, cache: RecurrentCache, mask: jax.Array, compute: Compute
@@ -148,23 +164,44 @@ def _weights(block: Block) -> DeltaNetWeights:
     return DeltaNetWeights(block.conv1d[:, 0], block.A_log, block.dt_bias, block.output_norm)
 
 
-def _convolve(
-    x: jax.Array, recent: jax.Array, weight: jax.Array, mask: jax.Array, earlier: jax.Array | None
+def _only(tokens: DeltaRuleTokens, mask: jax.Array) -> DeltaRuleTokens:
+    """Where `mask` is False, a token leaves the state as it is."""
+    return tokens._replace(decay=tokens.decay * mask[..., None], beta=tokens.beta * mask[..., None])
+
+
+def _read_unsure(
+    rule: Callable[..., Any], y: jax.Array, state: jax.Array, tokens: DeltaRuleTokens, start: Any
 ) -> tuple[jax.Array, jax.Array]:
-    """The float32 outputs for x ``[batch, time, channels]``, and its last inputs but padding.
+    """Goes on from `state` through the unsure tokens, and puts their outputs into y."""
+    unsure = jax.tree.map(
+        lambda x: jax.lax.dynamic_slice_in_dim(x, start, UNSURE_TOKENS, 1), tokens
+    )
+    outputs, state = rule(state, unsure)
+    return jax.lax.dynamic_update_slice_in_dim(y, outputs, start, 1), state
+
+
+def _last_inputs(x: jax.Array, recent: jax.Array, mask: jax.Array) -> jax.Array:
+    """`recent` after the convolution's inputs x ``[batch, time, channels]``, but for padding."""
+    last = mask.sum(axis=1, keepdims=True) + jnp.arange(recent.shape[2])
+    return _reorder(jnp.concatenate([recent.mT, x], axis=1), last).mT
+
+
+def _convolve(
+    x: jax.Array, recent: jax.Array, weight: jax.Array, earlier: jax.Array | None
+) -> jax.Array:
+    """The float32 outputs for x ``[batch, time, channels]``.
 
     `weight` is ``[channels, taps]``, and its last tap is for the token itself.
     """
     time, reach = x.shape[1], recent.shape[2]
-    inputs = jnp.concatenate([recent.mT, x], axis=1)
     y = jnp.zeros(x.shape, jnp.float32)
     for tap in range(reach + 1):
-        # This is a slice of `inputs`, which XLA would then write to memory.
+        # XLA would write a slice of the two, concatenated, to memory.
         shift = reach - tap
         shifted = _pad_time(x, shift, -shift) + _pad_time(recent.mT[:, tap:], 0, time - shift)
         term = shifted.astype(jnp.float32) * weight[:, tap].astype(jnp.float32)
         y += term if earlier is None else jnp.where(earlier[..., None] >= shift, term, 0)
-    return y, _reorder(inputs, mask.sum(axis=1, keepdims=True) + jnp.arange(reach)).mT
+    return y
 
 
 def _pad_time(x: jax.Array, before: int, after: int) -> jax.Array:
