@@ -140,7 +140,8 @@ class Schedule:
             raise ValueError(f"A persistent grid needs a producer and a whole K: {c}.")
         if c.columns and (c.sources > 1 or not 0 <= self.wide_blocks <= self.n_blocks):
             raise ValueError(f"The columns do not cover {p}: {c}.")
-        if p.gated and (c.n_tiles != 2 or c.sources > 1):
+        pair = c.width if c.math == "fp8" else c.n_tiles  # See `sm90/fp8_gate.py`.
+        if p.gated and (pair != 2 or c.sources > 1 or c.columns):
             raise ValueError(f"The gate needs pairs of tiles and a whole K: {c}.")
         if c.math == "fp8" and c.n_tiles * c.depth * p.layout.scales_per_row > 1:
             raise ValueError(f"With FP8, a worker takes one scale block in an iteration: {c}.")
@@ -154,4 +155,7 @@ class Schedule:
         if not self.problem.gated:
             return self
         problem = dataclasses.replace(self.problem, n=self.problem.n // 2, gated=False)
-        return Schedule(problem, dataclasses.replace(self.config, n_tiles=1))
+        c = self.config
+        if c.math == "fp8":  # Both workers write to one tile.
+            c = dataclasses.replace(c, math="wgmma", n_workers=1)
+        return Schedule(problem, dataclasses.replace(c, n_tiles=1))

@@ -8,8 +8,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.gemm import register_gate
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.gemm.gating import gated_unit
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Sums
 from pallas_kernels.layout.tiles import TILE_N
@@ -44,4 +44,5 @@ def finish(sums: Sums, biases: list[jax.Array], fusion: Fusion) -> Sums:
             total + lax.broadcast_in_dim(bias.astype(total.dtype), total.shape, [0])
             for total, bias in zip(sums, biases, strict=True)
         ]
-    return [gated_unit(fusion.activation, *sums)] if fusion.gated else sums
+    # With FP8, a warpgroup has one tile, and its store applies the gate.
+    return [register_gate.of_sums(fusion.activation, *sums)] if fusion.gated and sums[1:] else sums

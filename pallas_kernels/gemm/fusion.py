@@ -14,12 +14,14 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import target
 from pallas_kernels.gemm.config import FEW_ROWS, Problem
 from pallas_kernels.gemm.gating import Activation, gated_unit
-from pallas_kernels.layout.tiles import TILE_N
+from pallas_kernels.layout.tiles import TILE_K, TILE_N
 from pallas_kernels.norm import rms_norm, with_offset
 
 _SHORT_K = 2048
+_MANY_ROWS = 512  # From here on, the gate is fused to keep its inputs out of memory.
 
 
 @jax.tree_util.register_dataclass
@@ -70,11 +72,13 @@ class Fusion:
         """The problem of a kernel that does all these ops."""
         return dataclasses.replace(p, gated=bool(self.gated))
 
-    def divide(self, p: Problem, can_norm: bool = False) -> tuple[Self, Self]:
+    def divide(
+        self, p: Problem, can_norm: bool = False, gates_many: bool = False
+    ) -> tuple[Self, Self]:
         """The ops that a kernel does itself, and those that are left to jnp around it.
 
         Fusing saves a launch, which matters only for a few rows. Each block has to repeat the norm,
-        so fusing that pays only in the GEMV.
+        so fusing that pays only in the GEMV. `gates_many` says that tall blocks can take the gate.
         """
         adds = p.m <= FEW_ROWS and p.n % TILE_N == 0
         # Gating needs whole sums, so K cannot be split. Then N alone must fill the card, unless K
@@ -83,9 +87,23 @@ class Fusion:
         takes = {
             "norm": can_norm and p.k % 8 == 0,
             "bias": adds,
-            "gated": adds and p.n % (2 * TILE_N) == 0 and is_whole,
+            "gated": (adds and p.n % (2 * TILE_N) == 0 and is_whole)
+            or (gates_many and self._is_gate_worth_fusing(p)),
             "residual": adds and not self.gated,
         }
+        return self._divide_by(takes)
+
+    def divide_for_fp8(self, p: Problem) -> tuple[Self, Self]:
+        """The same with FP8 activations. The kernel that rounds x can norm it on the way."""
+        norms = p.k % TILE_K == 0 and self.norm is not None and self.norm.dtype == p.dtype
+        gates = self._is_gate_worth_fusing(p) and not target.interpreting()
+        return self._divide_by({"norm": norms, "bias": False, "gated": gates, "residual": False})
+
+    def _is_gate_worth_fusing(self, p: Problem) -> bool:
+        """With many rows, a bias is left to jnp, and the gate must follow it."""
+        return p.m >= _MANY_ROWS and p.n % (2 * TILE_N) == 0 and p.n >= p.k and self.bias is None
+
+    def _divide_by(self, takes: dict[str, bool]) -> tuple[Self, Self]:
         inside = [name for name in takes if takes[name]]
         return self.only(inside), self.only(takes.keys() - inside)
 

@@ -45,6 +45,7 @@ _TWO_STAGES = 1.05  # How much longer an iteration takes with no third stage.
 _BYTES_PER_NS = 105  # From L2 into shared memory.
 _STORE_NS_PER_ROW = 6.5  # Storing a tile, or sending a warpgroup's partial sum to its owner.
 _DOUBLING_NS = 400  # The extra wait each time that the number of partial sums doubles.
+_GATE_NS = 1e-3  # On the whole card: a gate's own kernel, for each of its inputs.
 
 
 class Selection(NamedTuple):
@@ -60,15 +61,29 @@ def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False)
     """How the current target computes a product. With `fp8`, Hopper rounds the activations."""
     sms = target.multiprocessors()
     if fp8 and target.compute_capability() == target.HOPPER:
-        return Selection("sm90", fp8_config(p, sms), NO_FUSION, fusion)
+        inside, outside = fusion.divide_for_fp8(p)
+        return Selection("sm90", fp8_config(inside.applied_to(p), sms), inside, outside)
     if not (batch_invariant or target.interpreting()) and gemv_plan.suits(p, sms):
         inside, outside = fusion.divide(p, gemv_plan.can_norm(p))
         return Selection("gemv", gemv_plan.choose(inside.applied_to(p), sms), inside, outside)
     if target.compute_capability() != target.HOPPER:
         return Selection("sm80", sm80_config(p, sms, batch_invariant), NO_FUSION, fusion)
-    inside, outside = fusion.divide(p)
+    inside, outside = fusion.divide(p, gates_many=not batch_invariant and _gate_pays(p, sms))
     config = sm90_config(inside.applied_to(p), sms, batch_invariant)
     return Selection("sm90", config, inside, outside)
+
+
+def _gate_pays(p: Problem, sms: int) -> bool:
+    """Whether many rows are gated sooner in the product.
+
+    Its blocks are then at most 128 rows high, which suits only weights that are quick to decode.
+    """
+    is_quick = (p.layout.encoding, p.layout.bits) == ("int", 4)
+    if p.m <= FEW_ROWS or not (is_quick and p.can_scale_weights):
+        return False
+    problems = dataclasses.replace(p, gated=True), p
+    fused, apart = (estimate(each, sm90_config(each, sms, False), sms) for each in problems)
+    return fused < apart + p.m * p.n * _GATE_NS
 
 
 @functools.cache
@@ -132,7 +147,7 @@ def scaled_configs(
     """The candidates for more than a few rows."""
     heights = {_even_rows(p.m, most) for most in most_rows}
     for rows, (shape, most) in itertools.product(sorted(heights), shapes.items()):
-        if rows > most:
+        if rows > most or (p.gated and shape[1] != 2 and math != "fp8"):
             continue
         stages = 4 if rows <= 64 else 5  # With short iterations, a cheap `i % stages` matters.
         config = Config(rows, math, *shape, producer=True, stages=stages)
@@ -140,12 +155,14 @@ def scaled_configs(
         options = [config] if s.jobs <= sms else []
         # Clusters of 2 reach every multiprocessor; larger ones reach about 120 of 132.
         splits = (n for n in (2, 4) if s.jobs * n <= sms * (1 if n == 2 else 0.9))
-        if config.n_tiles == 1:  # With more, the inbox for partial sums leaves too few stages.
+        if (
+            config.n_tiles == 1 and not p.gated
+        ):  # With more, the inbox for partial sums leaves too few stages.
             options += [dataclasses.replace(config, split=n) for n in splits if n <= s.iterations]
         if s.jobs > sms and config.k_workers == 1:
             columns = cdiv(s.jobs, sms) * sms // s.m_blocks  # As many as fill the last wave.
             fills = columns > s.n_blocks and 0 < columns * (config.width - 1) < p.n_tiles
-            if fills and s.m_blocks <= 8:
+            if fills and s.m_blocks <= 8 and not p.gated:
                 options.append(dataclasses.replace(config, blocks=sms, columns=columns))
             options.append(dataclasses.replace(config, blocks=sms))
         for option in options:

@@ -59,3 +59,23 @@ def widen(pattern: ir.Value, dtype: str) -> ir.Value:
     if dtype == "bfloat16":
         pattern = arith.shli(pattern, ptx.raw(16))
     return arith.bitcast(ir.F32Type.get(), pattern)
+
+
+def sigmoid(x: Any) -> Any:
+    """Of a float32 scalar, by approximate instructions."""
+    power = ptx.floating(
+        ptx.pure("ex2.approx.ftz.f32 $0, $1;", x * -np.log2(np.e).item(), out="f32")
+    )
+    return ptx.floating(ptx.pure("rcp.approx.ftz.f32 $0, $1;", power + 1.0, out="f32"))
+
+
+def widen_all(words: list[ir.Value], dtype: np.dtype) -> list[Any]:
+    """The float32 scalars for all numbers in the result of `ptx.load_global`."""
+    bits = 8 * dtype.itemsize
+    patterns = ptx.fields(words, len(words) * 32 // bits, bits)
+    return [ptx.floating(widen(pattern, dtype.name)) for pattern in patterns]
+
+
+def select(condition: Any, a: Any, b: Any) -> Any:
+    """One of two float32 scalars."""
+    return ptx.floating(arith.select(*map(ptx.raw, (condition, a, b))))

@@ -86,13 +86,18 @@ class InterpretedTile:
 
 def load_words(tile: ir.Value, layout: Layout) -> list[ir.Value]:
     """This thread's words of a tile in shared memory: those of one row, then of the other."""
-    thread, words = ptx.thread() % ptx.WARPGROUP, []
-    first_row, lane = thread // 32 * 16 + thread % 32 // LANES, thread % LANES
-    for row in (first_row + 8 * hi for hi in range(2)):
-        words += ptx.load(tile, (row * LANES + lane) * (4 * layout.bits), layout.bits, 32)
-        for section in layout.sections:
-            offset = row // section.rows * (section.count * section.bits // 8)
-            words += ptx.load(tile, offset + 4 * section.start, *section.loads)
+    thread = ptx.thread() % ptx.WARPGROUP
+    first_row = thread // 32 * 16 + thread % 32 // LANES
+    return [word for hi in range(2) for word in load_row(tile, first_row + 8 * hi, layout)]
+
+
+def load_row(tile: ir.Value, row: Any, layout: Layout) -> list[ir.Value]:
+    """This thread's words of one row of a tile in shared memory."""
+    lane = ptx.thread() % LANES
+    words = ptx.load(tile, (row * LANES + lane) * (4 * layout.bits), layout.bits, 32)
+    for section in layout.sections:
+        offset = row // section.rows * (section.count * section.bits // 8)
+        words += ptx.load(tile, offset + 4 * section.start, *section.loads)
     return words
 
 

@@ -65,8 +65,10 @@ def layers():
 def all_cases():
     for k, n, ops in sorted(set(layers())):
         yield from (Case(m, k, n, ops) for m in FEW)
-        yield from (Case(m, k, n) for m in MANY)  # Nothing is fused into these.
-        yield from (Case(m, k, n, activations="fp8") for m in MANY[::4] if m >= FEWEST_ROWS)
+        yield from (Case(m, k, n) for m in MANY)
+        gate = "gated" if "gated" in ops else ""  # Nothing else changes the kernel for many rows.
+        yield from (Case(m, k, n, gate) for m in MANY[::4] if gate)
+        yield from (Case(m, k, n, gate, activations="fp8") for m in MANY[::4] if m >= FEWEST_ROWS)
         for m in 5, 13:
             yield from (Case(m, k, n, ops, bits) for bits in (3, 8))
             yield Case(m, k, n, ops, group_size=32)

@@ -26,6 +26,7 @@ from jaxlib.mlir.dialects import math, vector
 from pallas_kernels import target
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.products import Products, Sums
+from pallas_kernels.gemm.sm90 import fp8_gate
 from pallas_kernels.gemm.sm90.fp8_rows import PIECE, in_operand_order
 from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, dequantize
 from pallas_kernels.mosaic import ptx
@@ -67,11 +68,12 @@ def add(products: Products, stage: Index, totals: Sums) -> Sums:
         weight = dequantize(tile[...][None, None], layout)
         return [total + in_operand_order(weight, layout.bits) @ x.T]
     result = _sums_type(c.rows)
-    kinds = plgpu.RefType(SWIZZLED), ptx.REF, result.layout
+    tiles = [products.w_smem.at[stage, i, 0] for i in (0, 1)] if products.problem.gated else [tile]
+    kinds = plgpu.RefType(SWIZZLED), result.layout, *[ptx.REF] * len(tiles)
 
     @plgpu.inline_mgpu(arg_types=kinds, return_type=result)
-    def add_tile(_: Any, x: ir.Value, tile: ir.Value, total: Any) -> Any:
-        words = load_words(tile, layout)
+    def add_tile(_: Any, x: ir.Value, total: Any, first: ir.Value, *ups: ir.Value) -> Any:
+        words = fp8_gate.load_words(first, ups[0], layout) if ups else load_words(first, layout)
         sums = [vector.extract(pair, [], [i]) for pair in total.registers.flat for i in (0, 1)]
         product = _TileProduct(x, decoders(words, layout, np.dtype(jnp.bfloat16)), sums)
         if c.takes_turns:
@@ -80,7 +82,7 @@ def add(products: Products, stage: Index, totals: Sums) -> Sums:
             product.at_once()
         return fragments(result, lambda j, hi: _pair(product.totals[4 * j + 2 * hi :][:2]))
 
-    return [add_tile(x_slab, tile, total)]
+    return [add_tile(x_slab, total, *tiles)]
 
 
 class _TileProduct:

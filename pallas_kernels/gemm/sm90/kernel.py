@@ -26,7 +26,7 @@ from pallas_kernels.gemm.groups import Groups, in_place
 from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.register_store import RegisterStore
-from pallas_kernels.gemm.sm90 import fp8_products, fp8_rows
+from pallas_kernels.gemm.sm90 import fp8_gate, fp8_products, fp8_rows
 from pallas_kernels.gemm.sm90.addends import initial_sums
 from pallas_kernels.gemm.sm90.group_copies import GatheringPipeline, GatheringRing, GroupStore
 from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
@@ -48,7 +48,7 @@ def gemm(
 ) -> jax.Array:
     """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
 
-    `fusion` holds only ops that `Fusion.divide` gives to the kernel, and no norm. With
+    `fusion` holds only ops that `Fusion.divide` gives to the kernel; a norm only with FP8. With
     `groups`, `tiles` and any bias are stacks.
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
@@ -60,8 +60,11 @@ def gemm(
     if groups is not None:  # An expert's bias is added last, which suits every kind of math.
         biases, fusion = fusion.bias, dataclasses.replace(fusion, bias=None)
     if config.math == "fp8":
-        x, x_scales = fp8_rows.round_rows(x, layout.bits, schedule.m_blocks * config.rows)
+        x, x_scales = fp8_rows.round_rows(x, fusion, layout.bits, schedule.m_blocks * config.rows)
+        fusion = dataclasses.replace(fusion, norm=None)
     store = _choose_store(schedule.after_gate())
+    if config.math == "fp8" and fusion.gated:
+        store = fp8_gate.GatingStore(schedule.after_gate(), fusion.activation)
     ring = InterpretedStageRing if target.interpreting() else StageRing
     if groups is not None and groups.sources is not None:
         ring = GatheringRing

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 import jquant
 from pallas_kernels.gemm import activations
 from pallas_kernels.gemm.config import Config
+from pallas_kernels.gemm.fusion import Fusion
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
+from tests.support import fusion
 from tests.support.floats import random_floats, rounded_to_fp8
 from tests.support.machine_code import compile_kernels, count_kernels
 from tests.support.repeats import repeats
@@ -88,6 +90,45 @@ def test_pipeline_whose_workers_take_turns(name, rows, blocks):
     w, want = weight.pack().packed, rounded_to_fp8(x) @ weight.exact().T
     y = np.asarray(kernel.gemm(x, w.tiles, w.packing.layout, config))[:, :190]
     assert max(map(relative_error, y, want)) < TOLERANCE["bfloat16"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "rows", "blocks", "gated"), [("fp8", 256, 1, True), ("int", 120, None, "gelu")]
+)
+def test_pipeline_with_a_gate(name, rows, blocks, gated):
+    from pallas_kernels.gemm.sm90 import kernel
+
+    weight, x = WEIGHTS[name](256, 330), uneven_rows(301, 330, "bfloat16") / 16
+    config = Config(rows, "fp8", n_workers=2, producer=True, blocks=blocks, piece=48)
+    w = weight.pack().packed
+    want = fusion.exact(rounded_to_fp8(x), weight.exact(), epsilon=0, gated=gated)
+    y = np.asarray(kernel.gemm(x, w.tiles, w.packing.layout, config, Fusion(gated=gated)))
+    assert max(map(relative_error, y, want)) < fusion.TOLERANCE["bfloat16"]
+
+
+@interpreted_and_on_gpu
+def test_pipeline_with_a_norm(place):
+    """Powers of 2 and of equal size are normed exactly, so every path rounds the same numbers."""
+    from pallas_kernels.gemm.sm90 import kernel
+
+    weight, rng = WEIGHTS["int"](64, 384), np.random.default_rng(0)
+    signs, norm = rng.choice([-1, 1], (40, 384)), rng.integers(-64, 64, 384) / 32
+    x = (signs * 2.0 ** (np.arange(40)[:, None] % 7 - 3)).astype("bfloat16")
+    config, w = Config(40, "fp8", n_workers=2, producer=True), weight.pack().packed
+    ops = Fusion(norm.astype(x.dtype), norm_offset=1.0)
+    y = np.asarray(kernel.gemm(x, w.tiles, w.packing.layout, config, ops))
+    want = rounded_to_fp8((signs * (norm + 1)).astype(x.dtype)) @ weight.exact().T
+    assert max(map(relative_error, y, want)) < TOLERANCE["bfloat16"]
+
+
+@pytest.mark.kernel
+def test_a_norm_and_a_gate_add_no_kernel_and_spill_nothing():
+    x, norm = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((2048, 1024), (1024,)))
+    w = jax.eval_shape(WEIGHTS["int"](6144, 1024).pack)
+    kernels = compile_kernels(lambda x, w, norm: product(x, w, norm=norm, gated=True), x, w, norm)
+    assert [(kernel.spill_bytes, kernel.warnings) for kernel in kernels] == [(0, [])] * 2
+    assert all(any(op in kernel.ptx for kernel in kernels) for op in ("rsqrt", "ex2.approx"))
 
 
 @pytest.mark.kernel

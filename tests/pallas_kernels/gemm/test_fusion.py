@@ -106,7 +106,8 @@ def test_other_activations(names, m):
 def test_a_decoders_products(names, k, n, target):
     weight = random_weight(n, k, scale_dtype="bfloat16")
     w, dense = weight.pack(), weight.exact()
-    for m, dtype in *((m, "bfloat16") for m in (1, 13, 40)), (1, "float16"), (2, "float16"):
+    rows = 1, 13, 40, *[1024] * (n == 3072)  # With so many, the kernel takes the gate again.
+    for m, dtype in *((m, "bfloat16") for m in rows), (1, "float16"), (2, "float16"):
         x, ops = random_activations(m, k, dtype=dtype), random_steps(names, (m,), k, n, dtype)
         with jquant.gpu_target(target):
             y = np.asarray(jquant.matmul(x, w.T, **ops, implementation="mosaic_gpu"))
