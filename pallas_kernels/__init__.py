@@ -20,9 +20,14 @@ from pallas_kernels.checks import (
     is_number,
     is_traced,
 )
-from pallas_kernels.delta_net.api import delta_net_step, delta_rule, has_delta_net_kernel
+from pallas_kernels.delta_net.api import (
+    delta_net_heads,
+    delta_net_step,
+    delta_rule,
+    has_delta_net_kernel,
+)
 from pallas_kernels.delta_net.chunks import Tokens as DeltaRuleTokens
-from pallas_kernels.delta_net.reference import DeltaNetWeights, delta_rule_inputs, gated_norm
+from pallas_kernels.delta_net.reference import DeltaNetWeights, decay_and_beta, gated_norm
 from pallas_kernels.delta_net.reference import Rows as DeltaNetRows
 from pallas_kernels.dense_product import weight_dtype
 from pallas_kernels.dispatch import Implementation, KernelUnavailableError, check_implementation

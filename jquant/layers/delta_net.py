@@ -20,9 +20,10 @@ from pallas_kernels import (
     DeltaNetRows,
     DeltaNetWeights,
     DeltaRuleTokens,
+    decay_and_beta,
+    delta_net_heads,
     delta_net_step,
     delta_rule,
-    delta_rule_inputs,
     gated_norm,
     has_delta_net_kernel,
     warn_of_slow_path,
@@ -114,19 +115,16 @@ class DeltaNet:
         order = None if offset is None else jnp.argsort(~mask, axis=1, stable=True)
         x, mask, earlier = jax.tree.map(lambda a: _reorder(a, order), (x, mask, earlier))
         qkvz, a, b = self._project(block, jnp.where(mask[..., None], x, 0), compute)
-        (qkv, z), weights = jnp.split(qkvz, [self.channels], axis=-1), _weights(block)
-        convolved = _convolve(qkv, cache.recent, weights.conv, earlier)
-        q, k, v, decay, beta = delta_rule_inputs(convolved, a, b, weights, cache.state.shape)
-        q, k, v = (each.astype(x.dtype) for each in (q, k, v))
-        restart = None if earlier is None else mask & (earlier == 0)
-        tokens = DeltaRuleTokens(q, k, v, decay, beta, restart)
+        weights, restart = _weights(block), None if earlier is None else mask & (earlier == 0)
         on_mesh = meshes.find_mesh(qkvz, cache.state) is not None
-        rule = functools.partial(
-            delta_rule, implementation="xla" if on_mesh else compute.implementation
-        )
+        implementation = "xla" if on_mesh else compute.implementation
+        inputs = qkvz, cache.recent, weights.conv, cache.state.shape, earlier
+        q, k, v = delta_net_heads(*inputs, implementation=implementation)
+        tokens = DeltaRuleTokens(q, k, v, *decay_and_beta(a, b, weights), restart)
+        rule = functools.partial(delta_rule, implementation=implementation)
 
         def cache_after(read: jax.Array, state: jax.Array) -> RecurrentCache:
-            return RecurrentCache(state, _last_inputs(qkv, cache.recent, read), cache.max_length)
+            return RecurrentCache(state, _last_inputs(qkvz, cache.recent, read), cache.max_length)
 
         read = sure_tokens(mask) if is_forked else mask
         y, state = rule(cache.state, _only(tokens, read))
@@ -134,7 +132,7 @@ class DeltaNet:
         if is_forked:
             y, state = _read_unsure(rule, y, state, tokens, read.sum())
             new = ForkedCache(cache_after(mask, state), new)
-        y = gated_norm(y, z, weights.norm, self.norm.epsilon)
+        y = gated_norm(y, qkvz[..., self.channels :], weights.norm, self.norm.epsilon)
         return y if order is None else _reorder(y, jnp.argsort(order, axis=1)), new
 
     def _one_token(
@@ -180,33 +178,14 @@ def _read_unsure(
     return jax.lax.dynamic_update_slice_in_dim(y, outputs, start, 1), state
 
 
-def _last_inputs(x: jax.Array, recent: jax.Array, mask: jax.Array) -> jax.Array:
-    """`recent` after the convolution's inputs x ``[batch, time, channels]``, but for padding."""
-    last = mask.sum(axis=1, keepdims=True) + jnp.arange(recent.shape[2])
-    return _reorder(jnp.concatenate([recent.mT, x], axis=1), last).mT
-
-
-def _convolve(
-    x: jax.Array, recent: jax.Array, weight: jax.Array, earlier: jax.Array | None
-) -> jax.Array:
-    """The float32 outputs for x ``[batch, time, channels]``.
-
-    `weight` is ``[channels, taps]``, and its last tap is for the token itself.
-    """
-    time, reach = x.shape[1], recent.shape[2]
-    y = jnp.zeros(x.shape, jnp.float32)
-    for tap in range(reach + 1):
-        # XLA would write a slice of the two, concatenated, to memory.
-        shift = reach - tap
-        shifted = _pad_time(x, shift, -shift) + _pad_time(recent.mT[:, tap:], 0, time - shift)
-        term = shifted.astype(jnp.float32) * weight[:, tap].astype(jnp.float32)
-        y += term if earlier is None else jnp.where(earlier[..., None] >= shift, term, 0)
-    return y
-
-
-def _pad_time(x: jax.Array, before: int, after: int) -> jax.Array:
-    """A negative count removes tokens."""
-    return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (before, after, 0), (0, 0, 0)])
+def _last_inputs(qkvz: jax.Array, recent: jax.Array, mask: jax.Array) -> jax.Array:
+    """`recent` after the tokens of `qkvz`, but for their padding."""
+    _, channels, reach = recent.shape
+    last = mask.sum(axis=1, keepdims=True) + jnp.arange(
+        reach
+    )  # Counted from the start of `recent`.
+    new = _reorder(qkvz, (last - reach).clip(0))[..., :channels]
+    return jnp.where(last[..., None] < reach, _reorder(recent.mT, last), new).mT
 
 
 def _reorder(x: jax.Array, order: jax.Array | None) -> jax.Array:

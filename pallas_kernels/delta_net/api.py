@@ -1,6 +1,7 @@
 """The delta net's public functions: checks, and the choice of implementation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -75,6 +76,38 @@ def has_delta_net_kernel(rows: Rows, weights: DeltaNetWeights) -> bool:
     return plan.why_unsupported(rows, weights) is None
 
 
+@functools.partial(jax.jit, static_argnames=("state_shape", "implementation"))
+def delta_net_heads(
+    qkvz: jax.Array,
+    recent: jax.Array,
+    conv: jax.Array,
+    state_shape: tuple[int, ...],
+    earlier: jax.Array | None = None,
+    *,
+    implementation: Implementation | None = None,
+) -> list[jax.Array]:
+    """q, k and v for `delta_rule`, from `qkvz` ``[batch, time, ...]`` and rounded to its dtype.
+
+    The arrays are as in `Rows`, and `earlier` as in `reference.convolve`. Here ``"mosaic_gpu"``
+    allows the kernel, but does not demand it.
+    """
+
+    def on_xla(qkvz: jax.Array, recent: jax.Array, conv: jax.Array) -> list[jax.Array]:
+        convolved = reference.convolve(qkvz[..., : len(conv)], recent, conv, earlier)
+        return [x.astype(qkvz.dtype) for x in reference.to_heads(convolved, state_shape)]
+
+    def on_kernel(*arrays: jax.Array) -> list[jax.Array]:
+        from pallas_kernels.delta_net import convolution
+
+        key_heads = reference.count_key_heads(len(conv), state_shape)
+        return call_unvarying(functools.partial(convolution.heads, key_heads=key_heads), *arrays)
+
+    suits = earlier is None and plan.suits_convolution(qkvz, conv, state_shape)
+    if implementation == "xla" or not suits:
+        return on_xla(qkvz, recent, conv)
+    return _dispatch("delta_net_heads", None, on_xla, on_kernel)(qkvz, recent, conv)
+
+
 @functools.partial(jax.jit, static_argnames="implementation")
 def delta_rule(
     state: jax.Array, tokens: chunks.Tokens, *, implementation: Implementation | None = None
@@ -94,10 +127,17 @@ def delta_rule(
     if reason := plan.why_no_chunk_kernels(state, tokens):
         notices.warn_of_slow_path("A delta net's prompt", reason)
         return chunks.by_chunks(state, tokens)
-    read = dispatch("delta_rule", implementation, chunks.by_chunks, on_kernel)
-    differentiable = jax.custom_jvp(lambda state, tokens: sequential_vmap(read)(state, tokens))
-    differentiable.defjvp(functools.partial(jax.jvp, chunks.by_chunks))
-    return differentiable(state, tokens)
+    return _dispatch("delta_rule", implementation, chunks.by_chunks, on_kernel)(state, tokens)
+
+
+def _dispatch(
+    name: str, implementation: Implementation | None, on_xla: Any, on_kernel: Any
+) -> Callable[..., Any]:
+    """As `dispatch`. Under `vmap` it loops, and a derivative takes the jnp path."""
+    run = sequential_vmap(dispatch(name, implementation, on_xla, on_kernel))
+    differentiable = jax.custom_jvp(lambda *arrays: run(*arrays))
+    differentiable.defjvp(functools.partial(jax.jvp, on_xla))
+    return differentiable
 
 
 def _check(rows: Rows, weights: DeltaNetWeights) -> None:

@@ -38,6 +38,14 @@ def why_no_chunk_kernels(state: jax.Array, tokens: Tokens) -> str | None:
     return _why_unsupported_sizes(state) or why_unsupported_dtype(tokens.v)
 
 
+def suits_convolution(qkvz: jax.Array, conv: jax.Array, state_shape: tuple[int, ...]) -> bool:
+    """Whether the kernel for a prompt's convolution takes these."""
+    if any(map(jax.export.is_symbolic_dim, qkvz.shape)) or not qkvz.size or target.interpreting():
+        return False
+    has_dtypes = why_unsupported_dtype(qkvz) is None and conv.dtype.itemsize in (2, 4)
+    return has_dtypes and state_shape[2:] == (HEAD_DIM, HEAD_DIM) and conv.shape[1] in _TAPS
+
+
 def _why_unsupported_sizes(state: jax.Array) -> str | None:
     if (sizes := state.shape[2:]) != (HEAD_DIM, HEAD_DIM):
         return f"the kernel takes keys and values of {HEAD_DIM}, not {sizes[0]} and {sizes[1]}"

@@ -1,4 +1,4 @@
-"""A gated delta net's decoding step in plain jnp. All of it is computed in float32.
+"""A gated delta net's decoding step, and a prompt's convolution, in plain jnp and in float32.
 
     q, k, v = silu(a causal convolution of each channel)        q and k then get unit length
     S = exp(decay) * S                                          S is [key_dim, value_dim]
@@ -62,7 +62,7 @@ def step(rows: Rows, weights: DeltaNetWeights, epsilon: float) -> Results:
     qkv, z = jnp.split(qkvz, [recent.shape[1]], axis=1)
     window = jnp.concatenate([recent, qkv[..., None]], axis=2)
     convolved = jnp.sum(window.astype(jnp.float32) * weights.conv.astype(jnp.float32), axis=2)
-    q, k, v, decay, beta = delta_rule_inputs(convolved, a, b, weights, old.shape)
+    (q, k, v), (decay, beta) = to_heads(convolved, old.shape), decay_and_beta(a, b, weights)
     q, k = to_value_heads(q, old.shape[1]), to_value_heads(k, old.shape[1])
     # Sums of products, which XLA fuses into passes over the state, as it would not a dot.
     state = old * jnp.exp(decay)[..., None, None]
@@ -76,17 +76,32 @@ def step(rows: Rows, weights: DeltaNetWeights, epsilon: float) -> Results:
     )
 
 
-def delta_rule_inputs(
-    convolved: jax.Array,
-    a: jax.Array,
-    b: jax.Array,
-    weights: DeltaNetWeights,
-    state_shape: tuple[int, ...],
-) -> tuple[jax.Array, ...]:
-    """q, k and v ``[..., their heads, size]``, then decay and beta ``[..., value_heads]``.
+def convolve(
+    x: jax.Array, recent: jax.Array, weight: jax.Array, earlier: jax.Array | None
+) -> jax.Array:
+    """The float32 outputs for x ``[batch, time, channels]``.
 
-    `convolved` is the convolution's float32 output ``[..., channels]``.
+    `weight` is ``[channels, taps]``, and its last tap is for the token itself. With packed
+    sequences, `earlier` ``[batch, time]`` counts the tokens of its own that come before each.
     """
+    time, reach = x.shape[1], recent.shape[2]
+    y = jnp.zeros(x.shape, jnp.float32)
+    for tap in range(reach + 1):
+        # XLA would write a slice of the two, concatenated, to memory.
+        shift = reach - tap
+        shifted = _pad_time(x, shift, -shift) + _pad_time(recent.mT[:, tap:], 0, time - shift)
+        term = shifted.astype(jnp.float32) * weight[:, tap].astype(jnp.float32)
+        y += term if earlier is None else jnp.where(earlier[..., None] >= shift, term, 0)
+    return y
+
+
+def _pad_time(x: jax.Array, before: int, after: int) -> jax.Array:
+    """A negative count removes tokens."""
+    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (before, after, 0), (0, 0, 0)])
+
+
+def to_heads(convolved: jax.Array, state_shape: tuple[int, ...]) -> list[jax.Array]:
+    """q, k and v ``[..., their heads, size]``, from the convolution's ``[..., channels]``."""
     *tokens, channels = convolved.shape
     _, value_heads, key_dim, value_dim = state_shape
     key_heads = count_key_heads(channels, state_shape)
@@ -97,14 +112,18 @@ def delta_rule_inputs(
 
     keys = key_heads * key_dim
     q, k, v = jnp.split(jax.nn.silu(convolved), [keys, 2 * keys], axis=-1)
-    a, b, a_log, dt_bias = (x.astype(jnp.float32) for x in (a, b, weights.a_log, weights.dt_bias))
-    return (
+    return [
         unit_heads(q) * key_dim**-0.5,
         unit_heads(k),
         v.reshape(*tokens, value_heads, value_dim),
-        -jnp.exp(a_log) * jax.nn.softplus(a + dt_bias),
-        jax.nn.sigmoid(b),
-    )
+    ]
+
+
+def decay_and_beta(
+    a: jax.Array, b: jax.Array, weights: DeltaNetWeights
+) -> tuple[jax.Array, jax.Array]:
+    a, b, a_log, dt_bias = (x.astype(jnp.float32) for x in (a, b, weights.a_log, weights.dt_bias))
+    return -jnp.exp(a_log) * jax.nn.softplus(a + dt_bias), jax.nn.sigmoid(b)
 
 
 def to_value_heads(x: jax.Array, value_heads: int) -> jax.Array:
