@@ -40,6 +40,9 @@ def run(
     )
     order = {i: place for _, places in plan for place in places for i in place.copies}
     size = sizing.choose([requests[i] for i in order], [*order.values()], most_rows, most_pages)
+    pools = warm_up.known_pools(decoder)
+    size = sizing.with_known_pool(size, pools, most_pages)
+    pools.add(size.pages)
     narrower = sizing.narrower(size.rows) if any(r.max_new_tokens > 1 for r in requests) else []
     _compile_ahead(decoder, requests, [one for one, _ in plan], size, narrower, logprobs)
 

@@ -4,7 +4,7 @@ Sizes are powers of 2 or at their limits, so that other jobs compile nothing new
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from jquant.models.decoder import Decoder
 from pallas_kernels import FEW_ROWS, PAGE_SIZE, cdiv, next_power_of_2
 
 _LEAST_PAGES = 32
+_MOST_SPARE = 16  # To save compiling, a pool may have this many times the pages that it needs.
 _MOST_NARROWER = 5  # Each width is a program.
 _LEAST_TABLE = 4096  # The tokens that a row of the page table can list, where that is free.
 
@@ -56,6 +57,13 @@ def choose(
     pages = next_power_of_2(max(_LEAST_PAGES, math.ceil(tokens / PAGE_SIZE)))
     count = 1 if new.max() == 1 else steps.steps_per_call()  # Further steps would all be wasted.
     return Size(rows, min(pages, most_pages), most_pages, count)
+
+
+def with_known_pool(size: Size, known: Iterable[int], most_pages: int) -> Size:
+    """Takes a larger pool whose programs are compiled, if there is one. No result depends on it."""
+    most = min(most_pages, _MOST_SPARE * size.pages)
+    pages = min((pages for pages in known if size.pages <= pages <= most), default=size.pages)
+    return size._replace(pages=pages, most_pages=max(size.most_pages, pages))
 
 
 def narrower(rows: int) -> list[int]:

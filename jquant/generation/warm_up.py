@@ -19,12 +19,23 @@ from jquant.models.decoder import Decoder
 from jquant.packed import meshes
 from pallas_kernels import Implementation
 
+# For each kind of model: the keys of `side_by_side`, and the sizes of its pools of pages.
 _compiled: dict[Hashable, set[Hashable]] = collections.defaultdict(set)
+_pools: dict[Hashable, set[int]] = collections.defaultdict(set)
 
 
 def sampling_key(requests: Sequence[Request], logprobs: steps.Logprobs) -> Hashable:
     """What, besides shapes, decides the programs that draw their tokens."""
     return logprobs, bias_entries(requests), jax.tree.structure(requests[0].processor)
+
+
+def known_pools(decoder: Decoder) -> set[int]:
+    """The pools that this kind of model has run with. A CPU compiles quickly, and records none."""
+    return set() if steps.steps_per_call() == 1 else _pools[_kind(decoder)]
+
+
+def _kind(decoder: Decoder) -> Hashable:
+    return jax.tree.structure(decoder), decoder.dtype
 
 
 def side_by_side(decoder: Decoder, work: Mapping[Hashable, Callable[[], object]]) -> None:
@@ -37,7 +48,7 @@ def side_by_side(decoder: Decoder, work: Mapping[Hashable, Callable[[], object]]
         return
     if decoder.norm.committed or meshes.find_mesh() is not None:
         return
-    done = _compiled[jax.tree.structure(decoder), decoder.dtype]
+    done = _compiled[_kind(decoder)]
     if new := [key for key in work if key not in done]:
         with programs.compiling_only():
             for key in new:

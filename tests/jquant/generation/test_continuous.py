@@ -218,6 +218,9 @@ def test_an_accelerator_compiles_few_programs_for_unequal_requests(monkeypatch):
     assert len(compiled) <= 12
     for i in 1, 30, 62, 63:
         assert found[i] == greedy(prompts[i], counts[i], config)
+    with compilations() as compiled:  # These would fit in a smaller pool.
+        found = model.generate([prompts[0], *prompts[3:36]], max_new_tokens=3, stop=[])
+    assert found[9] == greedy(prompts[11], 3, config) and "jit(decode_steps)" not in compiled
 
 
 @pytest.mark.slow
