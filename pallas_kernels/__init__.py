@@ -51,6 +51,7 @@ from pallas_kernels.grouped_gemm.api import (
     indexed_gemm,
     ragged_gemm,
     sort_choices,
+    sum_choices,
     takes_grouped_kernel,
 )
 from pallas_kernels.grouped_gemm.heuristics import suits_gemv
@@ -86,8 +87,8 @@ from pallas_kernels.notices import recording as recording_warnings
 from pallas_kernels.packed_prompts.api import has_packed_attention_kernel, packed_attention
 from pallas_kernels.post_norm.api import add_normed_row, suits_post_norm_kernel
 from pallas_kernels.post_norm.reference import PostNorm, add_normed
-from pallas_kernels.router.api import has_router_kernel, route
-from pallas_kernels.router.reference import Routed, route_by
+from pallas_kernels.router.api import choose_experts, has_router_kernel, has_top_k_kernel, route
+from pallas_kernels.router.reference import Routed, route_by, top_experts
 from pallas_kernels.sampling.api import sample_logits, top_p_sampling
 from pallas_kernels.sampling.arguments import as_keys, check_setting
 from pallas_kernels.shard_mapping import call_unvarying, open_axes, split_rows

@@ -16,9 +16,12 @@ from jquant.packed.weight import INPUTS, OUTPUTS
 from pallas_kernels import (
     Fusion,
     Routed,
+    choose_experts,
     has_router_kernel,
+    has_top_k_kernel,
     route,
     route_by,
+    top_experts,
 )
 
 
@@ -88,7 +91,7 @@ class Experts:
             logits = functools.partial(
                 linear, layer=router, compute=Compute(compute.implementation)
             )
-            return route_by(logits, x, norm, self.chosen, self.normalize)
+            return route_by(logits, functools.partial(self._top, compute), x, norm)
 
         def fused(x: jax.Array, norm: Fusion, router: Any) -> Routed:
             fusion = dataclasses.replace(norm, bias=router.bias)
@@ -99,6 +102,15 @@ class Experts:
         if may_fuse and has_router_kernel(x, weight, self.chosen):
             return with_rules_of(plain, fused, x, norm, router)
         return plain(x, norm, router)
+
+    def _top(self, compute: Compute, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        plain, fast = (
+            functools.partial(choose, chosen=self.chosen, normalize=self.normalize)
+            for choose in (top_experts, choose_experts)
+        )
+        if compute.may_fuse(logits) and has_top_k_kernel(logits, self.count, self.chosen):
+            return with_rules_of(plain, fast, logits)
+        return plain(logits)
 
     def __call__(
         self, block: Block, x: jax.Array, mask: jax.Array | None, compute: Compute

@@ -7,6 +7,7 @@ read once. A few stay in their order, and each reads its own expert.
 import functools
 
 import jax
+import numpy as np
 
 from jquant.ops import grouped
 from jquant.ops.grouped import Plan, Stack
@@ -18,6 +19,7 @@ from pallas_kernels import (
     call_unvarying,
     expert_of_each,
     sort_choices,
+    sum_choices,
     weighted_sum,
 )
 
@@ -25,7 +27,8 @@ from pallas_kernels import (
 class SortedChoices:
     """From ids ``[tokens, chosen]``. Afterwards, `ids` holds the expert of each row.
 
-    If it `fuses`, it takes quantized stacks only, and has no rules for `grad` and `vmap`.
+    If it `fuses`, it takes quantized stacks only, and has no rules for `grad` and `vmap`. If not,
+    it takes no `fusion`.
     """
 
     def __init__(self, ids: jax.Array, experts: int, plan: Plan, fuses: bool) -> None:
@@ -36,22 +39,22 @@ class SortedChoices:
 
     def to_rows(self, x: jax.Array, w: Stack, fusion: Fusion = NO_FUSION) -> jax.Array:
         """Each row's product, from the tokens `x`."""
-        return self._product(x, w, fusion, self._tokens)
+        if not self._fuses:
+            return grouped.product(x[self._tokens], w, self._sizes, self._plan)
+        y = grouped.fused_product(x, w, self._sizes, self._plan, fusion, self._tokens)
+        return y if fusion.gated else grouped.outputs(y, w)
 
     def to_tokens(
-        self, rows: jax.Array, w: Stack, bias: jax.Array | None, weights: jax.Array
+        self, rows: jax.Array, w: Stack, bias: jax.Array | None, weights: jax.Array, dtype: np.dtype
     ) -> jax.Array:
-        """Each token's weighted sum of its rows' products plus `bias`."""
-        y = self._product(rows, w, Fusion(bias=bias), None)
-        return weighted_sum(y[self._places], weights, self._given, len(self._sizes))
-
-    def _product(
-        self, x: jax.Array, w: Stack, fusion: Fusion, sources: jax.Array | None
-    ) -> jax.Array:
-        if self._fuses:
-            return grouped.fused_product(x, w, self._sizes, self._plan, fusion, sources)
-        y = grouped.product(x if sources is None else x[sources], w, self._sizes, self._plan)
-        return y if fusion.bias is None else y + bias_of_each(fusion.bias, self.ids)
+        """Each token's weighted sum of its rows' products plus `bias`, in float32 or `dtype`."""
+        if not self._fuses:
+            y = grouped.product(rows, w, self._sizes, self._plan)
+            y = y if bias is None else y + bias_of_each(bias, self.ids)
+            return weighted_sum(y[self._places], weights, self._given, len(self._sizes))
+        y = grouped.fused_product(rows, w, self._sizes, self._plan, Fusion(bias=bias), None)
+        add = functools.partial(sum_choices, experts=len(self._sizes), dtype=dtype)
+        return grouped.outputs(call_unvarying(add, y, self._places, weights, self._given), w)
 
 
 class UnsortedChoices:
@@ -64,7 +67,8 @@ class UnsortedChoices:
         return grouped.indexed_product(x, w, self._given, self._implementation, fusion)
 
     def to_tokens(
-        self, rows: jax.Array, w: Stack, bias: jax.Array | None, weights: jax.Array
+        self, rows: jax.Array, w: Stack, bias: jax.Array | None, weights: jax.Array, _: np.dtype
     ) -> jax.Array:
+        """The GEMV rounds its sums to the dtype of the rows."""
         fusion = Fusion(bias=bias)
         return grouped.indexed_product(rows, w, self._given, self._implementation, fusion, weights)

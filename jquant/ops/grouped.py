@@ -45,7 +45,7 @@ def product(x: jax.Array, w: Stack, sizes: jax.Array, plan: Plan) -> jax.Array:
     if not isinstance(w, PackedWeight):
         return _product(x, w, sizes, None, plan)
     x = _kernel_inputs(x, w, expert_of_each(len(x), sizes))
-    return _outputs(_product(x, w.tiles, sizes, w.packing.layout, plan), w)
+    return outputs(_product(x, w.tiles, sizes, w.packing.layout, plan), w)
 
 
 def fused_product(
@@ -53,7 +53,7 @@ def fused_product(
 ) -> jax.Array:
     """`pallas_kernels.ragged_gemm` for a quantized stack, with no rules for `grad` and `vmap`.
 
-    A gate needs `can_gate`.
+    A gate needs `can_gate`. The result has the kernel's columns: see `outputs`.
     """
     assert isinstance(w, PackedWeight)
     if w.order is not None and sources is not None:
@@ -63,8 +63,7 @@ def fused_product(
         return ragged_gemm(x, tiles, sizes, w.packing.layout, *rest, **plan._asdict())
 
     x = _kernel_inputs(x, w, expert_of_each(len(x), sizes))
-    y = call_unvarying(gemm, x, w.tiles, sizes, _kernel_fusion(fusion, w), sources)
-    return y if fusion.gated else _outputs(y, w)
+    return call_unvarying(gemm, x, w.tiles, sizes, _kernel_fusion(fusion, w), sources)
 
 
 def indexed_product(
@@ -85,7 +84,13 @@ def indexed_product(
 
     x = _kernel_inputs(x, w, ids.ravel())
     y = call_unvarying(gemm, x, w.tiles, ids, _kernel_fusion(fusion, w), weights)
-    return y if fusion.gated else _outputs(y, w)
+    return y if fusion.gated else outputs(y, w)
+
+
+def outputs(y: jax.Array, w: Stack) -> jax.Array:
+    """A kernel's product with `w`, without the gaps and the padding."""
+    assert isinstance(w, PackedWeight)
+    return w.packing.outputs.collect(y)[:, : w.out_in[0]]
 
 
 def can_gate(w: Stack) -> bool:
@@ -116,10 +121,6 @@ def _kernel_inputs(x: jax.Array, w: PackedWeight, experts: jax.Array) -> jax.Arr
         return w.packing.inputs.spread(x)
     orders = w.order if w.order.ndim == 2 else w.order[:, 0].reshape(len(w.order), -1)
     return jnp.take_along_axis(all_inputs(x, w), orders[experts], axis=1, mode="fill", fill_value=0)
-
-
-def _outputs(y: jax.Array, w: PackedWeight) -> jax.Array:
-    return w.packing.outputs.collect(y)[:, : w.out_in[0]]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))

@@ -145,5 +145,6 @@ def _layer(
         inner = activate(options.activation, gate, up).astype(x.dtype)
     if down_bias is not None and width:  # Of the devices that share the width, the first adds it.
         down_bias = jnp.where(first_of(1, width) == 0, down_bias.astype(jnp.float32), 0)
-    total = choices.to_tokens(inner, stacks[-1], down_bias, weights)
+    dtype = jnp.dtype(jnp.float32 if spread.experts + width else x.dtype)  # Rounded only once.
+    total = choices.to_tokens(inner, stacks[-1], down_bias, weights, dtype)
     return sum_across(total, spread.experts + width).astype(x.dtype)

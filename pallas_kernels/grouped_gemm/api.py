@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels import target
 from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
@@ -17,6 +18,7 @@ from pallas_kernels.grouped_gemm.row_tiles import expert_of_each
 from pallas_kernels.layout.tiles import TILE_N, Layout
 
 Product = Callable[..., jax.Array]
+_MOST_TERMS = 16  # The kernel for weighted sums holds a token's terms in registers.
 
 
 @functools.partial(
@@ -138,6 +140,33 @@ def sort_choices(ids: jax.Array, experts: int, may_take_kernel: bool) -> xla.Sor
     on_xla = functools.partial(xla.sort_choices, experts=experts)
     worthwhile = may_take_kernel and not target.interpreting()
     return dispatch("ragged_dot or moe", None, on_xla, on_kernel, worthwhile=worthwhile)(ids)
+
+
+@functools.partial(jax.jit, static_argnames=("experts", "dtype"))
+def sum_choices(
+    y: jax.Array,
+    places: jax.Array,
+    weights: jax.Array,
+    ids: jax.Array,
+    experts: int,
+    dtype: np.dtype,
+) -> jax.Array:
+    """`xla.weighted_sum` of ``y[places]``. It has no rules for `grad` and `vmap`.
+
+    `y` is a 16-bit result of `ragged_gemm` with its padding, and `dtype` is y's or float32.
+    """
+
+    def on_xla(y: jax.Array, places: jax.Array, weights: jax.Array, ids: jax.Array) -> jax.Array:
+        return xla.weighted_sum(y[places], weights, ids, experts).astype(dtype)
+
+    def on_kernel(*arrays: Any) -> jax.Array:
+        from pallas_kernels.grouped_gemm import token_sums
+
+        return token_sums.sum_choices(*arrays, experts=experts, dtype=dtype)
+
+    worthwhile = ids.shape[1] <= _MOST_TERMS and not target.interpreting()
+    add = dispatch("ragged_dot or moe", None, on_xla, on_kernel, worthwhile=worthwhile)
+    return add(y, places, weights, ids)
 
 
 def takes_grouped_kernel(x: jax.Array, implementation: Implementation | None) -> bool:

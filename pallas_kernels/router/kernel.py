@@ -21,12 +21,11 @@ from pallas_kernels.gemm.gemv.block import Block, add_up
 from pallas_kernels.gemm.gemv.plan import Plan
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.floats import PairMath, widen
+from pallas_kernels.router import top_k
 from pallas_kernels.router.plan import BLOCKS, CHUNK, WARPS
 from pallas_kernels.router.reference import Routed
-from pallas_kernels.sizes import cdiv
 
 _PIECE = CHUNK // 32  # The inputs in a lane's load.
-_SIGN, _HALF = 0x8000, 0xFFFF  # Of a 16-bit float.
 
 
 @functools.partial(jax.jit, static_argnames=("chosen", "normalize"))
@@ -49,18 +48,16 @@ def route(x: jax.Array, weight: jax.Array, fusion: Fusion, chosen: int, normaliz
             with ptx.when((block.lane == 0) & (expert < experts)):
                 text = """{ .reg .b32 to; mapa.shared::cluster.u32 to, $0, 0;
                     st.shared::cluster.b32 [to], $1; }"""
-                ptx.effect(text, keys_at + expert * 4, _key(logit, expert))
+                ptx.effect(text, keys_at + expert * 4, top_k.key(logit, expert))
         ptx.effect("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
         with ptx.when(rank == 1):
             _store_row(block, ptx.advance(normed, token, 2 * k))
         with ptx.when((rank == 0) & (block.warp == 0)):
-            results = _choose(block, keys_at, chosen, normalize)
-            with ptx.when(block.lane < chosen):
-                for to, value in zip((ids, weights), results, strict=True):
-                    ptx.store_global(ptx.advance(to, token * chosen + block.lane, 4), value)
+            key_of = functools.partial(_load_key, keys_at)
+            results = top_k.choose(key_of, experts, x.dtype.name, chosen, normalize)
+            top_k.store(results, (ids, weights), token, chosen)
 
-    choices = (jax.ShapeDtypeStruct((len(x), chosen), dtype) for dtype in (jnp.int32, jnp.float32))
-    outputs = jax.ShapeDtypeStruct(x.shape, x.dtype), *choices
+    outputs = jax.ShapeDtypeStruct(x.shape, x.dtype), *top_k.out_types(len(x), chosen)
     smem = plgpu.SMEM((plan.input_bytes(problem) // 4 + experts,), jnp.float32)
     return Routed(*ptx.launch(body, outputs, smem, len(x), 32 * WARPS, "route", BLOCKS)(*arrays))
 
@@ -82,43 +79,12 @@ def _logits(block: Block, x: Operand, weight: Operand, fusion: Any, own: list[An
         if bias:  # As in jnp, the product is rounded first.
             total = ptx.floating(widen(math.splat(total), x.dtype.name))
             total += fusion.bias.values(bias, 1)[0]
-        logits.append(ptx.integer(math.splat(total)) & _HALF)
+        logits.append(ptx.integer(math.splat(total)) & top_k.HALF)
     return logits
 
 
-def _key(logit: Any, expert: Any) -> Any:
-    """An unsigned number that orders experts by logit, and then by lower id. It is never 0."""
-    return (logit ^ (logit < _SIGN).select(ptx.integer(_SIGN), _HALF)) << 16 | (expert ^ _HALF)
-
-
-def _logit(key: Any, dtype: str) -> Any:
-    ordered = key >> 16
-    pattern = ordered ^ (ordered < _SIGN).select(ptx.integer(_HALF), _SIGN)
-    return ptx.floating(widen(ptx.raw(pattern), dtype))
-
-
-def _choose(block: Block, keys_at: Any, chosen: int, normalize: bool) -> tuple[Any, Any]:
-    """In lane i, the id and the weight of the i-th likeliest expert."""
-    experts, dtype, zero = block.problem.n, block.problem.dtype.name, ptx.integer(0)
-    places = [block.lane + 32 * i for i in range(cdiv(experts, 32))]
-    loads = (
-        ptx.effect("ld.shared.b32 $0, [$1];", keys_at + e.min(experts - 1) * 4, outs=["i32"])
-        for e in places
-    )
-    keys = [
-        (e < experts).select(ptx.integer(key), zero) for e, [key] in zip(places, loads, strict=True)
-    ]
-    winners, left = [], keys
-    for _ in range(chosen):
-        winners.append(ptx.warp_reduce("max", left))
-        left = [(key == winners[-1]).select(zero, key) for key in left]
-    own = add_up([(block.lane == i).select(key, zero) for i, key in enumerate(winners)])
-
-    def mass(key: Any) -> Any:
-        return (key != 0).select((_logit(key, dtype) - _logit(winners[0], dtype)).exp(), 0.0)
-
-    [total] = ptx.warp_sums([mass(own) if normalize else add_up(list(map(mass, keys)))])
-    return (own & _HALF) ^ _HALF, mass(own) / total
+def _load_key(keys_at: Any, expert: Any) -> Any:
+    return ptx.integer(ptx.effect("ld.shared.b32 $0, [$1];", keys_at + expert * 4, outs=["i32"])[0])
 
 
 def _store_row(block: Block, to: ir.Value) -> None:

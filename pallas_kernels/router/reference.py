@@ -19,16 +19,16 @@ class Routed(NamedTuple):
 
 def route_by(
     logits_of: Callable[[jax.Array], jax.Array],
+    choose: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
     x: jax.Array,
     fusion: Fusion,
-    chosen: int,
-    normalize: bool,
 ) -> Routed:
-    """Norms x as `fusion` says, and chooses by ``logits_of(normed)`` plus any bias.
-
-    `normalize` divides the chosen probabilities by their sum. A tie goes to the lower id.
-    """
+    """Norms x as `fusion` says, and gives ``logits_of(normed)`` plus any bias to `choose`."""
     normed = fusion.before(x)
-    logits = fusion.after(logits_of(normed)).astype(jnp.float32)
-    weights, ids = jax.lax.top_k(jax.nn.softmax(logits), chosen)
-    return Routed(normed, ids, weights / weights.sum(-1, keepdims=True) if normalize else weights)
+    return Routed(normed, *choose(fusion.after(logits_of(normed))))
+
+
+def top_experts(logits: jax.Array, chosen: int, normalize: bool) -> tuple[jax.Array, jax.Array]:
+    """Ids and probabilities, which `normalize` divides by their sum. A tie goes to the lower id."""
+    weights, ids = jax.lax.top_k(jax.nn.softmax(logits.astype(jnp.float32)), chosen)
+    return ids, weights / weights.sum(axis=-1, keepdims=True) if normalize else weights

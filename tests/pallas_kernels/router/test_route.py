@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import Fusion, route
+from pallas_kernels import Fusion, choose_experts, route
 from tests.support.machine_code import check, compile_kernels
 from tests.support.weights import TOLERANCE, random_activations, relative_error
 
@@ -53,7 +53,33 @@ def test_pipeline_of_the_router(tokens, experts, k, chosen, dtype, has_bias, nor
         assert experts - 1 not in row[: row.index(0) if 0 in row else None]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "experts", "chosen", "dtype", "normalize"),
+    [
+        (3, 5, 2, "bfloat16", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for case in [
+                (1, 5, 5, "float16", False),
+                (70, 256, 8, "bfloat16", True),
+                (9, 1001, 32, "bfloat16", False),
+            ]
+        ),
+    ],
+)
+def test_pipeline_of_the_top_k(tokens, experts, chosen, dtype, normalize):
+    """The logits are coarse, so many tie."""
+    logits = np.random.default_rng(0).integers(-20, 20, (tokens, experts)) / 4
+    ids, weights = choose_experts(logits.astype(dtype), chosen, normalize)
+    np.testing.assert_array_equal(ids, np.argsort(-logits, kind="stable")[:, :chosen])
+    picked = np.take_along_axis(logits, np.asarray(ids), axis=1)
+    total = np.exp(picked if normalize else logits).sum(1, keepdims=True)
+    np.testing.assert_allclose(weights, np.exp(picked) / total, rtol=1e-5)
+
+
 @pytest.mark.kernel
 def test_machine_code():
     arguments = random_router(1, 256, 2048, "bfloat16", True)
     check(compile_kernels(functools.partial(route, chosen=8, normalize=True), *arguments))
+    choose = functools.partial(choose_experts, chosen=8, normalize=True)
+    check(compile_kernels(choose, jax.ShapeDtypeStruct((2048, 256), "bfloat16")))
