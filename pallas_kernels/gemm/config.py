@@ -65,6 +65,8 @@ class Config:
         columns: How many jobs share N, if more than the minimum. The later ones are then one
             tile narrower, which evens out the blocks' work.
         piece: `piece_rows`, if not the usual. Fewer may leave room for another stage.
+        heights: With a stack, lesser heights than `rows`, rising. A job multiplies the least that
+            holds its rows.
     """
 
     rows: int = 8
@@ -79,6 +81,7 @@ class Config:
     blocks: int | None = None
     columns: int | None = None
     piece: int | None = None
+    heights: tuple[int, ...] = ()
 
     @property
     def workers(self) -> int:

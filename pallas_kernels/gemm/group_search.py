@@ -5,6 +5,7 @@ It gives what `grouped_gemm/row_tiles.py` does in jnp, which would take several 
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,16 +32,9 @@ class Found(NamedTuple):
 
 
 def find_tile(sizes: ir.Value, experts: int, m: int, height: int, index: Any) -> Found:
-    """The rows of the `index`-th tile; past the last, those in no group. A whole warp calls this.
-
-    Each lane takes a few neighbouring groups. Sizes count as they do for `group_ends`.
-    """
-    lane, count, zero = ptx.thread() % 32, cdiv(experts, 32), ptx.integer(0)
-    groups = [lane * count + i for i in range(count)]
-    given = [ptx.load_global(ptx.advance(sizes, e.min(experts - 1), 4), 4)[0] for e in groups]
-    counts = (ptx.integer(arith.maxsi(size, ptx.raw(0))).min(m) for size in given)
-    own = [(e < experts).select(size, zero) for e, size in zip(groups, counts, strict=True)]
-    rows = _bounds(own, lambda a, b: (a + b).min(m))
+    """The `index`-th tile; past the last, an empty one. A whole warp calls this."""
+    count, zero = cdiv(experts, 32), ptx.integer(0)
+    groups, rows = [ptx.thread() % 32 * count + i for i in range(count)], _rows(sizes, experts, m)
     heights = [(end - start + (height - 1)) // height for start, end in itertools.pairwise(rows)]
     tiles = _bounds(heights, operator.add)
     is_before = [end <= index for end in tiles[1:]]
@@ -55,6 +49,13 @@ def find_tile(sizes: ir.Value, experts: int, m: int, height: int, index: Any) ->
     first = last_before(rows[1:]) + (index.min(used) - last_before(tiles[1:])) * height
     stop = (index < used).select(ptx.warp_reduce("min", later).min(first + height), first)
     return Found(expert, first, stop, used)
+
+
+def find_expert(sizes: ir.Value, experts: int, m: int, row: Any) -> Any:
+    """The group of a `row`; past the last for a row in none. A whole warp calls this."""
+    ended = [(end <= row).select(ptx.integer(1), 0) for end in _rows(sizes, experts, m)[1:]]
+    text = "redux.sync.add.u32 $0, $1, -1;"
+    return ptx.integer(ptx.effect(text, sum(ended[1:], ended[0]), outs=["i32"])[0])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -72,6 +73,18 @@ def tile_table(sizes: jax.Array, m: int, height: int, tiles: int) -> jax.Array:
     return ptx.launch(body, table, smem, cdiv(tiles + 1, _WARPS), ptx.WARPGROUP, "tile_table")(
         sizes
     )
+
+
+def _rows(sizes: ir.Value, experts: int, m: int) -> list[Any]:
+    """The `_bounds` of this lane's few neighbouring groups. Sizes count as for `group_ends`."""
+    count, own = cdiv(experts, 32), []
+    step = math.gcd(count, experts)  # So many sizes are read at a time.
+    firsts = [ptx.thread() % 32 * count + i for i in range(0, count, step)]
+    places = (ptx.advance(sizes, first.min(experts - step), 4) for first in firsts)
+    for first, words in zip(firsts, [ptx.load_global(at, 4 * step) for at in places], strict=True):
+        most = (first < experts).select(ptx.integer(m), 0)
+        own += [ptx.integer(arith.maxsi(word, ptx.raw(0))).min(most) for word in words]
+    return _bounds(own, lambda a, b: (a + b).min(m))
 
 
 def _bounds(own: list[Any], add: Callable[[Any, Any], Any]) -> list[Any]:

@@ -6,7 +6,7 @@ still multiplies the full height, and does not store the rows past the tile's en
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +43,10 @@ class Groups(NamedTuple):
 
 @dataclasses.dataclass
 class GroupPlace(Place):
-    """`entry` is the block's own from the table. Of that, a persistent block needs only `USED`."""
+    """The `cell` and the table's `entry` are for one job: a persistent block must call `at`."""
 
     groups: Any
+    cell: tuple[Index, Index]
     entry: list[Index]
 
     def job_count(self) -> Index:
@@ -54,28 +55,28 @@ class GroupPlace(Place):
             return 1
         return divide(self.entry[USED] * s.n_blocks - self.block + s.blocks - 1, s.blocks)[0]
 
-    def _cell(self, job: Index) -> tuple[Index, Index]:
-        """As for a `Place`, but the last band is as short as the tiles in use make it."""
-        s = self.schedule
+    def at(self, job: Index) -> Self:
+        """Jobs are in a `Place`'s order, but the last band is as short as the tiles make it."""
+        s, used = self.schedule, self.entry[USED]
         if not s.persistent:
-            return divide(self.block, s.n_blocks)
+            return self
         band, in_band = divide(self.block + job * s.blocks, BAND * s.n_blocks)
-        size = jnp.minimum(self.entry[USED] - band * BAND, BAND)
-        return band * BAND + lax.rem(in_band, size), lax.div(in_band, size)
+        size = jnp.minimum(used - band * BAND, BAND)
+        tile, column = band * BAND + lax.rem(in_band, size), lax.div(in_band, size)
+        entry = [self.groups.table[tile, field] for field in (EXPERT, FIRST, STOP)]
+        return dataclasses.replace(self, cell=(tile, column), entry=[*entry, used])
+
+    def _cell(self, job: Index) -> tuple[Index, Index]:
+        return self.cell
 
     def corner(self, job: Index) -> tuple[Index, Index]:
-        return self._read(job, FIRST), super().corner(job)[1]
+        return self.entry[FIRST], super().corner(job)[1]
 
     def stop(self, job: Index) -> Index:
-        return self._read(job, STOP)
+        return self.entry[STOP]
 
     def own_weight(self, job: Index, gmem: Any) -> Any:
-        return gmem.at[self._read(job, EXPERT)]
-
-    def _read(self, job: Index, field: int) -> Index:
-        if not self.schedule.persistent:
-            return self.entry[field]
-        return self.groups.table[self._cell(job)[0], field]
+        return gmem.at[self.entry[EXPERT]]
 
 
 def in_place(kernel: Callable[..., None], schedule: Schedule) -> Callable[..., None]:
@@ -89,10 +90,10 @@ def in_place(kernel: Callable[..., None], schedule: Schedule) -> Callable[..., N
         if groups is None:
             kernel(here, *refs, **buffers)
             return
-        tile = divide(here.block, schedule.n_blocks)[0]
+        tile, _ = cell = divide(here.block, schedule.n_blocks)
         entry = [groups.table[tile, field] for field in range(4)]
         _clear_rows(refs[-1], groups.table[schedule.m_blocks, FIRST], here.block, schedule)
-        place = GroupPlace(**vars(here), groups=groups, entry=entry)
+        place = GroupPlace(**vars(here), groups=groups, cell=cell, entry=entry)
         pl.when(tile < entry[USED])(lambda: kernel(place, *refs, **buffers))
 
     return run

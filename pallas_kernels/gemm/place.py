@@ -5,7 +5,7 @@ A block's pipeline iterations are numbered from 0 across all of its jobs. Iterat
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import lax
@@ -49,6 +49,10 @@ class Place:
     def job_count(self) -> Index:
         s = self.schedule
         return divide(s.jobs - self.block + s.blocks - 1, s.blocks)[0] if s.persistent else 1
+
+    def at(self, job: Index) -> Self:
+        """This place, with whatever it must look up for a `job`."""
+        return self
 
     def _cell(self, job: Index) -> tuple[Index, Index]:
         """The job's place among the blocks of rows and the columns of tiles."""

@@ -4,6 +4,7 @@ They compute ``y.T = w @ x.T``: dequantized weights are the left operand, in reg
 rows of x are the narrow right operand. A sum is float32 ``[64 outputs, rows]``, one for each tile.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,12 +24,18 @@ Sums = list[jax.Array]
 
 
 class Products:
-    """`x_slab(stage, slab)` is the shared memory ``[rows, SLAB]`` of a stage's activations."""
+    """`x_slab(stage, slab)` is the shared memory ``[rows, SLAB]`` of a stage's activations.
 
-    def __init__(self, place: Place, x_slab: Callable[[Index, Index], Any], w_smem: Any) -> None:
-        self.problem, self.config = place.schedule.problem, place.schedule.config
+    It multiplies the first `rows` of those.
+    """
+
+    def __init__(
+        self, place: Place, x_slab: Callable[[Index, Index], Any], w_smem: Any, rows: int
+    ) -> None:
+        self.problem = place.schedule.problem
+        self.config = dataclasses.replace(place.schedule.config, rows=rows)
         self.n_worker, self.k_worker = place.n_worker, place.k_worker
-        self.x_slab, self.w_smem = x_slab, w_smem
+        self.x_slab, self.w_smem = lambda *at: x_slab(*at).at[:rows], w_smem
 
     def zeros(self) -> jax.Array:
         zeros = jnp.zeros((TILE_N, self.config.rows), jnp.float32)

@@ -54,8 +54,9 @@ class TmaStore(Store):
 
     def write(self, place: Place, job: Index, sums: Sums, y_gmem: Any, smem: Any) -> None:
         (row, tile), stop, c = place.own_corner(job), place.stop(job), self.schedule.config
-        for (i, total), start in itertools.product(enumerate(sums), range(0, c.rows, c.piece_rows)):
-            size = min(c.piece_rows, c.rows - start)
+        rows = sums[0].shape[1] if sums else 0
+        for (i, total), start in itertools.product(enumerate(sums), range(0, rows, c.piece_rows)):
+            size = min(c.piece_rows, rows - start)
             piece_smem, source_smem = (view.at[place.worker, :size] for view in views(smem))
             piece = total[:, start : start + size].astype(y_gmem.dtype)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)

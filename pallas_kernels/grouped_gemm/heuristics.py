@@ -15,6 +15,7 @@ _SHORT = 64  # Up to this many rows, unpacking the weights takes longer than mul
 _TALLEST = _SHORT, 96, 128, 144, 216
 # The shapes of workers, and the most rows for each, as in the GEMM's heuristics.
 _PAIRS = {(2, 2, 1): 144}
+_GATED_SHAPES = {(3, 2, 1): 24} | _PAIRS
 _SHORT_SHAPES, _TALL_SHAPES = {(4, 1, 1): _SHORT}, _PAIRS | {(2, 1, 1): 216}
 
 
@@ -41,7 +42,9 @@ def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool)
     if batch_invariant or (size > FEW_ROWS and not p.can_scale_weights):
         return heuristics.sm90_config(wide, sms, batch_invariant)
     if size > FEW_ROWS:
-        return min(_tall_configs(p, groups, size, sms), key=lambda pair: pair[0])[1]
+        config = min(_tall_configs(p, groups, size, sms), key=lambda pair: pair[0])[1]
+        fills_one_wave = is_one_wave and groups * p.n_tiles > 3 * sms and config.rows <= _SHORT
+        return _with_headroom(p, config, groups, sms) if fills_one_wave else config
     if wide.n_tiles < 3 * sms:
         return heuristics.sm90_config(wide, sms, batch_invariant)
     # Two tiles share the copies of x. With 8 bits, smaller stages leave room for more blocks.
@@ -55,8 +58,17 @@ def _tall_configs(p: Problem, groups: int, size: int, sms: int) -> Iterator[tupl
     """Each candidate after its cost. A group is cut into tiles that are as even as can be."""
     for tiles in sorted({cdiv(size, tallest) for tallest in _TALLEST}):
         height = 8 * cdiv(size, 8 * tiles)
-        shapes = _PAIRS if p.gated else _SHORT_SHAPES if height <= _SHORT else _TALL_SHAPES
+        shapes = _GATED_SHAPES if p.gated else _SHORT_SHAPES if height <= _SHORT else _TALL_SHAPES
         padded = dataclasses.replace(p, m=groups * tiles * height)
         for config in heuristics.scaled_configs(padded, sms, most_rows=[height], shapes=shapes):
             if config.columns is None:
                 yield heuristics.estimate(padded, config, sms), config
+
+
+def _with_headroom(p: Problem, config: Config, groups: int, sms: int) -> Config:
+    """Tiles twice as tall, so that a popular expert starts no second wave. Others multiply less."""
+    rows, padded = config.rows, dataclasses.replace(p, m=groups * 2 * config.rows)
+    heights = rows - 8, rows, 8 * cdiv(rows, 6)
+    for taller in heuristics.scaled_configs(padded, sms, most_rows=[2 * rows], shapes=_PAIRS):
+        return dataclasses.replace(taller, heights=heights)
+    return config  # Shared memory is too small.

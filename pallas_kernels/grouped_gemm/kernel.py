@@ -37,14 +37,10 @@ def grouped_gemm(
         return gemm(x, stack, layout, config, fusion, groups)
     # The interpreter's stores cannot stop inside a tile, so jnp pads each to its full height.
     tiles, first = RowTiles.of(sizes, m, config.rows), jnp.arange(count + 1) * config.rows
-    fields = (
-        jnp.append(tiles.experts, 0),
-        first,
-        first + config.rows,
-        jnp.full_like(first, tiles.used),
-    )
-    rows, groups = tiles.spread(x).reshape(-1, x.shape[1]), Groups(jnp.stack(fields, 1, dtype="i4"))
-    return tiles.collect(gemm(rows, stack, layout, config, fusion, groups))
+    stop = first + jnp.append((tiles.rows < m).sum(1), 0)
+    fields = jnp.append(tiles.experts, 0), first, stop, jnp.full_like(first, tiles.used)
+    rows, table = tiles.spread(x).reshape(-1, x.shape[1]), jnp.stack(fields, 1, dtype="i4")
+    return tiles.collect(gemm(rows, stack, layout, config, fusion, Groups(table)))
 
 
 def indexed_gemm(

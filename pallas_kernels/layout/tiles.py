@@ -138,7 +138,8 @@ class Layout:
     def sections(self) -> list[Section]:
         """The scales, and then any extras."""
         encoding, count = ENCODINGS[self.encoding], self.scales_per_row
-        scales = Section(TILE_N * LANES * self.bits, self.scale_bits, count, self.scale_rows)
+        start, in_words = TILE_N * LANES * self.bits, self.scale_dtype == E8M0
+        scales = Section(start, self.scale_bits, count, self.scale_rows, in_words)
         if encoding.micro_block:
             return [scales, Section(scales.stop, 8, TILE_K // encoding.micro_block, in_words=True)]
         zeros = Section(scales.stop, 16 if self.bits == 8 else 8, count)

@@ -9,7 +9,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.layout.encodings import E8M0, NF4_LEVELS
+from pallas_kernels.layout.encodings import NF4_LEVELS
 from pallas_kernels.layout.tiles import Layout
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.floats import BOTH, PairMath, widen
@@ -29,9 +29,8 @@ class Decoder(abc.ABC):
         self.layout, self.dtype, self.math = layout, dtype, PairMath(dtype)
         self.unit = self.BFLOAT16_UNIT if dtype == jnp.bfloat16 else self.FLOAT16_UNIT
         self.codes, rest = words[: layout.bits], words[layout.bits :]
-        self.scales, self.extras = rest[: layout.scales_per_row], rest[layout.scales_per_row :]
-        if layout.scale_dtype == E8M0:  # As `Layout.as_scales`.
-            self.scales = [ptx.raw((ptx.integer(byte) << 7).max(0x40)) for byte in self.scales]
+        count = layout.sections[0].loads[0]
+        self.scales, self.extras = rest[:count], rest[count:]
 
     @abc.abstractmethod
     def unscaled(self, j: int) -> ir.Value:
@@ -41,7 +40,7 @@ class Decoder(abc.ABC):
         """Register `j` of the weights, rounded once."""
         unscaled, block, math = self.unscaled(j), 8 * j // self.layout.scale_block, self.math
         if self.layout.dtype == self.dtype:
-            scale = ptx.integer(self.scales[block]) * BOTH
+            scale = math.half(*self.find_scale(block))
             if self.unit != 1:
                 scale = math.mul(scale, math.constant(self.unit))
             return math.mul(unscaled, scale)
@@ -67,8 +66,13 @@ class Decoder(abc.ABC):
         return self._scale_times(0, self.FP8_UNIT)
 
     def _scale_times(self, block: int, unit: int) -> ir.Value:
-        scale = widen(self.scales[block], self.layout.dtype.name)
+        word, half = self.find_scale(block)
+        scale = widen(arith.shrui(word, ptx.raw(16 * half)), self.layout.dtype.name)
         return arith.mulf(scale, mgpu.c(unit, scale.type))
+
+    def find_scale(self, block: int) -> tuple[ir.Value, int]:
+        """A word with a scale in the layout's `dtype`, and the half in which it starts."""
+        return self.scales[block], 0
 
     def find_codes(self, j: int) -> tuple[ir.Value, int]:
         """A word with both codes of register `j` in its halves' low bytes, and their lowest bit.
@@ -107,7 +111,7 @@ class IntegerDecoder(Decoder):
         word, place = self.find_codes(j)
         mask = (2**self.layout.bits - 1) * BOTH << place
         if self.dtype == jnp.bfloat16:
-            offset = math.mul(zero * BOTH, math.constant(-(2.0**127)))
+            offset = math.mul(math.half(zero, 0), math.constant(-(2.0**127)))
             return math.fma(ptx.integer(word) & mask, math.constant(2.0 ** (127 - place)), offset)
         bias = math.constant(2.0 ** (10 - place))
         # This is ``word & mask | bias`` in one instruction; the compiler would use two.
@@ -137,11 +141,15 @@ class SmallFloatDecoder(Decoder):
 
     def e2m1(self, j: int) -> Any:
         """Register `j` of 4-bit codes, too small by ``shortfall(2)``."""
+        lowest = jnp.finfo(self.dtype).nmant - 1
+        if self.dtype == jnp.bfloat16:
+            # A byte's two codes move together: the upper into place, and the lower 4 bits below it.
+            word = ptx.integer(self.codes[j // 4])
+            signs, rest = (word, word >> 6) if j % 4 > 1 else (word << 8, word << 2)
+            both = ptx.pure(f"lop3.b32 $0, $1, $2, {0x8800 * BOTH}, 0xE4;", signs, rest)
+            return ptx.integer(both) << 4 * (1 - j % 2) & (0x8000 | 7 << lowest) * BOTH
         word, place = self.find_codes(j)
-        word, lowest = ptx.integer(word), jnp.finfo(self.dtype).nmant - 1
-        if self.dtype == jnp.bfloat16:  # One product makes two copies, which do not overlap.
-            copies = (word & (15 * BOTH << place)) * ((1 << 12 | 1 << lowest) >> place)
-            return copies & (0x8000 | 7 << lowest) * BOTH
+        word = ptx.integer(word)
         sign = (word << 12 - place) & 0x8000 * BOTH
         return sign | (word << lowest - place) & (7 * BOTH << lowest)
 
@@ -159,6 +167,12 @@ class Fp8Decoder(SmallFloatDecoder):
 
 
 class Mxfp4Decoder(SmallFloatDecoder):
+    def find_scale(self, block: int) -> tuple[ir.Value, int]:
+        """As `Layout.as_scales`, for the word's two even bytes or its two odd ones."""
+        word = ptx.integer(self.scales[0])
+        two = (word >> 1 if block % 2 else word << 7) & 0x7F80 * BOTH
+        return ptx.pure("max.bf16x2 $0, $1, $2;", two, 0x40 * BOTH), block // 2
+
     def unscaled(self, j: int) -> ir.Value:
         return self.math.mul(self.e2m1(j), self.math.constant(self.shortfall(2)))
 

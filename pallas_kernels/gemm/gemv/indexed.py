@@ -20,7 +20,7 @@ from pallas_kernels.gemm.gemv import kernel
 from pallas_kernels.gemm.gemv.activations import Operand
 from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.gemm.gemv.plan import Plan
-from pallas_kernels.gemm.group_search import find_tile
+from pallas_kernels.gemm.group_search import find_expert
 from pallas_kernels.layout.tiles import TILE_N, Layout
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.sizes import pad_to_multiple
@@ -57,7 +57,7 @@ def gemm(
         row, block = index // plan.blocks, Block(problem, plan, index % plan.blocks, smem)
         term = row * plan.teams + block.team
         if ids is None:
-            given = find_tile(sizes.start, experts, rows, 1, row).expert
+            given = find_expert(sizes.start, experts, rows, row)
         else:
             given = ptx.integer(ids.load(term, 1)[0])
         # Read as unsigned, a negative id is too large. Such a term points to the last expert.

@@ -116,6 +116,8 @@ def choose(p: Problem, sms: int) -> Plan:
 def choose_for_stack(p: Problem, sms: int, rows: int, teams: int) -> Plan:
     """For `rows` rows of y, each from `teams` products `p`."""
     plan = _block_shape(p, sms, rows, teams)
+    if teams == 1 and not p.gated and _is_light(p.layout) and _MOST_WARPS < p.k_tiles <= 24:
+        plan = Plan(1, workers=p.k_tiles, blocks=1)  # With two tiles each, at most 12 would work.
     jobs = plan.jobs(p)
 
     def duration(turns: int) -> int:
@@ -126,13 +128,17 @@ def choose_for_stack(p: Problem, sms: int, rows: int, teams: int) -> Plan:
     return dataclasses.replace(plan, blocks=cdiv(jobs, turns))
 
 
+def _is_light(layout: Layout) -> bool:
+    """Whether its words take few registers."""
+    return layout.bits <= 4 and layout.scales_per_row * layout.scale_bits <= 32
+
+
 def _block_shape(p: Problem, sms: int, rows: int = 1, teams: int = 1) -> Plan:
     """All of a plan but its `blocks`."""
     in_row = p.n_tiles * (TILE_N // STRIP)
     strips = rows * in_row
-    # A light layout's words take few registers, and the lightest leave room for a third strip.
-    is_light = p.layout.bits <= 4 and p.layout.scales_per_row * p.layout.scale_bits <= 32
-    is_lightest = is_light and p.layout.scales_per_row == 1
+    is_light = _is_light(p.layout)
+    is_lightest = is_light and p.layout.scales_per_row == 1  # It leaves room for a third strip.
     # With one strip to a job, twice as many warps keep as many loads in flight.
     most = _MOST_WARPS * (2 if is_light and not p.gated and strips <= sms else 1) // teams
     most -= most % _warp_step(teams)

@@ -84,7 +84,9 @@ def _kernel(
     schedule = place.schedule
     kind = InterpretedCopies if target.interpreting() else AsyncCopies
     copies = kind(place, x_gmem, place.own_weight(0, w_gmem), **buffers)
-    products = Products(place, lambda *at: copies.x_smem.at[at], copies.w_smem)
+    products = Products(
+        place, lambda *at: copies.x_smem.at[at], copies.w_smem, schedule.config.rows
+    )
     ahead = stages - 1
     for first in range(ahead):
         copies.start(first, first)

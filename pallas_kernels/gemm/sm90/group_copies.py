@@ -4,20 +4,23 @@ TMA neither gathers rows nor stops at a row that is known only at run time. So t
 eight to a slab's row. In the interpreter, jnp gathers and pads the rows, and TMA's copies serve.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pallas_kernels.gemm.config import Schedule
 from pallas_kernels.gemm.groups import GroupPlace
 from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
-from pallas_kernels.gemm.sm90.stage_ring import X_FULL, StageRing
+from pallas_kernels.gemm.sm90.stage_ring import EMPTY, X_FULL, StageRing
 from pallas_kernels.gemm.stores import TmaStore
 from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index
+from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, loop
 from pallas_kernels.sizes import cdiv
 
 _CHUNK, _ROW = 16, 2 * SLAB  # The bytes in one thread's copy, and in a row of a slab.
@@ -88,8 +91,32 @@ class GatheringRing(StageRing):
         gather(x_gmem, sources_gmem, self._x_target, self._words, *map(jnp.int32, at))
 
 
-class GatheringPipeline(TmaPipeline):
+class GroupPipeline(TmaPipeline):
+    """A persistent block's producer looks its tile up once for each job."""
+
     place: GroupPlace
+
+    def produce(self) -> None:
+        s = self.schedule
+        if not s.persistent:
+            super().produce()
+            return
+
+        def stream(job: Index, fetch: Callable[[Index], None]) -> None:
+            def refill(i: Index) -> None:
+                pl.when(i >= s.stages)(lambda: self.ring.wait(EMPTY, i - s.stages))
+                fetch(i)
+
+            loop(job * s.iterations, (job + 1) * s.iterations, refill)
+
+        def run_job(job: Index) -> None:
+            own = dataclasses.replace(self, place=self.place.at(job))
+            own._in_copy_warps(lambda fetch: stream(job, fetch))
+
+        loop(0, self.place.job_count(), run_job)
+
+
+class GatheringPipeline(GroupPipeline):
     ring: GatheringRing
 
     def _copies_activations(self, warp: Index) -> Index:

@@ -9,6 +9,7 @@ through its share of K where a cluster splits it.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +29,12 @@ from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.register_store import RegisterStore
 from pallas_kernels.gemm.sm90 import fp8_gate, fp8_products, fp8_rows
 from pallas_kernels.gemm.sm90.addends import initial_sums
-from pallas_kernels.gemm.sm90.group_copies import GatheringPipeline, GatheringRing, GroupStore
+from pallas_kernels.gemm.sm90.group_copies import (
+    GatheringPipeline,
+    GatheringRing,
+    GroupPipeline,
+    GroupStore,
+)
 from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
 from pallas_kernels.gemm.sm90.stage_ring import InterpretedStageRing, StageRing
 from pallas_kernels.gemm.stores import PartialStore, Store, TmaStore
@@ -97,11 +103,12 @@ def _kernel(
 ) -> None:
     x_gmem, x_scales_gmem, w_gmem, bias_gmem, fusion, y_gmem = refs
     schedule, c = place.schedule, place.schedule.config
-    kind = GatheringPipeline if ring is GatheringRing else TmaPipeline
+    kind = GroupPipeline if schedule.problem.row_tiles else TmaPipeline
+    kind = GatheringPipeline if ring is GatheringRing else kind
     pipeline = kind(place, x_gmem, w_gmem, ring(schedule, **buffers))
-    products = Products(place, pipeline.ring.x_slab, pipeline.ring.w_smem)
 
-    def run_tiles(job: Index, count: int) -> None:
+    def run_tiles(place: Place, job: Index, count: int, rows: int = c.rows) -> None:
+        products = Products(place, pipeline.ring.x_slab, pipeline.ring.w_smem, rows)
         first, biases = job * schedule.iterations, epilogue.load_bias(place, job, bias_gmem)
         if c.math == "wgmma_scaled":
             sums = _sum_scaled(pipeline, products, first, count)
@@ -116,12 +123,17 @@ def _kernel(
         store.write(dataclasses.replace(place, schedule=store.schedule), job, sums, y_gmem, y_smem)
 
     def run_job(job: Index) -> None:
-        if c.columns is None:
-            run_tiles(job, c.n_tiles)
-            return
-        has_all = place.is_wide(job) | (place.worker < c.workers - 1)
-        pl.when(has_all)(lambda: run_tiles(job, c.n_tiles))
-        pl.when(~has_all)(lambda: run_tiles(job, c.n_tiles - 1))
+        run = functools.partial(run_tiles, own := place.at(job), job)
+        if c.columns:
+            has_all = place.is_wide(job) | (place.worker < c.workers - 1)
+            pl.when(has_all)(lambda: run(c.n_tiles))
+            pl.when(~has_all)(lambda: run(c.n_tiles - 1))
+        elif c.heights:
+            size = own.stop(job) - own.corner(job)[0]
+            for lower, rows in itertools.pairwise((0, *c.heights, c.rows)):
+                pl.when((size > lower) & (size <= rows))(functools.partial(run, c.n_tiles, rows))
+        else:
+            run(c.n_tiles)
 
     def consume() -> None:
         with fp8_products.taking_turns(c):

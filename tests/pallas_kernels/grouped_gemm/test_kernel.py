@@ -38,7 +38,7 @@ PIPELINES = {
     "split K": ("sm_90", 12, [9, 0, 2], 256, 64, False, Config(split=2)),
     "persistent": (
         *("sm_90", 47, [0, 3, 43], 200, 128, False),
-        Config(40, "wgmma_scaled", n_workers=2, producer=True, blocks=1),
+        Config(40, "wgmma_scaled", n_workers=2, producer=True, blocks=1, heights=(8,)),
     ),
     "sm80": ("sm_80", 6, [2, 0, 3], 200, 130, False, Config(n_tiles=2)),
     "gated": ("sm_90", 3, [0, 3], 128, 256, "gelu", Config(n_tiles=2)),
@@ -61,7 +61,7 @@ LONG_PIPELINES = {
     ),
     "tall tiles": (
         *("sm_90", 900, [1, 250, 0, 72, 500], 704, 640, "silu"),
-        Config(72, "wgmma_scaled", 2, 2, producer=True, stages=3, blocks=7),
+        Config(72, "wgmma_scaled", 2, 2, producer=True, stages=3, blocks=7, heights=(8, 40)),
     ),
 }
 
@@ -107,7 +107,9 @@ def test_pipeline_on_a_card(name, gathers):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("groups", "m", "height"), [(1, 5, 8), (70, 300, 8), (256, 4000, 24)])
+@pytest.mark.parametrize(
+    ("groups", "m", "height"), [(1, 5, 8), (70, 300, 8), (50, 99, 8), (256, 4000, 24)]
+)
 def test_pipeline_s_table_of_tiles(groups, m, height):
     """Sizes may be negative, fall short of the rows or exceed them."""
     from pallas_kernels.gemm.group_search import tile_table
@@ -134,6 +136,31 @@ def test_pipeline_s_sort(tokens, chosen, experts):
     np.testing.assert_array_equal(np.sort(places), np.arange(ids.size))
     np.testing.assert_array_equal(np.sort(groups)[places], groups)
     np.testing.assert_array_equal(token_of[places], np.arange(tokens).repeat(chosen))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "chosen", "n", "dtype", "result"),
+    [
+        (3, 2, 64, "float16", "float32"),
+        *(
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for case in [
+                (5, 1, 64, "float16", "float16"),
+                (70, 3, 192, "bfloat16", "float32"),
+                (9, 16, 2880, "bfloat16", "bfloat16"),
+            ]
+        ),
+    ],
+)
+def test_pipeline_s_weighted_sum(tokens, chosen, n, dtype, result):
+    """Some ids are out of range, and their weights are NaN."""
+    rng, y = np.random.default_rng(0), random_activations(tokens * chosen, n, dtype=dtype)
+    ids, places = rng.integers(-1, 9, (tokens, chosen), "i4"), rng.permutation(len(y)).astype("i4")
+    weights = np.where((ids >= 0) & (ids < 8), rng.uniform(0.1, 1, ids.shape), np.nan).astype("f4")
+    sums = api.sum_choices(y, places, weights, ids, 8, jnp.dtype(result))
+    terms = y.astype("f8")[places].reshape(tokens, chosen, n) * weights[..., None]
+    assert sums.dtype == result
+    assert relative_error(sums, np.nansum(terms, axis=1)) < TOLERANCE[result]
 
 
 @pytest.mark.kernel
@@ -224,3 +251,15 @@ def test_soak(target, m):
         while time.monotonic() < end:
             calls = 50 * list(zip(routings, firsts, strict=True))
             assert all([jnp.array_equal(product(x, w, sizes), y) for sizes, y in calls])  # noqa: C419
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [6, 160, 3000])
+def test_soak_of_a_layer(tokens):
+    """The sort orders a group's rows anyhow, and still every call gives the same bits."""
+    stacks = jax.device_put(Layer.random(8, 512, 256).joined())
+    routed = jax.device_put(routed_tokens(tokens, 512, 8, dtype="bfloat16"))
+    layer = jax.jit(lambda stacks, x, *rest: moe(x, *stacks, *rest, implementation="mosaic_gpu"))
+    first, end = layer(stacks, *routed), time.monotonic() + repeats(2, 0)
+    while time.monotonic() < end:
+        assert all([jnp.array_equal(layer(stacks, *routed), first) for _ in range(100)])  # noqa: C419
