@@ -54,8 +54,7 @@ def find_tile(sizes: ir.Value, experts: int, m: int, height: int, index: Any) ->
 def find_expert(sizes: ir.Value, experts: int, m: int, row: Any) -> Any:
     """The group of a `row`; past the last for a row in none. A whole warp calls this."""
     ended = [(end <= row).select(ptx.integer(1), 0) for end in _rows(sizes, experts, m)[1:]]
-    text = "redux.sync.add.u32 $0, $1, -1;"
-    return ptx.integer(ptx.effect(text, sum(ended[1:], ended[0]), outs=["i32"])[0])
+    return ptx.warp_reduce("add", ended)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -172,8 +172,8 @@ def warp_sums(values: list[Any], lanes: int = 32) -> list[Any]:
 
 
 def warp_reduce(name: str, own: Sequence[Any]) -> Any:
-    """The ``"min"`` or ``"max"`` of all lanes' unsigned scalars."""
-    value = functools.reduce(lambda a, b: getattr(a, name)(b), own)
+    """The ``"min"``, ``"max"`` or ``"add"`` of all lanes' unsigned scalars."""
+    value = functools.reduce(lambda a, b: a + b if name == "add" else getattr(a, name)(b), own)
     return integer(effect(f"redux.sync.{name}.u32 $0, $1, -1;", value, outs=["i32"])[0])
 
 

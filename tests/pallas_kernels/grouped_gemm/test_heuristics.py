@@ -32,3 +32,11 @@ def test_batch_invariance_keeps_the_order_of_the_sums(target):
     with gpu_target(target):
         configs = [choose(dataclasses.replace(p, m=m), 32, -(-m // 32), True) for m in ROWS]
     assert len({(c.math, c.split, c.k_workers) for c in configs}) == 1
+
+
+def test_one_wave_of_tiles_has_room_for_a_popular_expert():
+    p = Problem(256, 14336, 4096, jnp.dtype("bfloat16"), Layout(4, 128, "bfloat16"))
+    with gpu_target("sm_90"):
+        config = choose(p, 8, 32, False)
+    assert config.rows >= 3 * 32 and min(config.heights) <= 40
+    assert 8 * Schedule(p, config).n_blocks <= 132

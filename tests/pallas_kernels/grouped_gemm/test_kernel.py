@@ -127,7 +127,10 @@ def test_pipeline_s_table_of_tiles(groups, m, height):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "chosen", "experts"), [(3, 1, 2), (200, 6, 70), (2100, 8, 4)])
+@pytest.mark.parametrize(
+    ("tokens", "chosen", "experts"),
+    [(3, 1, 2), (201, 6, 70), (4096, 8, 256), (9001, 8, 4), (9001, 1, 3)],
+)
 def test_pipeline_s_sort(tokens, chosen, experts):
     ids = np.random.default_rng(0).integers(-1, experts + 2, (tokens, chosen), "i4")
     sizes, token_of, places = jax.device_get(api.sort_choices(ids, experts, True))
