@@ -205,6 +205,14 @@ def test_machine_code_with_a_gather_a_bias_and_a_gate(capability):
     assert "ex2" in check(products_among(kernels), shared_kib=227 if capability == 90 else 99)
 
 
+@pytest.mark.kernel
+def test_machine_code_of_the_sort_and_the_weighted_sum():
+    ids, rows = Shape((2048, 16), "i4"), (Shape((32768, 512), "bfloat16"), Shape((32768,), "i4"))
+    check(compile_kernels(lambda ids: api.sort_choices(ids, 256, True), ids))
+    arguments = *rows, Shape(ids.shape, "f4"), ids
+    check(compile_kernels(lambda *arrays: api.sum_choices(*arrays, 256, rows[0].dtype), *arguments))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("target", "encoding", "hidden", "width", "tokens"),
