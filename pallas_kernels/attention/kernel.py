@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.block import Block
+from pallas_kernels.attention.cluster_join import ClusterJoin
 from pallas_kernels.attention.join import join
 from pallas_kernels.attention.new_token import padded
 from pallas_kernels.attention.pipeline import Pipeline
@@ -37,7 +38,10 @@ def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
         inputs = inputs._replace(sinks=sinks)
     blocks, slab_count = (plan.splits, batch, kv_heads), len(slab_starts(head_dim))
     out_type, gate = [jax.ShapeDtypeStruct((*blocks, group, head_dim), qkv.dtype)], inputs.gate
-    if plan.splits > 1:  # A block stores its sums as it holds them, and the join does the rest.
+    cluster = ClusterJoin(plan.splits, group, head_dim) if plan.clustered else None
+    if cluster:
+        out_type = [jax.ShapeDtypeStruct((batch, kv_heads * group, head_dim), qkv.dtype)]
+    elif plan.splits > 1:  # A block stores its sums as it holds them, and the join does the rest.
         shapes = (*blocks, slab_count * SLAB, padded(group)), (*blocks, padded(group))
         out_type = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
         inputs = inputs._replace(gate=None)
@@ -46,20 +50,27 @@ def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
     scratch = {
         **kind.scratch(keys, plan.stages, padded(group)),
         "queries_smem": plgpu.SMEM(queries_shape, qkv.dtype, transforms=SWIZZLED),
+        "inbox_smem": cluster and cluster.scratch(),
     }
     arrays, tree = jax.tree.flatten(inputs)
     # A cache that is only read is an input like the others: else jax 0.11 would copy it.
     updated = [arrays.pop(1), arrays.pop(1)] if options.append else []
 
-    def kernel(cache_gmem: list[Any], *refs: Any, queries_smem: Any, **buffers: Any) -> None:
+    def kernel(
+        cache_gmem: list[Any], *refs: Any, queries_smem: Any, inbox_smem: Any, **buffers: Any
+    ) -> None:
+        if cluster:
+            cluster.start(inbox_smem)
         gmem = jax.tree.unflatten(tree, [refs[0], *cache_gmem, *refs[1 : len(arrays)]])
         means_gmem, *log_masses_gmem = refs[len(arrays) :]
-        share = Share(gmem.lengths, gmem.pages, inputs.rows_shape, plan.splits, options)
+        share = Share(gmem.lengths, gmem.pages, inputs.rows_shape, plan, options)
         pipeline = kind(share, (gmem.keys, gmem.values), buffers)
         block = Block(share, pipeline, gmem, options, group, queries_smem)
         means, log_masses = block.attend().finish()
         at = share.split, share.row, share.kv_head
-        if log_masses_gmem:
+        if cluster:
+            cluster.finish(share, (means, log_masses), inbox_smem, gmem.gate, means_gmem)
+        elif log_masses_gmem:
             store(means_gmem.at[at], means)
             store(log_masses_gmem[0].at[at], log_masses)
         else:
@@ -70,8 +81,10 @@ def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
             functools.partial(kernel, refs[: len(updated)]),
             out_type=out_type,
             scratch_types=scratch,
-            grid=(math.prod(blocks),),
+            grid=(batch * kv_heads if cluster else math.prod(blocks),),
             grid_names=("block",),
+            cluster=(plan.splits,) if cluster else (),
+            cluster_names=("rank",) if cluster else (),
             kernel_name=kind.name,
         )(*arrays)
         for ref, result in zip(refs[len(updated) :], results, strict=True):

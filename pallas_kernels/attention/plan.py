@@ -12,6 +12,10 @@ LARGEST_GROUPS = {64: 16, 96: 16, 128: 16, 256: 16, 512: 8}
 PAIRS_STEP = 16  # The kernel's rope turns a multiple of this many pairs.
 
 _MOST_SPLITS = 32  # Each one lengthens the kernel that joins them.
+_LARGEST_CLUSTER = 8  # The largest that CUDA promises.
+_JOIN_FEATURES = (
+    128  # A further tile of so many features in each block takes less than that kernel.
+)
 _UNSPLIT_TILES = 4  # A row this short should take no longer than that kernel's launch.
 # Rows in pages differ in length, and all wait for the longest. So they are split up to this many
 # ways, in as many waves. On an H200, that halves the time for 16 rows of 280 tokens on average.
@@ -30,11 +34,13 @@ class Plan:
         stages: The tiles in a block's ring. sm90 has a ring of keys and one of values, and sm80 has
             one for both.
         pipeline: Hopper's, or the one for every card.
+        clustered: Whether those blocks form a cluster, and join their results themselves.
     """
 
     splits: int
     stages: int
     pipeline: Literal["sm90", "sm80"] = "sm90"
+    clustered: bool = False
 
 
 def choose(cache_shape: tuple[int, ...], window: int | None, is_paged: bool = False) -> Plan:
@@ -46,8 +52,17 @@ def choose(cache_shape: tuple[int, ...], window: int | None, is_paged: bool = Fa
     room = target.multiprocessors() // (batch * kv_heads)
     if is_paged:
         room = max(room, min(_WAVES, _WAVES * target.multiprocessors() // (batch * kv_heads)))
-    splits = max(1, min(room, tiles, _MOST_SPLITS)) if tiles > _UNSPLIT_TILES else 1
-    stages = min(_STAGES, cdiv(tiles, splits))
+    most = max(1, min(room, tiles, _MOST_SPLITS))
+    splits = most if tiles > _UNSPLIT_TILES else 1
     if target.compute_capability() != target.HOPPER:
-        return Plan(splits, min(2 * stages, _SM80_FEATURES // head_dim), "sm80")
-    return Plan(splits, stages if head_dim <= WIDEST_WITH_STAGES else 1)
+        stages = 2 * min(_STAGES, cdiv(tiles, splits))
+        return Plan(splits, min(stages, _SM80_FEATURES // head_dim), "sm80")
+    cluster = min(2 ** (most.bit_length() - 1), _LARGEST_CLUSTER)
+    added_features = (cdiv(tiles, cluster) - cdiv(tiles, splits)) * head_dim
+    # In a later wave, a cluster would wait until there is room for all its blocks.
+    is_one_wave = batch * kv_heads * cluster <= target.multiprocessors()
+    pays = cluster > 1 and is_one_wave and added_features <= _JOIN_FEATURES
+    clustered = pays and not target.interpreting()
+    splits = cluster if clustered else splits
+    stages = min(_STAGES, cdiv(tiles, splits)) if head_dim <= WIDEST_WITH_STAGES else 1
+    return Plan(splits, stages, "sm90", clustered)

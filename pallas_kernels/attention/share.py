@@ -17,7 +17,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.plan import TILE
+from pallas_kernels.attention.plan import TILE, Plan
 from pallas_kernels.attention.reference import Options
 from pallas_kernels.mosaic.helpers import Index, divide
 
@@ -30,12 +30,14 @@ class Share:
         lengths_gmem: Any,
         pages_gmem: Any | None,
         rows_shape: tuple[int, ...],
-        splits: int,
+        plan: Plan,
         options: Options,
     ) -> None:
         (_, kv_heads, max_length, _), window = rows_shape, options.window
-        self.pages_gmem = pages_gmem
-        row_and_head, self.split = divide(lax.axis_index("block"), splits)
+        self.pages_gmem, splits, block = pages_gmem, plan.splits, lax.axis_index("block")
+        row_and_head, self.split = divide(block, 1 if plan.clustered else splits)
+        if plan.clustered:
+            self.split = lax.axis_index("rank")
         self.row, self.kv_head = divide(row_and_head, kv_heads)
         self.splits, length = splits, lengths_gmem[self.row]
         # The last and the first slot that the new token sees, clamped into the cache.

@@ -64,14 +64,16 @@ def packed_gemm(
 
     def on_kernel(x: jax.Array, tiles: jax.Array, fusion: Fusion) -> jax.Array:
         from pallas_kernels.gemm.gemv import kernel as gemv
+        from pallas_kernels.gemm.gemv import ordered
         from pallas_kernels.gemm.sm80 import kernel as sm80
         from pallas_kernels.gemm.sm90 import kernel as sm90
 
         problem = Problem(len(x), x.shape[1], n, x.dtype, layout)
         kernel, config, inside, outside = select(problem, fusion, batch_invariant, fp8)
         operands = outside.before(x), tiles, layout, config
-        if kernel == "sm80":
-            return outside.after(sm80.gemm(*operands)[:, :n])
+        if kernel in ("sm80", "ordered"):
+            unfused = sm80.gemm if kernel == "sm80" else ordered.gemm
+            return outside.after(unfused(*operands)[:, :n])
         gemm = gemv.gemm if kernel == "gemv" else sm90.gemm
         return outside.after(gemm(*operands, inside)[:, :n])
 

@@ -67,6 +67,12 @@ class Config:
         piece: `piece_rows`, if not the usual. Fewer may leave room for another stage.
         heights: With a stack, lesser heights than `rows`, rising. A job multiplies the least that
             holds its rows.
+        segment: With unscaled weights, the tile along K at which a second sum starts from zero.
+            That gives the bits of a `split` in two.
+        shares_tile: Whether two neighbouring blocks take the tile between them, each for half the
+            rows. Blocks of 3½ tiles may fill a card that blocks of 4 do not.
+        fine: Whether scaled weights are decoded for one wgmma at a time, which takes fewer
+            registers: see `sm90/fine_products.py`.
     """
 
     rows: int = 8
@@ -82,6 +88,9 @@ class Config:
     columns: int | None = None
     piece: int | None = None
     heights: tuple[int, ...] = ()
+    segment: int | None = None
+    shares_tile: bool = False
+    fine: bool = False
 
     @property
     def workers(self) -> int:
@@ -113,6 +122,15 @@ class Config:
         return self.math == "fp8" and self.rows > 128
 
     @property
+    def registers(self) -> tuple[int, int] | None:
+        """For a thread of the producer and of a worker, if the workers take over the producer's."""
+        if self.workers == 4 and self.fine:
+            return 32, 112
+        if self.workers != 2 or self.rows * (self.n_tiles + bool(self.segment)) < 128:
+            return None
+        return (24, 240) if self.takes_turns or self.segment else (40, 232)
+
+    @property
     def x_columns(self) -> int:
         """The 16-bit columns of x that go with a tile. FP8 values are copied in pairs."""
         return TILE_K // 2 if self.math == "fp8" else TILE_K
@@ -127,7 +145,7 @@ class Schedule:
     def __init__(self, problem: Problem, config: Config) -> None:
         p, c = self.problem, self.config = problem, config
         self.m_blocks = p.row_tiles or cdiv(p.m, c.rows)
-        self.n_blocks = c.columns or cdiv(p.n_tiles, c.width)
+        self.n_blocks = c.columns or cdiv(2 * p.n_tiles, 2 * c.width - c.shares_tile)
         # How many of `n_blocks` have the full width.
         self.wide_blocks = p.n_tiles - c.columns * (c.width - 1) if c.columns else self.n_blocks
         self.jobs = self.m_blocks * self.n_blocks
@@ -150,6 +168,12 @@ class Schedule:
             raise ValueError(f"With FP8, a worker takes one scale block in an iteration: {c}.")
         if c.takes_turns and (c.workers != 2 or not c.producer or c.columns):
             raise ValueError(f"Turns need a producer, two workers and full columns: {c}.")
+        if c.shares_tile and (c.n_tiles * c.sources > 1 or c.rows % 16 or c.columns):
+            raise ValueError(f"To share a tile, a worker needs one, and halves of 8 rows: {c}.")
+        if c.fine and (c.n_tiles * c.k_tiles > 1 or not c.producer or p.layout.has_row_scales):
+            raise ValueError(f"Fine products need a producer, one tile, and scaled weights: {c}.")
+        if c.segment and (c.sources > 1 or c.segment % c.depth):
+            raise ValueError(f"A segment needs a whole K, and whole iterations: {c}.")
         if c.stages < 2 and self.reuses_stages:
             raise ValueError(f"A pipeline that reuses its stages needs two: {c}.")
 

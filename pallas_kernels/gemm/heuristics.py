@@ -51,7 +51,7 @@ _GATE_NS = 1e-3  # On the whole card: a gate's own kernel, for each of its input
 class Selection(NamedTuple):
     """A kernel, its configuration, and the fused ops that are done inside and outside it."""
 
-    kernel: Literal["gemv", "sm90", "sm80"]
+    kernel: Literal["gemv", "ordered", "sm90", "sm80"]
     config: Config | gemv_plan.Plan
     inside: Fusion
     outside: Fusion
@@ -68,6 +68,11 @@ def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False)
         return Selection("gemv", gemv_plan.choose(inside.applied_to(p), sms), inside, outside)
     if target.compute_capability() != target.HOPPER:
         return Selection("sm80", sm80_config(p, sms, batch_invariant), NO_FUSION, fusion)
+    if batch_invariant:
+        plan = gemv_plan.choose_ordered(p, sms, _first_segment(p, sms))
+        if plan and not target.interpreting():
+            return Selection("ordered", plan, NO_FUSION, fusion)
+        return Selection("sm90", invariant_config(p, sms), NO_FUSION, fusion)
     inside, outside = fusion.divide(p, gates_many=not batch_invariant and _gate_pays(p, sms))
     config = sm90_config(inside.applied_to(p), sms, batch_invariant)
     return Selection("sm90", config, inside, outside)
@@ -95,7 +100,55 @@ def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
     candidates = list(scaled_configs(p, sms))
     if p.layout.encoding == "fp8":  # It is slow to decode, so its blocks are as tall as can be.
         candidates += _tall_configs(p, sms, "wgmma_scaled", {208: 3, 256: 2})
-    return min(candidates, key=lambda config: estimate(p, config, sms))
+    best = min(candidates, key=lambda config: estimate(p, config, sms))
+    return _worker_for_each_tile(p, best, sms) or best
+
+
+def _worker_for_each_tile(p: Problem, best: Config, sms: int) -> Config | None:
+    """For 65 to 128 rows and many tiles: 3% to 10% faster, where registers allow it."""
+    is_light = p.layout.encoding == "int" and p.layout.bits <= 4 and p.layout.scales_per_row == 1
+    if p.gated or not (is_light and 64 < p.m <= 128 and p.n_tiles > 2 * sms):
+        return None
+    config = Config(_round_rows(p.m), best.math, 4, stages=4, producer=True, piece=32, fine=True)
+    if p.n_tiles > 4 * sms:
+        is_alike = best.width == config.width and best.rows == config.rows
+        persistent = dataclasses.replace(config, blocks=best.blocks, columns=best.columns)
+        return persistent if is_alike else None
+    halves = cdiv(2 * p.n_tiles, sms)  # Of tiles, in a block.
+    config = dataclasses.replace(config, n_workers=cdiv(halves, 2), shares_tile=halves % 2 == 1)
+    return dataclasses.replace(config, rows=cdiv(p.m, 16) * 16) if config.shares_tile else config
+
+
+@functools.cache
+def invariant_config(p: Problem, sms: int) -> Config:
+    """The fastest with the bits of `_exact_config`, which `mma` and `wgmma` both give.
+
+    Where that splits K in two, a block may also sum the two segments one after the other.
+    """
+    exact, segment = _exact_config(p, sms), _first_segment(p, sms)
+    if p.m <= FEW_ROWS:
+        if (config := _decode_config(p, sms)).sources == exact.split == 1:
+            return config
+        config = Config(exact.rows, k_tiles=2, stages=4, split=exact.split, producer=True)
+        return _fit_stages(p, config, _SM90_SHARED_BYTES)
+    if exact.math == "mma":
+        return exact
+    most = 128 if p.layout.bits < 8 and p.layout.scales_per_row == 1 else 96
+    shapes = {(1, 1, 1): most, (2, 1, 1): most, (2, 2, 1): 64}
+    candidates = scaled_configs(p, sms, "wgmma", (32, 64, 96, 128), shapes)
+    ordered = (c for c in candidates if c.split in (1, exact.split))
+    best = min(ordered, key=lambda config: estimate(p, config, sms))
+    if best.split < exact.split:
+        best = dataclasses.replace(best, segment=segment)
+    if best.workers == 1 or best.split > 1:  # One tile is decoded while the other is multiplied.
+        best = _fit_stages(p, dataclasses.replace(best, k_tiles=2), _SM90_SHARED_BYTES)
+    return best if best.stages > 1 else exact
+
+
+def _first_segment(p: Problem, sms: int) -> int:
+    """The tiles along K that the first block of `_exact_config` takes."""
+    s = Schedule(p, _exact_config(p, sms))
+    return s.iterations * s.config.depth
 
 
 @functools.cache

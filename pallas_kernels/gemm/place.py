@@ -69,10 +69,14 @@ class Place:
         """Whether the block's `job` has its last tile; see `Config.columns`."""
         return self._cell(job)[1] < self.schedule.wide_blocks
 
+    def shared_half(self, job: Index) -> Index:
+        """The half of the rows that the `job` takes: 0 of its last tile, or 1 of its first."""
+        return divide(self._cell(job)[1], 2)[1]
+
     def corner(self, job: Index) -> tuple[Index, Index]:
         """The first row of x and the first tile along N of the block's `job`."""
         c, (m_block, column) = self.schedule.config, self._cell(job)
-        tile = column * c.width
+        tile = divide(column * (2 * c.width - 1), 2)[0] if c.shares_tile else column * c.width
         if c.columns:
             tile -= jnp.maximum(column - self.schedule.wide_blocks, 0)
         return m_block * c.rows, tile
@@ -106,3 +110,14 @@ class Place:
     def job_of(self, i: Index) -> tuple[Index, Index]:
         """The job that iteration `i` belongs to, and its number within that job."""
         return divide(i, self.schedule.iterations) if self.schedule.persistent else (0, i)
+
+
+@dataclasses.dataclass
+class HalfPlace(Place):
+    """That of the warpgroup with a shared tile, whose rows start `skipped` after its block's."""
+
+    skipped: Index
+
+    def own_corner(self, job: Index) -> tuple[Index, Index]:
+        row, tile = super().own_corner(job)
+        return row + self.skipped, tile

@@ -22,11 +22,11 @@ from pallas_kernels.gemm.place import Place
 from pallas_kernels.gemm.products import Sums
 from pallas_kernels.gemm.stores import Store
 from pallas_kernels.layout.tiles import TILE_N
-from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic import inbox, ptx
 from pallas_kernels.mosaic.helpers import Index, divide
 from pallas_kernels.sizes import cdiv
 
-_HEADER_BYTES, _UNIT_BYTES = 16, 32 * 16
+_UNIT_BYTES = 32 * 16
 
 
 class RegisterStore(Store):
@@ -35,7 +35,7 @@ class RegisterStore(Store):
     def scratch(self) -> Any:
         c = self.schedule.config
         places = cdiv(_units(c), c.split) * c.sources if c.sources > 1 else 0
-        return plgpu.SMEM(((_HEADER_BYTES + places * _UNIT_BYTES) // 4,), jnp.float32)
+        return plgpu.SMEM(((inbox.HEADER_BYTES + places * _UNIT_BYTES) // 4,), jnp.float32)
 
     def start(self, place: Place, smem: Any) -> None:
         """Opens the inbox to the cluster. Every thread of the block calls this."""
@@ -44,17 +44,8 @@ class RegisterStore(Store):
             return
 
         @plgpu.inline_mgpu(arg_types=(ptx.REF, ptx.SCALAR))
-        def open_inbox(_: Any, inbox: ir.Value, expected_bytes: Any) -> None:
-            ptx.effect(
-                """{ .reg .pred first; setp.eq.u32 first, $2, 0;
-                @first mbarrier.init.shared::cta.b64 [$0], 1;
-                @first mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;
-                fence.mbarrier_init.release.cluster;
-                barrier.cluster.arrive.relaxed.aligned; }""",
-                ptx.shared_address(inbox),
-                expected_bytes,
-                ptx.thread(),
-            )
+        def open_inbox(_: Any, smem: ir.Value, expected_bytes: Any) -> None:
+            inbox.open_to_cluster(ptx.shared_address(smem), expected_bytes)
 
         owned = divide(_units(c) - place.rank + c.split - 1, c.split)[0]
         open_inbox(smem, owned * c.sources * _UNIT_BYTES)
@@ -65,8 +56,8 @@ class RegisterStore(Store):
         accumulators = [plgpu.Layout.WGMMA] * len(sums)
 
         @plgpu.inline_mgpu(arg_types=(accumulators, ptx.REF, ptx.REF, *[ptx.SCALAR] * 4))
-        def write(_: Any, sums: list[Any], y: ir.Value, inbox: ir.Value, *where: Any) -> None:
-            _Warp(self.schedule, y, inbox, *map(ptx.integer, where)).write(sums)
+        def write(_: Any, sums: list[Any], y: ir.Value, smem: ir.Value, *where: Any) -> None:
+            _Warp(self.schedule, y, smem, *map(ptx.integer, where)).write(sums)
 
         where = *place.own_corner(job), place.stop(job), place.rank
         write(sums, y_gmem, smem, *map(jnp.int32, where))
@@ -79,10 +70,10 @@ def _units(config: Config) -> int:
 class _Warp:
     """One warp's part in `RegisterStore.write`."""
 
-    def __init__(self, schedule: Schedule, y: ir.Value, inbox: ir.Value, *where: Any) -> None:
+    def __init__(self, schedule: Schedule, y: ir.Value, smem: ir.Value, *where: Any) -> None:
         self.problem, self.config, self.y = schedule.problem, schedule.config, y
         self.row, self.tile, self.stop, self.rank = where
-        self.inbox = ptx.shared_address(inbox)
+        self.inbox = ptx.shared_address(smem)
         self.warp, self.lane = ptx.integer(mgpu.warp_idx()), ptx.thread() % 32
         self.k_worker = self.warp // (4 * self.config.n_workers)
 
@@ -105,7 +96,7 @@ class _Warp:
 
     def _address(self, unit: Any, source: Any) -> Any:
         place = unit // self.config.split * self.config.sources + source
-        return self.inbox + _HEADER_BYTES + place * _UNIT_BYTES + self.lane * 16
+        return self.inbox + inbox.HEADER_BYTES + place * _UNIT_BYTES + self.lane * 16
 
     def _exchange(self, units: list[tuple[Any, list[ir.Value]]]) -> None:
         """Sends each unit to its owner's inbox, and waits until this block's is full."""
@@ -117,24 +108,10 @@ class _Warp:
                 ptx.effect(text, *values, self._address(unit, source))
             ptx.effect(f"bar.sync 15, {ptx.WARPGROUP * c.workers};")
             return
-        ptx.effect("barrier.cluster.wait.aligned;")  # Every inbox is open.
-        for unit, values in units:  # plgpu.async_store_smem would put a GPU-wide fence before each.
-            ptx.effect(
-                """{ .reg .b32 to, barrier;
-                mapa.shared::cluster.u32 to, $4, $6; mapa.shared::cluster.u32 barrier, $5, $6;
-                st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32
-                    [to], {$0, $1, $2, $3}, [barrier]; }""",
-                *values,
-                self._address(unit, source),
-                self.inbox,
-                unit % c.split,
-            )
-        ptx.effect(  # Other blocks wrote the sums, so the wait acquires at the cluster's scope.
-            """{ .reg .pred full;
-            AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [$0], 0;
-            @!full bra AGAIN; }""",
-            self.inbox,
-        )
+        inbox.wait_until_all_are_open()
+        for unit, values in units:
+            inbox.send(self.inbox, unit % c.split, self._address(unit, source), values)
+        inbox.wait_until_full(self.inbox)
 
     def _collect(self, unit: Any) -> list[ir.Value]:
         text = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"

@@ -27,7 +27,7 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.gemm.gemv.activations import Operand
 from pallas_kernels.gemm.gemv.block import add_up
-from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic import inbox, ptx
 from pallas_kernels.mosaic.floats import PairMath
 from pallas_kernels.sizes import cdiv
 
@@ -111,17 +111,16 @@ class _Sums:
         self.member = ptx.integer(ptx.pure("mov.u32 $0, %cluster_ctarank;"))
         self.warp, self.lane = ptx.integer(mgpu.warp_idx()), self.thread % 32
         self._barrier = ptx.shared_address(smem)
-        self._totals = self._barrier + 16
+        self._totals = self._barrier + inbox.HEADER_BYTES
         self._mailbox = self._totals + 4 * count
         self._stage = self._mailbox + 4 * count * _MEMBERS
 
     @staticmethod
     def words(count: int) -> int:
-        return 4 + count * (1 + _MEMBERS + _WARPS)
+        return inbox.HEADER_BYTES // 4 + count * (1 + _MEMBERS + _WARPS)
 
     def start(self) -> None:
-        expected = 4 * self.count * _MEMBERS
-        ptx.effect(_START.format(expected), self._barrier, self.thread == 0)
+        inbox.open_to_cluster(self._barrier, 4 * self.count * _MEMBERS)
 
     def put(self, index: Any, value: Any, is_wanted: Any) -> None:
         """One of this warp's sums."""
@@ -130,14 +129,15 @@ class _Sums:
     def exchange(self) -> None:
         """No block ends before all that was sent to it has arrived."""
         is_adder, column = self.thread < self.count, self.thread.min(self.count - 1) * 4
-        ptx.effect("barrier.cluster.wait.aligned; bar.sync 0;")
+        inbox.wait_until_all_are_open()
+        ptx.effect("bar.sync 0;")
         with ptx.when(self.warp < cdiv(self.count, 32)):
             total = self._add_rows(self._stage + column, _WARPS)
             place = self._mailbox + self.member * (4 * self.count) + column
-            sends = "".join(map(_SEND.format, range(_MEMBERS)))
-            text = f"{{ .reg .b32 to, barrier; @!$3 bra SENT; {sends} SENT: }}"
-            ptx.effect(text, place, self._barrier, total, is_adder)
-            ptx.effect(_AWAIT, self._barrier)
+            with ptx.when(is_adder):
+                for member in range(_MEMBERS):
+                    inbox.send(self._barrier, member, place, [total])
+            inbox.wait_until_full(self._barrier)
             total = self._add_rows(self._mailbox + column, _MEMBERS)
             _store_if(is_adder, self._totals + column, total)
         ptx.effect("bar.sync 0;")
@@ -147,17 +147,6 @@ class _Sums:
 
     def _add_rows(self, start: Any, rows: int) -> Any:
         return add_up([ptx.load_shared(start + 4 * self.count * row) for row in range(rows)])
-
-
-_START = """@$1 mbarrier.init.shared::cta.b64 [$0], 1;
-    @$1 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};
-    fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;"""
-_SEND = """
-    mapa.shared::cluster.u32 to, $0, {0}; mapa.shared::cluster.u32 barrier, $1, {0};
-    st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], $2, [barrier];"""
-_AWAIT = """{ .reg .pred done;
-    WAIT: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], 0;
-    @!done bra WAIT; }"""
 
 
 def _store_if(is_wanted: Any, address: Any, value: Any) -> None:

@@ -15,6 +15,7 @@ Index = Any  # A Python integer or a traced int32.
 SLAB = 64  # The 16-bit columns in one 128-byte swizzle pattern, and in one wgmma.
 # Shared memory in this form is read by tensor cores without bank conflicts.
 SWIZZLED = plgpu.TilingTransform((8, SLAB)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+RefUnion: Any = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # jax 0.12.2 moved it.
 # For a kernel whose threads work one by one, and which places any barriers itself.
 PER_THREAD = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -54,7 +55,7 @@ def tma_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
     tiled = plgpu.SMEM(shape, dtype, transforms=SWIZZLED)
     if target.interpreting():
         return [tiled]
-    return plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=SWIZZLED[1:]))
+    return RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=SWIZZLED[1:]))
 
 
 def views(buffer: Any) -> tuple[Any, Any]:

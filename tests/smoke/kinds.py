@@ -72,7 +72,7 @@ def all_cases():
         for m in 5, 13:
             yield from (Case(m, k, n, ops, bits) for bits in (3, 8))
             yield Case(m, k, n, ops, group_size=32)
-        for m, group_size in itertools.product((1, 13, 29, 101), (32, 128)):
+        for m, group_size in itertools.product((1, 13, 29, 101, 509), (32, 128)):
             yield Case(m, k, n, group_size=group_size, batch_invariant=True)
             yield Case(m, k, n, group_size=group_size, dtype="float16")
         yield from (Case(m, k, n, target="sm_80") for m in (5, 13, 29, 509, 4093))
@@ -91,7 +91,7 @@ def kind_of(case):
             bool(case.activations),
         )
     problem = inside.applied_to(problem)
-    if kernel == "gemv":
+    if kernel in ("gemv", "ordered"):
         loops = c.iterations(problem) > 1 or c.jobs(problem) > c.blocks
         return kernel, inside, case.m > 1, c.strips, c.workers < c.warps, loops
     s, height = Schedule(problem, c), (c.rows > 32) + (c.rows > 128)
@@ -102,6 +102,7 @@ def kind_of(case):
         split=min(c.split, 3),
         blocks=s.persistent,
         columns=bool(c.columns),
+        segment=bool(c.segment),
     )
     return kernel, inside, outline, s.reuses_stages, s.overhangs_k
 

@@ -30,6 +30,7 @@ KERNELS = {
         ("gemm.gemv.dense", "gemv"),
         ("gemm.gemv.indexed", "gemm"),
         ("gemm.gemv.kernel", "gemm"),
+        ("gemm.gemv.ordered", "gemm"),
         ("gemm.group_search", "tile_table"),
         ("gemm.reorder", "reorder"),
         ("gemm.sm80.kernel", "gemm"),

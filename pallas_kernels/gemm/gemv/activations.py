@@ -9,7 +9,7 @@ from jaxlib.mlir.dialects import arith
 from pallas_kernels.gemm.gemv.block import Block, add_up
 from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.floats import PairMath, widen
+from pallas_kernels.mosaic.floats import PairMath, widen_all
 
 _PIECE = 8  # Adjacent values, which make one load of x.
 Pieces = list[list[ir.Value]]  # The words of a thread's pieces of one row.
@@ -32,8 +32,7 @@ class Operand(NamedTuple):
 
     def values(self, words: list[ir.Value], count: int) -> list[Any]:
         """What `load` gave, in float32."""
-        patterns = ptx.fields(words, count, 8 * self.dtype.itemsize)
-        return [ptx.floating(widen(pattern, self.dtype.name)) for pattern in patterns]
+        return widen_all(words, self.dtype)[:count]
 
 
 class SharedRows:
@@ -80,28 +79,43 @@ class SharedRows:
         ]
 
     def _normed(self, rows: list[Pieces], norm: Operand, fusion: Any) -> list[Pieces]:
-        """As `norm.rms_norm`."""
+        """As `norm.rms_norm`, but see `divides_last`."""
         wide = [[self.x.values(words, _PIECE) for words in pieces] for pieces in rows]
-        totals = self._block_sums([add_up([x * x for piece in xs for x in piece]) for xs in wide])
+        self._share([add_up([x * x for piece in xs for x in piece]) for xs in wide])
         math, offset = PairMath(self.x.dtype), fusion.norm_offset
+        if not divides_last(self.block):
+            ptx.effect("bar.sync 0;")
 
-        def scaled(xs: list[list[Any]], total: Any) -> Pieces:
-            mean, normed = total * (1 / self.block.problem.k) + fusion.epsilon, []
-            scale = ptx.rsqrt(mean)
+        def scaled(row: int, xs: list[list[Any]]) -> Pieces:
+            normed: Pieces = []
+            if not divides_last(self.block):
+                scale = inverse_rms(self.block, row, fusion.epsilon)
+                xs = [[x * scale for x in piece] for piece in xs]
             for piece, words in zip(xs, self.norm_words, strict=True):
                 factors = [g + offset if offset else g for g in norm.values(words, _PIECE)]
-                values = [x * scale * g for x, g in zip(piece, factors, strict=True)]
+                values = [x * g for x, g in zip(piece, factors, strict=True)]
                 normed.append(list(map(math.pair, values[::2], values[1::2])))
             return normed
 
-        return list(map(scaled, wide, totals))
+        return [scaled(row, xs) for row, xs in enumerate(wide)]
 
-    def _block_sums(self, values: list[Any]) -> list[Any]:
-        """Each row's value, summed over the block's threads."""
-        block, rows, values = self.block, range(len(values)), ptx.warp_sums(values)
+    def _share(self, squares: list[Any]) -> None:
+        """Leaves each row's sum over the warp in shared memory."""
+        block, sums = self.block, ptx.warp_sums(squares)
         with ptx.when(block.lane == 0):
-            for row in rows:
-                ptx.store_shared(block.squares_at(row, block.warp), values[row])
-        ptx.effect("bar.sync 0;")
-        warps = range(block.plan.warps)
-        return [add_up([ptx.load_shared(block.squares_at(row, i)) for i in warps]) for row in rows]
+            for row, total in enumerate(sums):
+                ptx.store_shared(block.squares_at(row, block.warp), total)
+
+
+def divides_last(block: Block) -> bool:
+    """Whether the norm's `inverse_rms` multiplies the sums, so that x need not wait for it.
+
+    float16 lacks the range for x times the norm's weight.
+    """
+    return block.problem.dtype != np.float16
+
+
+def inverse_rms(block: Block, row: Any, epsilon: float) -> Any:
+    """Of a row of x, once a barrier has followed `SharedRows._share`."""
+    sums = [ptx.load_shared(block.squares_at(row, warp)) for warp in range(block.plan.warps)]
+    return ptx.rsqrt(add_up(sums) * (1 / block.problem.k) + epsilon)

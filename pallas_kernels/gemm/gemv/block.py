@@ -60,7 +60,7 @@ class Block:
         """The address of a row of x."""
         return self._smem + row * self.plan.row_stride(self.problem)
 
-    def squares_at(self, row: int, warp: Any) -> Any:
+    def squares_at(self, row: Any, warp: Any) -> Any:
         """The address of a warp's sum of a row's squares."""
         return self.row_at(self.problem.m) + (row * self.plan.warps + warp) * 4
 

@@ -7,6 +7,7 @@ sums are added inside a block, with no cluster.
     plan.py, block.py   who does what        activations.py   x and its norm
     weights.py          loads, products      this file        the loop and the epilogue
     indexed.py          a weight from a stack for each row
+    ordered.py          the sums in the order of the sm90 kernel
 
 It has no interpreter fallback: the interpreter gives these rows to the sm90 or sm80 kernel.
 """
@@ -22,10 +23,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
+from pallas_kernels.gemm import register_gate
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
-from pallas_kernels.gemm.gating import gate_and_logit, up_factor
-from pallas_kernels.gemm.gemv.activations import Operand, SharedRows
+from pallas_kernels.gemm.gemv.activations import Operand, SharedRows, divides_last, inverse_rms
 from pallas_kernels.gemm.gemv.block import Block, add_up
 from pallas_kernels.gemm.gemv.plan import STRIP, Plan
 from pallas_kernels.gemm.gemv.weights import Strips
@@ -129,18 +130,20 @@ def _stage_addends(block: Block, fusion: Any, turn: Any, i: Any, output: Any) ->
 
 def result(block: Block, fusion: Any, turn: Any, i: Any, output: Any) -> Any:
     """One output of a job's i-th strip, in float32, from the `partial_sums`."""
-    sources = range(block.plan.workers + fusion.has_addends)
+    workers, scale = block.plan.workers, None
+    if fusion.norm and divides_last(block):
+        scale = inverse_rms(block, output // STRIP, fusion.epsilon)
 
     def total(strip: Any) -> Any:
-        return add_up([ptx.load_shared(block.sum_at(turn, strip, at, output)) for at in sources])
+        sources = range(workers + fusion.has_addends)
+        terms = [ptx.load_shared(block.sum_at(turn, strip, at, output)) for at in sources]
+        return add_up(
+            terms if scale is None else [add_up(terms[:workers]) * scale, *terms[workers:]]
+        )
 
-    if not fusion.gated:
-        return total(i)
-    minimum, maximum = mgpu.FragmentedArray.min, mgpu.FragmentedArray.max
-    gate, logit = gate_and_logit(fusion.activation, total(i), minimum)
-    below = (logit * -1.0).exp(approx=True) + 1.0
-    sigmoid = ptx.floating(ptx.pure("rcp.approx.f32 $0, $1;", below, out="f32"))
-    return gate * (sigmoid * up_factor(fusion.activation, total(1), minimum, maximum))
+    if fusion.gated:
+        return register_gate.of_scalars(fusion.activation, total(i), total(1))
+    return total(i)
 
 
 def store(block: Block, y: ir.Value, value_of: Callable[[Any, Any, Any], Any]) -> None:

@@ -29,6 +29,7 @@ class Plan:
     workers: int  # The warps that share K. A block has up to three more, to make whole warpgroups.
     blocks: int  # The size of the grid; with a stack, for each row of y.
     teams: int = 1  # In a block. The fields above, and `warps`, are for each team.
+    segment: int | None = None  # For `ordered.py`: as `Config.segment`.
 
     @property
     def warps(self) -> int:
@@ -40,6 +41,8 @@ class Plan:
 
     def strip_bytes(self, p: Problem) -> int:
         """A strip's partial sums: one from each worker, and one for the bias and the residual."""
+        if self.segment:  # Or else a product and a scale from each scale block.
+            return 8 * STRIP * p.m * self.workers * self.iterations(p) * p.layout.scales_per_row
         return 4 * STRIP * p.m * (self.workers + 1)
 
     def iterations(self, p: Problem) -> int:
@@ -111,6 +114,14 @@ def choose(p: Problem, sms: int) -> Plan:
     plan = _block_shape(p, sms)
     turns = min(cdiv(plan.jobs(p), plan.wave(sms)), plan.most_turns(p))
     return dataclasses.replace(plan, blocks=cdiv(plan.jobs(p), turns))
+
+
+def choose_ordered(p: Problem, sms: int, segment: int) -> Plan | None:
+    """For `ordered.py`, if the kernel suits the product and one wave of blocks has room for it."""
+    if not suits(p, sms):
+        return None
+    plan = dataclasses.replace(choose(p, sms), segment=segment)
+    return plan if plan.shared_bytes(p) <= _SHARED_BYTES else None
 
 
 def choose_for_stack(p: Problem, sms: int, rows: int, teams: int) -> Plan:

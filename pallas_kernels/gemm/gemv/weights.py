@@ -1,6 +1,6 @@
 """A warp's weights: from global memory straight into registers, and through the tensor cores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,16 @@ class Strips:
         self, sums: Sequence[ir.Value], words: Sequence[ir.Value], x: Sequence[ir.Value]
     ) -> list[ir.Value]:
         """Multiplies the `words` from `load` by a tile's `x`, and adds that to the rows' sums."""
-        rows, sums = self._rows(words), list(sums)
+        sums = list(sums)
+        for row, _, product, scale in self.terms(words, x):
+            sums[row] = math.fma(product, scale, sums[row])
+        return sums
+
+    def terms(
+        self, words: Sequence[ir.Value], x: Sequence[ir.Value]
+    ) -> Iterator[tuple[int, int, ir.Value, ir.Value]]:
+        """For each of the thread's rows and scale blocks: those two, its product and its scale."""
+        rows = self._rows(words)
         zero, registers = mgpu.c(0, ir.F32Type.get()), self.layout.scale_block // 8
         for strip, scale_block in np.ndindex(len(rows) // 2, self.layout.scales_per_row):
             pair, part = rows[2 * strip : 2 * strip + 2], [zero] * 4
@@ -58,9 +67,7 @@ class Strips:
                 unscaled = [row.unscaled(j + far) for far in range(2) for row in pair]
                 part = ptx.mma(pair[0].math.name, part, *unscaled, x[j], x[j + 1])
             for hi, row in enumerate(pair):
-                at = 2 * strip + hi
-                sums[at] = math.fma(part[2 * hi], row.scale(scale_block), sums[at])
-        return sums
+                yield 2 * strip + hi, scale_block, part[2 * hi], row.scale(scale_block)
 
     def _rows(self, words: Sequence[ir.Value]) -> list[Decoder]:
         """Takes the words apart. Doing that in `load` would make it wait for them to arrive."""

@@ -21,12 +21,12 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import math, vector
+from jaxlib.mlir.dialects import math
 
 from pallas_kernels import target
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.products import Products, Sums
-from pallas_kernels.gemm.sm90 import fp8_gate
+from pallas_kernels.gemm.sm90 import fp8_gate, wgmma
 from pallas_kernels.gemm.sm90.fp8_rows import PIECE, in_operand_order
 from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, dequantize
 from pallas_kernels.mosaic import ptx
@@ -35,9 +35,6 @@ from pallas_kernels.mosaic.helpers import SWIZZLED, Index
 from pallas_kernels.mosaic.operands import decoders, fragments, load_words
 from pallas_kernels.sizes import cdiv
 
-# The upper word of a wgmma's descriptor of shared memory: each 8 rows start 1024 bytes after the
-# last, and bytes are swizzled in rows of 128. The lower word has the address, in units of 16 bytes.
-_DESCRIPTOR = 1024 // 16 | 1 << 30
 # Warpgroup i waits for its turn at named barrier 8 + i. Mosaic's own have the lowest numbers.
 _TURN, _BOTH = 8, 2 * ptx.WARPGROUP
 
@@ -67,20 +64,20 @@ def add(products: Products, stage: Index, totals: Sums) -> Sums:
         x = x_slab[...].view(jnp.float8_e4m3fn).astype(jnp.float32)
         weight = dequantize(tile[...][None, None], layout)
         return [total + in_operand_order(weight, layout.bits) @ x.T]
-    result = _sums_type(c.rows)
+    result = wgmma.sums_type(c.rows)
     tiles = [products.w_smem.at[stage, i, 0] for i in (0, 1)] if products.problem.gated else [tile]
     kinds = plgpu.RefType(SWIZZLED), result.layout, *[ptx.REF] * len(tiles)
 
     @plgpu.inline_mgpu(arg_types=kinds, return_type=result)
     def add_tile(_: Any, x: ir.Value, total: Any, first: ir.Value, *ups: ir.Value) -> Any:
         words = fp8_gate.load_words(first, ups[0], layout) if ups else load_words(first, layout)
-        sums = [vector.extract(pair, [], [i]) for pair in total.registers.flat for i in (0, 1)]
+        sums = wgmma.to_registers(total)
         product = _TileProduct(x, decoders(words, layout, np.dtype(jnp.bfloat16)), sums)
         if c.takes_turns:
             product.in_chunks()
         else:
             product.at_once()
-        return fragments(result, lambda j, hi: _pair(product.totals[4 * j + 2 * hi :][:2]))
+        return wgmma.from_registers(product.totals)
 
     return [add_tile(x_slab, total, *tiles)]
 
@@ -89,7 +86,7 @@ class _TileProduct:
     """Adds a tile's product to `totals`. A chunk is a range of those: one for every two rows."""
 
     def __init__(self, x: ir.Value, rows: Sequence[Decoder], totals: list[ir.Value]) -> None:
-        self.x_at, self.totals = ptx.shared_address(x) % 2**18 // 16, totals
+        self.x_at, self.totals = wgmma.address(x), totals
         self.weights = [row.fp8(i) for i in range(TILE_K // 16) for row in rows]
         self.scales = [row.fp8_scale() for row in rows]
 
@@ -114,26 +111,16 @@ class _TileProduct:
 
     def _start(self, chunk: range, sums: list[ir.Value], fences: int = 1) -> list[ir.Value]:
         """Starts a chunk's wgmmas, in the registers of `sums` if there are any."""
-        *names, x_at = (f"${i}" for i in range(len(chunk) + 5))
-        outputs, weights = ", ".join(names[:-4]), ", ".join(names[-4:])
         for i in range(TILE_K // PIECE):
             start = self.x_at + (2 * chunk.start * TILE_K + i * PIECE) // 16
             operands = *self.weights[4 * i : 4 * i + 4], start
-            text = f"""{{ .reg .b64 x; .reg .pred adds;
-                mov.b64 x, {{{x_at}, {_DESCRIPTOR}}}; setp.ne.b32 adds, {i}, 0;
-                {"wgmma.fence.sync.aligned;" * (i < fences)}
-                wgmma.mma_async.sync.aligned.m64n{2 * len(chunk)}k32.f32.e4m3.e4m3
-                    {{{outputs}}}, {{{weights}}}, x, adds, 1, 1; }}"""
-            if sums:
-                sums = ptx.update(text, sums, *operands)
-            else:
-                sums = ptx.effect(text, *operands, outs=["f32"] * len(chunk))
-        ptx.effect("wgmma.commit_group.sync.aligned;")
+            sums = wgmma.start("e4m3", len(chunk), sums, *operands, adds=i > 0, fence=i < fences)
+        wgmma.commit()
         return sums
 
     def _promote(self, chunk: range, sums: list[ir.Value], pending: int) -> list[ir.Value]:
         """Waits for all but `pending` later chunks. Returns the registers that are then free."""
-        sums = ptx.update(f"wgmma.wait_group.sync.aligned {pending};", sums)
+        sums = wgmma.wait(pending, sums)
         terms = zip(chunk, sums, strict=True)
         totals = [math.fma(term, self.scales[i // 2 % 2], self.totals[i]) for i, term in terms]
         # The empty snippet keeps these additions ahead of the wgmmas that overwrite their terms.
@@ -146,23 +133,15 @@ def row_scales(scales_gmem: Any, first: Index, rows: int) -> jax.Array:
     if target.interpreting():
         return jnp.broadcast_to(scales_gmem[pl.ds(first, rows)], (TILE_N, rows))
 
-    @plgpu.inline_mgpu(arg_types=(ptx.INPUT, ptx.SCALAR), return_type=_sums_type(rows))
+    @plgpu.inline_mgpu(arg_types=(ptx.INPUT, ptx.SCALAR), return_type=wgmma.sums_type(rows))
     def read(_: Any, scales: ir.Value, first: Any) -> Any:
         own = ptx.advance(ptx.pointer(scales), ptx.integer(first) + ptx.thread() % LANES * 2, 4)
         loads = (f"ld.global.v2.f32 {{$0, $1}}, [$2 + {4 * at}];" for at in range(0, rows, 8))
-        pairs = [_pair(ptx.effect(text, own, outs=["f32"] * 2)) for text in loads]
-        return fragments(_sums_type(rows), lambda j, _: pairs[j])
+        pairs = [wgmma.pair(ptx.effect(text, own, outs=["f32"] * 2)) for text in loads]
+        return fragments(wgmma.sums_type(rows), lambda j, _: pairs[j])
 
     return read(scales_gmem, jnp.int32(first))
 
 
 def _warpgroup() -> Any:
     return ptx.thread() // ptx.WARPGROUP
-
-
-def _sums_type(rows: int) -> Any:
-    return plgpu.ShapeDtypeStruct((TILE_N, rows), np.dtype(np.float32), plgpu.Layout.WGMMA)
-
-
-def _pair(values: Sequence[ir.Value]) -> ir.Value:
-    return vector.from_elements(ir.VectorType.get((2,), ir.F32Type.get()), values)

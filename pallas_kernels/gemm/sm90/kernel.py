@@ -24,10 +24,10 @@ from pallas_kernels.gemm import epilogue
 from pallas_kernels.gemm.config import Config, Problem, Schedule
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.groups import Groups, in_place
-from pallas_kernels.gemm.place import Place
+from pallas_kernels.gemm.place import HalfPlace, Place
 from pallas_kernels.gemm.products import Products, Sums
 from pallas_kernels.gemm.register_store import RegisterStore
-from pallas_kernels.gemm.sm90 import fp8_gate, fp8_products, fp8_rows
+from pallas_kernels.gemm.sm90 import fine_products, fp8_gate, fp8_products, fp8_rows
 from pallas_kernels.gemm.sm90.addends import initial_sums
 from pallas_kernels.gemm.sm90.group_copies import (
     GatheringPipeline,
@@ -122,12 +122,27 @@ def _kernel(
         sums = epilogue.finish(sums, biases, fusion)
         store.write(dataclasses.replace(place, schedule=store.schedule), job, sums, y_gmem, y_smem)
 
+    def run_half(job: Index) -> None:
+        rows = c.rows // 2
+        half = HalfPlace(**vars(place), skipped=pl.multiple_of(place.shared_half(job) * rows, 8))
+
+        def x_slab(*at: Index) -> Any:
+            return pipeline.ring.x_slab(*at).at[pl.ds(half.skipped, rows)]
+
+        halves = Products(place, x_slab, pipeline.ring.w_smem, rows)
+        sums = _sum_scaled(pipeline, halves, job * schedule.iterations, 1)
+        store.write(half, job, sums, y_gmem, y_smem)
+
     def run_job(job: Index) -> None:
         run = functools.partial(run_tiles, own := place.at(job), job)
         if c.columns:
             has_all = place.is_wide(job) | (place.worker < c.workers - 1)
             pl.when(has_all)(lambda: run(c.n_tiles))
             pl.when(~has_all)(lambda: run(c.n_tiles - 1))
+        elif c.shares_tile:
+            has_half = place.worker == (1 - place.shared_half(job)) * (c.workers - 1)
+            pl.when(has_half)(lambda: run_half(job))
+            pl.when(~has_half)(lambda: run(1))
         elif c.heights:
             size = own.stop(job) - own.corner(job)[0]
             for lower, rows in itertools.pairwise((0, *c.heights, c.rows)):
@@ -149,20 +164,17 @@ def _kernel(
         pl.when(place.worker == 0)(pipeline.fill)
         consume()
         return
-    # Two workers with large accumulators take over the producer's registers.
-    rebalance = c.workers == 2 and c.rows * c.n_tiles >= 128
-    for_producer, for_worker = (24, 240) if c.takes_turns else (40, 232)
 
     @pl.when(place.worker == c.workers)
     def _() -> None:
-        if rebalance:
-            plgpu.set_max_registers(for_producer, action="decrease")
+        if c.registers:
+            plgpu.set_max_registers(c.registers[0], action="decrease")
         pipeline.produce()
 
     @pl.when(place.worker < c.workers)
     def _() -> None:
-        if rebalance:
-            plgpu.set_max_registers(for_worker, action="increase")
+        if c.registers:
+            plgpu.set_max_registers(c.registers[1], action="increase")
         consume()
 
 
@@ -183,13 +195,20 @@ def _sum_exact(pipeline: TmaPipeline, products: Products, first: Index, initial:
         pipeline.top_up(i)
         return sums
 
-    bounds = jnp.int32(first), jnp.int32(first + pipeline.schedule.iterations)
-    return lax.fori_loop(*bounds, iterate, initial)
+    c, stop = products.config, jnp.int32(first + pipeline.schedule.iterations)
+    if c.segment is None:
+        return lax.fori_loop(jnp.int32(first), stop, iterate, initial)
+    middle = jnp.int32(first + c.segment // c.depth)
+    before = lax.fori_loop(jnp.int32(first), middle, iterate, initial)
+    after = lax.fori_loop(middle, stop, iterate, [products.zeros()] * len(initial))
+    return list(map(jnp.add, before, after))
 
 
 def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index, count: int) -> Sums:
     """Sums from scaled weights. A stage is in use until the next iteration's first wgmma."""
     stop, c = first + pipeline.schedule.iterations, products.config
+    if c.fine and count and not target.interpreting():
+        return [_sum_finely(pipeline, products, first)]
     # Of two stages, one must be refilled at once, so each iteration waits for its last wgmma. Row
     # scales are read from the last stage after the loop, which rules that out.
     drains = c.producer and c.stages == 2 and not products.problem.layout.has_row_scales
@@ -212,3 +231,17 @@ def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index, count: 
         return sums
 
     return products.with_accumulators(total, count)
+
+
+def _sum_finely(pipeline: TmaPipeline, products: Products, first: Index) -> jax.Array:
+    stop = first + pipeline.schedule.iterations
+
+    def iterate(i: Index, total: jax.Array) -> jax.Array:
+        release_previous = functools.partial(pipeline.release, i - 1, when=i > first)
+        return fine_products.add(products, pipeline.acquire(i), total, release_previous)
+
+    total = lax.fori_loop(jnp.int32(first), jnp.int32(stop), iterate, products.zeros())
+    total = fine_products.finish(total)
+    if pipeline.schedule.persistent:
+        pipeline.release(stop - 1)
+    return total

@@ -20,7 +20,7 @@ from jaxlib.mlir.dialects import arith
 from pallas_kernels.gemm.config import Schedule
 from pallas_kernels.gemm.place import stage_shapes
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, divide, tma_buffer
+from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, RefUnion, divide, tma_buffer
 
 X_FULL, W_FULL, EMPTY = range(3)
 # With so few rows to an expert, its weights are read about once, and should leave L2 first.
@@ -40,7 +40,7 @@ class StageRing:
         """The barriers share the weights' buffer, since one of their own would take 1 KiB."""
         weights = plgpu.SMEM(stage_shapes(schedule, schedule.stages)[1], jnp.uint32)
         words = plgpu.SMEM((int(np.prod(weights.shape)) + 6 * schedule.stages,), jnp.uint32)
-        return {"x_buffer": _x_buffer(schedule), "w_buffer": plgpu.RefUnion(weights, words)}
+        return {"x_buffer": _x_buffer(schedule), "w_buffer": RefUnion(weights, words)}
 
     @staticmethod
     def arrivals(schedule: Schedule) -> tuple[int, int, int]:

@@ -80,6 +80,17 @@ def test_pipeline_with_pages(place):
     check(inputs._replace(lengths=np.array([3, 255, -1])), in_rows(results, table))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("splits", [2, 8])
+def test_pipeline_with_a_cluster(splits):
+    """Some blocks are idle, and a thread stores several of the nine heads' features."""
+    from pallas_kernels.attention import kernel
+
+    inputs = random_inputs([0, 330], 18, 2, 600, 128, "bfloat16")
+    plan = Plan(splits, 2, clustered=True)
+    check(inputs, kernel.decode_attention(Inputs(*inputs), plan, Options()))
+
+
 @interpreted_and_on_gpu
 def test_a_scale_replaces_the_default(place):
     inputs = random_inputs([70], 2, 1, 128, 64, "float16")

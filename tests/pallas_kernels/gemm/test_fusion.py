@@ -61,12 +61,13 @@ def test_pipeline_for_a_few_rows(name, m):
     from pallas_kernels.gemm.gemv import kernel
 
     names, k, n, bits, group_size, dtype, plan = FEW_ROWS[name]
-    weight, x = random_weight(n, k, bits, group_size), random_activations(m, k, dtype="float16")
+    x_dtype = "bfloat16" if m % 2 else "float16"  # Each applies the norm in its own way.
+    weight, x = random_weight(n, k, bits, group_size), random_activations(m, k, dtype=x_dtype)
     x *= np.arange(1, m + 1, dtype=x.dtype)[:, None]  # Each row has a norm of its own.
     w, ops = weight.pack(), random_steps(names, (m,), k, n, dtype)
     fusion = Fusion(**ops)
     y = kernel.gemm(x, w._tiles_v1, w._packing.layout, plan, fusion)
-    assert relative_error(y, exact(x, weight.exact(), **ops)) < TOLERANCE["float16"]
+    assert relative_error(y, exact(x, weight.exact(), **ops)) < TOLERANCE[x_dtype]
 
 
 @pytest.mark.kernel

@@ -10,7 +10,13 @@ from hypothesis import strategies as st
 from pallas_kernels.gemm.config import Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.gemv import plan as gemv_plan
-from pallas_kernels.gemm.heuristics import fp8_config, scaled_configs, sm80_config, sm90_config
+from pallas_kernels.gemm.heuristics import (
+    fp8_config,
+    invariant_config,
+    scaled_configs,
+    sm80_config,
+    sm90_config,
+)
 from pallas_kernels.layout.encodings import BITS, SCALE_BLOCKS, SCALE_DTYPES
 from pallas_kernels.layout.tiles import Layout
 
@@ -33,7 +39,8 @@ def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
         s = Schedule(p, c)
         assert s.m_blocks * c.rows >= p.m
         assert s.iterations * c.depth * c.split * 128 >= p.k
-        assert (s.n_blocks * (c.width - 1) + s.wide_blocks) * 64 >= p.n
+        tiles = s.n_blocks * (c.width - 1 - c.shares_tile / 2) + s.wide_blocks
+        assert int(tiles) * 64 >= p.n
         assert c.stages >= 2
         assert c.split <= 8  # The largest cluster that CUDA promises.
         assert c.stages * c.stage_bytes(p.layout) < kib * 1024
@@ -57,6 +64,19 @@ def test_the_choices_for_fp8_can_be_launched(p, scale_dtype):
     assert_can_be_launched(integers, fp8_config(integers, 132))
     assert_can_be_launched(floats, fp8_config(floats, 132))
     assert_can_be_launched(floats, sm90_config(floats, 132, False))
+
+
+@settings(max_examples=200)
+@given(problems, st.sampled_from([28, 132]))
+def test_batch_invariance_cuts_k_in_the_same_place_at_every_m(p, sms):
+    def cut(c):
+        s = Schedule(p, c)
+        assert c.math in ("mma", "wgmma") and c.k_workers == 1 and c.split <= 2
+        return c.segment or min(s.iterations * c.depth, p.k_tiles)
+
+    config = invariant_config(p, sms)
+    assert_can_be_launched(p, config)
+    assert cut(config) == cut(sm90_config(dataclasses.replace(p, m=1), sms, True))
 
 
 def assert_can_be_launched(p, c):

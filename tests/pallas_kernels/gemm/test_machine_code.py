@@ -5,6 +5,7 @@ import functools
 import jax
 import pytest
 
+import jquant
 from pallas_kernels import reorder_inputs
 from tests.support.machine_code import (
     abstract_weight,
@@ -33,6 +34,7 @@ def product(x, w):
         (17, 4864, 896, "float16", 4, 128, "float16"),
         (64, 4096, 28672, "bfloat16", 4, 128, "bfloat16"),
         (128, 14336, 4096, "float16", 4, 32, "bfloat16"),
+        (128, 4096, 28672, "bfloat16", 4, 128, "float16"),  # Blocks share a tile.
         (261, 2048, 2048, "bfloat16", 4, 128, "bfloat16"),  # A fifth stage just fails to fit.
         (512, 4096, 4096, "bfloat16", 8, 16, "float32"),
         (4096, 4096, 4096, "bfloat16", 4, 128, "float16"),
@@ -88,3 +90,12 @@ def test_reordering_for_act_order(capability, k):
     reorder = functools.partial(reorder_inputs, implementation=None)
     arguments = Shape((16, k), "bfloat16"), Shape((-(-k // 128) * 128,), "int32")
     check(compile_kernels(reorder, *arguments, capability=capability), shared_kib=99)
+
+
+@pytest.mark.parametrize(("m", "name"), [(2, "ordered_gemv"), (4096, "dequant_gemm_sm90")])
+def test_batch_invariant_products(m, name):
+    def invariant(x, w):
+        return jquant.matmul(x, w.T, batch_invariant=True)
+
+    arguments = Shape((m, 2048), "bfloat16"), abstract_weight(2048, 2048)
+    assert name in check(compile_kernels(invariant, *arguments))

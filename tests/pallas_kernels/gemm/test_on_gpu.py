@@ -90,15 +90,40 @@ def test_pipeline_that_reorders_inputs(m, k, width):
 
 
 @both_kernels
-@pytest.mark.parametrize(("k", "n", "group_size"), [(4096, 1024, 32), (1408, 9000, 128)])
-def test_batch_invariance(k, n, group_size, target):
-    w = random_weight(n, k, 4, group_size).pack()
-    x = random_activations(300, k, dtype="float16")
+@pytest.mark.parametrize(
+    ("k", "n", "bits", "group_size", "dtype"),
+    [
+        (4096, 1024, 4, 32, "float16"),
+        (1408, 9000, 4, 128, "float16"),
+        (1664, 4096, 4, 128, "bfloat16"),
+        (1152, 2048, 8, 64, "bfloat16"),
+    ],
+)
+def test_batch_invariance(k, n, bits, group_size, dtype, target):
+    """The end of K cancels its start, so the results are rounding errors: any order shows."""
+    weight, x = (
+        random_weight(n, k, bits, group_size),
+        1024 * random_activations(1100, k, dtype=dtype),
+    )
+    half, groups = k // 256 * 128, k // 256 * 128 // group_size
+    for array, size in (weight.codes, half), (weight.zeros, groups), (weight.scales, groups):
+        array[:, -size:] = array[:, size - 1 :: -1]
+    x[:, half:] = 0
+    x[:, -half:] = -x[:, half - 1 :: -1]
+    w = weight.pack()
     with jquant.gpu_target(target):
         whole = np.asarray(jquant.matmul(x, w.T, batch_invariant=True))
-        for rows in slice(171, 172), slice(5, 18), slice(30, 60):
-            part = jquant.matmul(x[rows], w.T, batch_invariant=True)
-            np.testing.assert_array_equal(part, whole[rows])
+        assert np.mean(whole != 0) > 0.3 and np.abs(whole).max() < 1
+        for first, count in (171, 1), (1, 3), (5, 13), (30, 30), (300, 128):
+            part = jquant.matmul(x[first : first + count], w.T, batch_invariant=True)
+            np.testing.assert_array_equal(part, whole[first : first + count])
+
+
+@pytest.mark.parametrize(("m", "k", "n", "group_size"), [(1, 1100, 200, 128), (3, 4500, 70, 32)])
+def test_pipeline_of_the_ordered_gemv(m, k, n, group_size):
+    check_products(
+        random_weight(n, k, 4, group_size), "bfloat16", [m], "sm_90", batch_invariant=True
+    )
 
 
 @both_kernels
@@ -125,6 +150,8 @@ def test_a_weight_and_an_output_past_2_to_the_31_elements(target):
         *((m, 8192, 57344) for m in (1, 2, 5, 16)),
         (16, 14336, 4096),
         (512, 4096, 14336),
+        (128, 4096, 28672),
+        (128, 8192, 57344),
     ],
 )
 def test_soak(m, k, n, target):

@@ -1,5 +1,6 @@
 """A small case of every kind of GEMM pipeline, for the interpreter and for a GPU."""
 
+import dataclasses
 import importlib
 
 import numpy as np
@@ -34,15 +35,34 @@ PIPELINES = {
         *("sm90", 20, 900, 64, 4, 128),
         Config(24, "wgmma_scaled", k_workers=2, split=2, producer=True),
     ),
+    "two segments": (
+        *("sm90", 40, 384, 64, 4, 128),
+        Config(40, "wgmma", producer=True, segment=2),
+    ),
     "sm80": ("sm80", 11, 700, 130, 4, 64, Config(n_tiles=2, k_workers=2, stages=2)),
     "sm80, split K": ("sm80", 1, 384, 64, 4, 128, Config(stages=4, split=2)),
 }
 
 
+FINE = Config(80, "wgmma_scaled", 4, stages=3, producer=True, piece=32, fine=True)
+
+
 @interpreted_and_on_gpu
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pipeline(name, place):
-    kernel, m, k, n, bits, group_size, config = PIPELINES[name]
+    check_pipeline(*PIPELINES[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "changes",
+    [{"shares_tile": True}, {"n_workers": 3, "shares_tile": True}, {"blocks": 2, "columns": 3}],
+)
+def test_pipeline_with_fine_products(changes):
+    check_pipeline("sm90", 75, 600, 700, 4, 128, dataclasses.replace(FINE, **changes))
+
+
+def check_pipeline(kernel, m, k, n, bits, group_size, config):
     weight, x = random_weight(n, k, bits, group_size), random_activations(m, k, dtype="float16")
     w = weight.pack()
     gemm = importlib.import_module(f"pallas_kernels.gemm.{kernel}.kernel").gemm
