@@ -73,8 +73,9 @@ def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False)
         if plan and not target.interpreting():
             return Selection("ordered", plan, NO_FUSION, fusion)
         return Selection("sm90", invariant_config(p, sms), NO_FUSION, fusion)
-    inside, outside = fusion.divide(p, gates_many=not batch_invariant and _gate_pays(p, sms))
-    config = sm90_config(inside.applied_to(p), sms, batch_invariant)
+    inside, outside = fusion.divide(p, gates_many=_gate_pays(p, sms))
+    fused = inside.applied_to(p)
+    config = fine_config(fused, sms) or sm90_config(fused, sms, False)
     return Selection("sm90", config, inside, outside)
 
 
@@ -100,17 +101,20 @@ def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
     candidates = list(scaled_configs(p, sms))
     if p.layout.encoding == "fp8":  # It is slow to decode, so its blocks are as tall as can be.
         candidates += _tall_configs(p, sms, "wgmma_scaled", {208: 3, 256: 2})
-    best = min(candidates, key=lambda config: estimate(p, config, sms))
-    return _worker_for_each_tile(p, best, sms) or best
+    return min(candidates, key=lambda config: estimate(p, config, sms))
 
 
-def _worker_for_each_tile(p: Problem, best: Config, sms: int) -> Config | None:
-    """For 65 to 128 rows and many tiles: 3% to 10% faster, where registers allow it."""
+def fine_config(p: Problem, sms: int) -> Config | None:
+    """A worker for each tile, if 65 to 128 rows meet many tiles and registers allow it."""
     is_light = p.layout.encoding == "int" and p.layout.bits <= 4 and p.layout.scales_per_row == 1
-    if p.gated or not (is_light and 64 < p.m <= 128 and p.n_tiles > 2 * sms):
+    if p.gated or not (
+        is_light and p.can_scale_weights and 64 < p.m <= 128 and p.n_tiles > 2 * sms
+    ):
         return None
-    config = Config(_round_rows(p.m), best.math, 4, stages=4, producer=True, piece=32, fine=True)
+    rows = _round_rows(p.m)
+    config = Config(rows, "wgmma_scaled", 4, stages=4, producer=True, piece=32, fine=True)
     if p.n_tiles > 4 * sms:
+        best = sm90_config(p, sms, False)
         is_alike = best.width == config.width and best.rows == config.rows
         persistent = dataclasses.replace(config, blocks=best.blocks, columns=best.columns)
         return persistent if is_alike else None

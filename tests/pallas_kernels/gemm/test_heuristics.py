@@ -11,6 +11,7 @@ from pallas_kernels.gemm.config import Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.gemv import plan as gemv_plan
 from pallas_kernels.gemm.heuristics import (
+    fine_config,
     fp8_config,
     invariant_config,
     scaled_configs,
@@ -39,8 +40,7 @@ def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
         s = Schedule(p, c)
         assert s.m_blocks * c.rows >= p.m
         assert s.iterations * c.depth * c.split * 128 >= p.k
-        tiles = s.n_blocks * (c.width - 1 - c.shares_tile / 2) + s.wide_blocks
-        assert int(tiles) * 64 >= p.n
+        assert (s.n_blocks * (c.width - 1) + s.wide_blocks) * 64 >= p.n
         assert c.stages >= 2
         assert c.split <= 8  # The largest cluster that CUDA promises.
         assert c.stages * c.stage_bytes(p.layout) < kib * 1024
@@ -77,6 +77,16 @@ def test_batch_invariance_cuts_k_in_the_same_place_at_every_m(p, sms):
     config = invariant_config(p, sms)
     assert_can_be_launched(p, config)
     assert cut(config) == cut(sm90_config(dataclasses.replace(p, m=1), sms, True))
+
+
+@settings(max_examples=100)
+@given(st.integers(65, 128), st.integers(265, 528))
+def test_blocks_with_a_worker_for_each_tile_cover_the_outputs_in_one_wave(m, n_tiles):
+    p = Problem(m, 4096, 64 * n_tiles, jnp.dtype("bfloat16"), Layout(4, 128, "float32"))
+    s = Schedule(p, c := fine_config(p, 132))
+    assert_can_be_launched(p, c)
+    assert s.m_blocks == 1 and s.jobs <= 132
+    assert s.n_blocks * (c.width - c.shares_tile / 2) >= n_tiles
 
 
 def assert_can_be_launched(p, c):
