@@ -89,6 +89,13 @@ def ours(logits: jax.Array, *arguments: jax.Array, **options: Any) -> Any:
     return jquant.sample(logits, keys, step=step, **named, implementation="mosaic_gpu", **options)
 
 
+def one_seed_sampler(f: Filter, copies: list[jax.Array]) -> Callable[[int], Any]:
+    """`jax.jit` of `sample` with constant settings, and one traced seed for all rows."""
+    draw = jax.jit(functools.partial(jquant.sample, **f._asdict()))
+    seeds = jax.device_put([np.int32(i) for i in range(max(CALLS, len(copies)))])
+    return lambda i: draw(copies[i % len(copies)], seeds[i])
+
+
 def with_sort(logits: jax.Array, *arguments: jax.Array) -> jax.Array:
     *settings, seeds, step = arguments
     return reference.sample(logits, Settings(*settings, step, jnp.zeros_like(step), seeds))
@@ -123,6 +130,8 @@ def make_sampler(job: Job, baseline: pathlib.Path | None) -> Sampler:
         return flashinfer_sampler(job.sampler.removeprefix("FlashInfer "))
     if job.sampler == "baseline":
         return jax_sampler(job, runpy.run_path(str(baseline))["sample"])
+    if job.sampler == "jquant, one seed":
+        return one_seed_sampler
     if job.sampler == "JAX sort":
         return jax_sampler(job, with_sort)
     function = functools.partial(ours, return_logprobs=job.sampler == "jquant, logprobs")
@@ -173,6 +182,8 @@ def jobs(options: argparse.Namespace) -> Iterator[Job]:
     both, normal = (TOP_P, TOP_K), ("normal",)
     for batch in BATCHES:
         yield Job("jquant", batch)
+        yield Job("jquant, one seed", batch, both)
+        yield Job("jquant, logprobs", batch, both)
         if importlib.util.find_spec("flashinfer"):
             yield Job("FlashInfer top-p", batch, (TOP_P,))
             yield Job("FlashInfer top-k first", batch, (TOP_K,))
@@ -182,11 +193,11 @@ def jobs(options: argparse.Namespace) -> Iterator[Job]:
         if options.logits:
             vocab = np.load(options.logits, mmap_mode="r").shape[1]
             yield Job("jquant", batch, tuple(FILTERS)[:4], (str(options.logits),), vocab)
+            yield Job("jquant, logprobs", batch, both, (str(options.logits),), vocab)
         if not options.quick:
             yield Job("jquant", batch, both, normal, vocab=50257)
             yield Job("jquant", batch, both, normal, dtype="bfloat16")
             yield Job("jquant, no clusters", batch, both, normal)
-            yield Job("jquant, logprobs", batch, both, normal)
             yield Job("JAX sort", batch, (TOP_P,), normal)
 
 

@@ -15,12 +15,12 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import per_thread
 from pallas_kernels.sampling.plan import Plan
+from pallas_kernels.sampling.row import BINS
 
 # "tiebreak" is the least value among the threads that won the reduction before it.
 Operation = Literal["add", "max", "min", "tiebreak"]
@@ -190,7 +190,7 @@ class InterpretedAllReduce(AllReduce):
     """The interpreter fallback. Workers exchange results in global memory: unsafe on a GPU."""
 
     def output_types(self, rows: int) -> list[Any]:
-        return [jax.ShapeDtypeStruct((rows, self._plan.workers, MAX_WORDS), jnp.int32)]
+        return [jax.ShapeDtypeStruct((rows, self._plan.workers, BINS), jnp.int32)]
 
     def barrier_types(self) -> list[Any]:
         barrier: Any = plgpu.Barrier
@@ -206,17 +206,20 @@ class InterpretedAllReduce(AllReduce):
         pass
 
     def __call__(self, reductions: Reductions) -> list[jax.Array]:
-        results = _reduce_in_jnp(reductions)
+        board = self.exchange(jnp.stack(_reduce_in_jnp(reductions)))
+        return _reduce_in_jnp([(kind, board[:, j]) for j, (kind, _) in enumerate(reductions)])
+
+    def exchange(self, words: jax.Array) -> jax.Array:
+        """All workers' int32 words, a row for each."""
         if self._plan.workers == 1:
-            return results
-        padding = [np.int32(0)] * (MAX_WORDS - len(results))
-        self._board[self._row, self._worker] = jnp.stack(results + padding)
+            return words[None]
+        self._board[self._row, self._worker] = jnp.pad(words, (0, BINS - words.size))
         plgpu.barrier_arrive(self._written)
         plgpu.barrier_wait(self._written)
         board = self._board[self._row]
         plgpu.barrier_arrive(self._read)
         plgpu.barrier_wait(self._read)
-        return _reduce_in_jnp([(kind, board[:, j]) for j, (kind, _) in enumerate(reductions)])
+        return board
 
 
 def _reduce_in_jnp(reductions: Reductions) -> list[jax.Array]:

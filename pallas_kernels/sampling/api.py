@@ -2,18 +2,27 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from pallas_kernels.dispatch import Implementation, dispatch
-from pallas_kernels.sampling import arguments, batching, levels, xla
-from pallas_kernels.sampling.settings import Draw, Logits, Probabilities, Scale, Settings
+from pallas_kernels.sampling import arguments, batching, xla
+from pallas_kernels.sampling.settings import Draw, Extra, Logits, Probabilities, Scale, Settings
 
 _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_OPTIONAL_FILTERS = ("top_k", "min_p")  # Each is off at 0.
+
+
+class _Options(NamedTuple):
+    """What is static in a call."""
+
+    implementation: Implementation | None
+    off: tuple[str, ...]  # The filters that the kernel can leave out.
 
 
 def sample_logits(
@@ -22,7 +31,8 @@ def sample_logits(
     """Draws a token from each row of ``logits[..., vocab]``; `jquant.sample` documents it."""
     logits = arguments.check_values("logits", logits)
     settings = _check_settings(logits.shape[:-1], arguments.check_seed(seed), **given)
-    return _sample_logits(logits, settings, bool(logprobs), implementation)
+    options = _Options(implementation, _known_to_be_off(logits, settings))
+    return _sample_logits(logits, settings, bool(logprobs), options)
 
 
 def top_p_sampling(
@@ -52,7 +62,17 @@ def top_p_sampling(
     settings = _check_settings(
         probs.shape[:1], seed, step=0, temperature=1, top_k=0, top_p=top_p, min_p=0
     )
-    return _sample_probabilities(probs, settings, implementation)
+    return _sample_probabilities(probs, settings, _Options(implementation, _OPTIONAL_FILTERS))
+
+
+def _known_to_be_off(logits: Any, settings: Settings) -> tuple[str, ...]:
+    """Only inside a caller's `jax.jit`, where a new constant compiles a new program anyway."""
+    if not isinstance(logits, DynamicJaxprTracer):
+        return ()
+    values = {name: getattr(settings, name) for name in _OPTIONAL_FILTERS}
+    return tuple(
+        name for name, v in values.items() if isinstance(v, np.ndarray | np.generic) and not v.any()
+    )
 
 
 def _check_settings(batch: tuple[int, ...], seed: arguments.AnyArray, **given: Any) -> Settings:
@@ -67,19 +87,35 @@ def _sample_logits(
     logits: jax.Array,
     settings: Settings,
     with_logprobs: bool,
-    implementation: Implementation | None,
+    options: _Options,
 ) -> Any:
     settings = _complete(settings, logits.shape[:-1])
-    draw = _draw("sample", logits, settings, Logits, with_logprobs, implementation)
-    return (draw.token, _logprobs(logits, settings, draw)) if with_logprobs else draw.token
+    if with_logprobs:
+        return _with_logprobs(logits, settings, options)
+    return _draw("sample", logits, settings, Logits, None, options).token
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _with_logprobs(
+    logits: jax.Array, settings: Settings, options: _Options
+) -> tuple[jax.Array, Any]:
+    draw = _draw("sample", logits, settings, Logits, "logprob", options)
+    return draw.token, draw.logprob
+
+
+@_with_logprobs.defjvp
+def _differentiate_logprobs(options: _Options, primals: Any, tangents: Any) -> Any:
+    """A value needs only the kept set's mass, but a derivative needs the set itself."""
+    draw = _draw("sample", primals[0], primals[1], Logits, "cut", options)
+    return jax.jvp(lambda x, own: (draw.token, xla.logprobs(x, own, draw)), primals, tangents)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sample_probabilities(
-    probs: jax.Array, settings: Settings, implementation: Implementation | None
+    probs: jax.Array, settings: Settings, options: _Options
 ) -> tuple[jax.Array, jax.Array]:
     settings = _complete(settings, probs.shape[:-1])
-    token = _draw("top_p_sampling", probs, settings, Probabilities, False, implementation).token
+    token = _draw("top_p_sampling", probs, settings, Probabilities, None, options).token
     ids = token[:, None]
     return jnp.where(ids < 0, jnp.nan, jnp.take_along_axis(probs, jnp.maximum(ids, 0), 1)), ids
 
@@ -119,37 +155,24 @@ def _draw(
     values: jax.Array,
     settings: Settings,
     scale: type[Scale],
-    with_cut: bool,
-    implementation: Implementation | None,
+    extra: Extra,
+    options: _Options,
 ) -> Draw:
     def on_kernel(values: jax.Array, settings: Settings) -> Draw:
         from pallas_kernels.sampling import kernel
 
-        return kernel.sample_rows(values, settings, scale=scale, with_cut=with_cut)
+        return kernel.sample_rows(values, settings, scale=scale, extra=extra, off=options.off)
 
     def sample_rows(values: jax.Array, settings: Settings) -> Draw:
         rows = values.shape[0]
         if rows == 0:
             nothing = jnp.zeros(0, jnp.int32)
-            return Draw(nothing, nothing if with_cut else None)
-        on_xla = functools.partial(xla.sample_rows, scale=scale, with_cut=with_cut)
+            return Draw(nothing, nothing, nothing.astype(jnp.float32))
+        on_xla = functools.partial(xla.sample_rows, scale=scale, extra=extra)
         reason = "the batch size is symbolic" if jax.export.is_symbolic_dim(rows) else None
-        return dispatch(operation, implementation, on_xla, on_kernel, reason)(values, settings)
+        return dispatch(operation, options.implementation, on_xla, on_kernel, reason)(
+            values, settings
+        )
 
     values = values if values.dtype in _KERNEL_DTYPES else values.astype(jnp.float32)
     return batching.over_batch(sample_rows, values, settings)
-
-
-def _logprobs(logits: jax.Array, settings: Settings, draw: Draw) -> jax.Array:
-    """The token's log-softmax over the kept set, in plain jnp so that it has a gradient."""
-    assert draw.cut is not None
-    x = logits.astype(jnp.float32)
-    top = lax.stop_gradient(x).max(-1, keepdims=True)
-    token, temperature = draw.token[..., None], settings.temperature[..., None]
-    certain = settings._replace(temperature=temperature).is_greedy(levels.level_of(top))
-    chosen = jnp.arange(x.shape[-1]) == jnp.maximum(token, 0)
-    certain |= token < 0
-    kept = ~certain & (x > levels.value_of(draw.cut)[..., None])
-    z = jnp.where(kept, x - top, 0) / jnp.where(certain, 1, temperature)
-    total = jnp.sum(jnp.where(kept | chosen, jnp.exp(z), 0), -1)
-    return jnp.where(draw.token < 0, jnp.nan, jnp.sum(jnp.where(chosen, z, 0), -1) - jnp.log(total))

@@ -1,7 +1,7 @@
 """The passes that the kernel makes over a row. Each ends in one all-reduce.
 
-Only `summarize` must read every value. It caches each group's maximum, with which later passes skip
-the groups that cannot matter.
+Only `summarize` must read every value. It caches each group's maximum, and each lane's best bounds
+on a score, with which later passes skip the groups that cannot matter.
 """
 
 import functools
@@ -17,13 +17,14 @@ from jax.experimental import pallas as pl
 from pallas_kernels.mosaic import per_thread
 from pallas_kernels.mosaic.per_thread import spread
 from pallas_kernels.sampling import noise
-from pallas_kernels.sampling.all_reduce import AllReduce, Operation
+from pallas_kernels.sampling.all_reduce import AllReduce, Operation, Reductions
+from pallas_kernels.sampling.histogram import Histogram
 from pallas_kernels.sampling.levels import level_of, top_level, value_of
 from pallas_kernels.sampling.mass import FixedPoint, Limbs
 from pallas_kernels.sampling.noise import LANES, SLOTS
-from pallas_kernels.sampling.search import Point, Summary, Winner
+from pallas_kernels.sampling.row import Bins, Finder, Point, Summary, Survey, Winner, round_small
 from pallas_kernels.sampling.settings import Scale
-from pallas_kernels.sampling.tiles import Tiles
+from pallas_kernels.sampling.tiles import SharedTiles, Tiles
 
 f32, i32 = np.float32, np.int32
 _INF = f32(np.inf)
@@ -38,19 +39,47 @@ class _Tally(NamedTuple):
     least: jax.Array  # The least value above the first cut.
 
 
-class Passes:
-    """Implements `search.Row`."""
+class _Leaders(NamedTuple):
+    """Of each lane's groups, the two highest bounds on a score, and the tile that has the first."""
 
-    def __init__(self, tiles: Tiles, maxima_smem: Any, all_reduce: AllReduce, key: noise.RowKey):
+    first: jax.Array
+    second: jax.Array
+    tile: jax.Array
+
+    def including(self, bound: jax.Array, tile: Any) -> "_Leaders":
+        second = jnp.maximum(self.second, jnp.minimum(self.first, bound))
+        tile = lax.select(bound > self.first, spread(tile, jnp.int32), self.tile)
+        return _Leaders(jnp.maximum(self.first, bound), second, tile)
+
+    def raised(self, amount: jax.Array) -> "_Leaders":
+        return _Leaders(self.first + amount, self.second + amount, self.tile)
+
+    def may_reach(self, threshold: jax.Array, tile: Any) -> jax.Array:
+        """Whether a group of the tile may, in this warp. A bound that is NaN may."""
+        bound = lax.select(self.tile == tile, self.first, self.second)
+        return per_thread.warp_any(~(bound < threshold))
+
+
+class Passes:
+    """Implements `row.Row`."""
+
+    def __init__(
+        self,
+        tiles: Tiles,
+        maxima_smem: Any,
+        all_reduce: AllReduce,
+        histogram: Histogram,
+        key: noise.RowKey,
+    ):
         self.vocab = tiles.vocab
         self._tiles, self._maxima_smem, self._all_reduce = tiles, maxima_smem, all_reduce
-        self._key, self._fixed = key, FixedPoint(tiles.vocab)
+        self._histogram, self._key, self._fixed = histogram, key, FixedPoint(tiles.vocab)
 
     def summarize(self, scale: Scale) -> Summary:
         """The first pass. `scale` only serves to compare scores, so its top may be anything."""
 
         def visit(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            top, low, score = carry
+            top, low, score, best, leaders = carry
             least, holder = self._group_minimum(tile)
             gumbel = lax.optimization_barrier(-jnp.log2(least))  # Computed while the tile loads.
             self._tiles.await_tile(tile)
@@ -58,15 +87,25 @@ class Passes:
             if self._maxima_smem is not None:
                 self._maxima_ref(tile)[...] = maxima
             low = jnp.where(maxima > -_INF, jnp.minimum(low, maxima), low)
-            own = scale.log2_weight(self._tiles.gather(tile, holder)) + gumbel
-            return jnp.maximum(top, maxima), low, jnp.maximum(score, own)
+            x = self._tiles.gather(tile, holder)
+            own = scale.log2_weight(x) + gumbel
+            best = lax.select(own > score, x, best)
+            leaders = leaders.including(scale.log2_weight(maxima) + gumbel, tile)
+            return jnp.maximum(top, maxima), low, jnp.maximum(score, own), best, leaders
 
-        start = spread(-_INF), spread(_INF), spread(-_INF)
-        top, low, score = self._tiles.fold(visit, start)
-        top, low, score = self._all_reduce(
-            [("max", top_level(top)), ("min", level_of(low)), ("max", level_of(score))]
+        none = spread(-_INF)
+        start = none, spread(_INF), none, none, _Leaders(none, none, spread(i32(0)))
+        top, low, score, best, leaders = self._tiles.fold(visit, start)
+        extremes: Reductions = [("max", top_level(top)), ("min", level_of(low))]
+        top, low, score, best = self._all_reduce(
+            [*extremes, ("max", level_of(score)), ("tiebreak", level_of(best))]
         )
-        return Summary(top, value_of(low), value_of(score) - scale.log2_weight(value_of(top)))
+        shift = scale.log2_weight(value_of(top))
+        margin = jnp.abs(shift) * f32(1e-6) + f32(1e-3)  # For rounding, which grows with the shift.
+        # Reading from global memory leaves no registers for them.
+        is_resident = isinstance(self._tiles, SharedTiles)
+        self._leaders = leaders.raised(margin - shift) if is_resident else None
+        return Summary(top, value_of(low), value_of(score) - shift, best)
 
     def first_above(self, level: jax.Array) -> jax.Array:
         cut = value_of(level)
@@ -80,6 +119,18 @@ class Passes:
         return self._all_reduce([("min", self._fold_above(cut, visit, spread(_NO_ID)))])[0]
 
     def gumbel_max(self, scale: Scale, floor: jax.Array, threshold: jax.Array) -> Winner:
+        score, token, level = self._all_reduce(self._own_winner(scale, floor, threshold))
+        return Winner(value_of(score), token, level)
+
+    def gumbel_max_and_weigh(
+        self, scale: Scale, floor: jax.Array, threshold: jax.Array, level: jax.Array
+    ) -> tuple[Winner, jax.Array, jax.Array]:
+        own = [*self._own_winner(scale, floor, threshold), *self._own_masses(scale, level)]
+        score, token, level, *limbs = self._all_reduce(own)
+        above, total = self._masses(limbs)
+        return Winner(value_of(score), token, level), above, total
+
+    def _own_winner(self, scale: Scale, floor: jax.Array, threshold: jax.Array) -> Reductions:
         cut, lane = value_of(floor), per_thread.lane_ids(jnp.int32)
 
         def score_group(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -101,12 +152,15 @@ class Passes:
             body = functools.partial(score_group, tile)
             return lax.while_loop(lambda carry: carry[0] < LANES, body, start)[2]
 
+        def visit_if_needed(tile: Any, best: tuple[Any, ...]) -> tuple[Any, ...]:
+            if self._leaders is None:
+                return visit(tile, best)
+            needed = self._leaders.may_reach(threshold, tile)
+            return lax.cond(needed, lambda: visit(tile, best), lambda: best)
+
         start = spread(-_INF), spread(_NO_ID), spread(-_INF)
-        score, token, x = self._tiles.fold(visit, start)
-        score, token, level = self._all_reduce(
-            [("max", level_of(score)), ("tiebreak", token), ("tiebreak", level_of(x))]
-        )
-        return Winner(value_of(score), token, level)
+        score, token, x = self._tiles.fold(visit_if_needed, start)
+        return [("max", level_of(score)), ("tiebreak", token), ("tiebreak", level_of(x))]
 
     def count_groups(self, cuts: Sequence[jax.Array]) -> list[jax.Array]:
         def visit(tile: Any, counts: list[jax.Array]) -> list[jax.Array]:
@@ -117,6 +171,10 @@ class Passes:
         return self._all_reduce([("add", count) for count in counts])
 
     def weigh(self, scale: Scale, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+        above, total = self._masses(self._all_reduce(self._own_masses(scale, level)))
+        return above, total
+
+    def _own_masses(self, scale: Scale, level: jax.Array) -> Reductions:
         cut = value_of(level)
 
         def visit(tile: Any, carry: tuple[Limbs, Limbs]) -> tuple[Limbs, Limbs]:
@@ -127,9 +185,73 @@ class Passes:
             encode = self._fixed.encode
             return carry[0].plus(encode(above)), carry[1].plus(encode(total))
 
-        above, total = self._tiles.fold(visit, (_no_mass(), _no_mass()))
-        words = self._all_reduce([("add", limb) for limb in (*above.carried(), *total.carried())])
-        return self._fixed.decode(Limbs(*words[:2])), self._fixed.decode(Limbs(*words[2:]))
+        return _sums(self._tiles.fold(visit, (_no_mass(), _no_mass())))
+
+    def _masses(self, limbs: Sequence[jax.Array]) -> list[jax.Array]:
+        return list(map(self._fixed.decode, map(Limbs, limbs[::2], limbs[1::2])))
+
+    def sketch(self, scale: Scale, bins: Bins) -> tuple[jax.Array, Finder]:
+        place, histogram = bins.placer(), self._histogram.open(jnp.int32(0))
+
+        def visit(tile: Any, mass: Limbs) -> Limbs:
+            total = spread(f32(0))
+            for x in self._tiles.read(tile):
+                weight = scale.weight(x)
+                total = total + weight
+                histogram.add(place(x), round_small(weight * bins.units))
+            return mass.plus(self._fixed.encode(total))
+
+        mass = self._tiles.fold(visit, _no_mass())
+        histogram.close()
+        return self._masses(self._all_reduce(_sums([mass])))[0], histogram.find
+
+    def gumbel_max_and_survey(
+        self, scale: Scale, threshold: jax.Array, bins: Bins, turn: jax.Array
+    ) -> tuple[Winner, Survey]:
+        low, high, histogram = value_of(bins.low), value_of(bins.high), self._histogram.open(turn)
+        place = bins.placer()
+
+        def count_one(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            """Each lane takes one of its slots that are still `waiting`, a bit for each."""
+            waiting, least, most = carry
+            bit, inside = waiting & -waiting, waiting != 0
+            exponent = lax.bitcast_convert_type(bit.astype(f32), i32) >> 23
+            x = self._tiles.gather(
+                tile, self._slot_zero(tile) + ((exponent + 1) & (SLOTS - 1)) * LANES
+            )
+            histogram.add(
+                jnp.where(inside, place(x), -_INF),
+                (scale.weight(x) * bins.units + f32(0.5)).astype(i32),
+            )
+            least = lax.select(inside, jnp.minimum(least, x), least)
+            return waiting ^ bit, least, lax.select(inside, jnp.maximum(most, x), most)
+
+        def visit(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            masses, *extremes = carry
+            sums, slots = [spread(f32(0))] * 2, [spread(f32(0))] * 2
+            for slot, x in enumerate(self._tiles.read(tile)):
+                weight = scale.weight(x)
+                for j, cut in enumerate((low, high)):
+                    sums[j] = lax.select(x > cut, sums[j] + weight, sums[j])
+                    slots[j] = lax.select(x > cut, slots[j] + f32(2**slot), slots[j])
+            # Else the sums would move past the loop, and all their conditions would be kept for it.
+            sums = lax.optimization_barrier(sums)
+            _, *extremes = lax.while_loop(
+                lambda carry: per_thread.warp_any(carry[0] != 0),
+                functools.partial(count_one, tile),
+                (round_small(slots[0] - slots[1]), *extremes),
+            )
+            return list(map(Limbs.plus, masses, map(self._fixed.encode, sums))), *extremes
+
+        start = [_no_mass()] * 2, spread(_INF), spread(-_INF)
+        masses, least, most = self._fold_above(low, visit, start)
+        extremes: Reductions = [("min", level_of(least)), ("max", level_of(most))]
+        own = [*self._own_winner(scale, bins.low, threshold), *extremes, *_sums(masses)]
+        histogram.close()
+        score, token, level, least, most, *limbs = self._all_reduce(own)
+        over_low, over_high = self._masses(limbs)
+        survey = Survey(over_low, over_high, least, most, histogram.find)
+        return Winner(value_of(score), token, level), survey
 
     def probe(self, scale: Scale, levels: Sequence[jax.Array]) -> tuple[list[Point], jax.Array]:
         cuts, n = [value_of(level) for level in levels], len(levels)
@@ -195,6 +317,10 @@ class Passes:
 
 def _no_mass() -> Limbs:
     return Limbs(spread(i32(0)), spread(i32(0)))
+
+
+def _sums(masses: Sequence[Limbs]) -> Reductions:
+    return [("add", limb) for mass in masses for limb in mass.carried()]
 
 
 def _tree_max(xs: list[jax.Array]) -> jax.Array:

@@ -11,34 +11,47 @@ Two brackets hold what is known, and they are narrowed only as far as that test 
     k_low < the k-th largest value <= k_high     bounds the mass that top_p is a share of
     out < the least kept value <= sure           `out` is surely rejected, and `sure` surely kept
 
+A log-probability also needs the kept set's mass. With top_p alone, `nucleus.py` finds it; with
+top_k, the brackets are narrowed down to the cut.
+
 Where to look next is a guess, which affects only the time. The test rests on exact counts and on
 the sums of `mass.py`. All of this is scalar code, which every thread runs alike.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.sampling.nucleus import NucleusSearch
 from pallas_kernels.sampling.levels import level_of, midpoint, value_of
 from pallas_kernels.sampling.mass import FixedPoint
-from pallas_kernels.sampling.settings import NO_TOKEN, Draw, Scale, Settings, has_token, min_p_cut
+from pallas_kernels.sampling.row import (
+    SCORE_ERROR,
+    THRESHOLD_MARGIN,
+    UNKNOWN_COUNT,
+    Point,
+    Row,
+    Summary,
+    select,
+)
+from pallas_kernels.sampling.settings import (
+    NO_TOKEN,
+    Draw,
+    Extra,
+    Scale,
+    Settings,
+    has_token,
+    min_p_cut,
+)
 
 f32, i32 = np.float32, np.int32
-Tree = TypeVar("Tree")
 
-_UNKNOWN_COUNT, _UNKNOWN_MASS = i32(2**31 - 1), f32(np.inf)
-
-# A score is a token's log2 weight plus its noise. To save time, Gumbel-max skips the scores under a
-# threshold. Among tokens of mass z, the best score is under log2(z) - 3 only once in 256 times.
-_THRESHOLD_MARGIN = f32(3)
-_THRESHOLD_DROP = f32(4)  # How far it is lowered when no token reaches it.
+_THRESHOLD_DROP = f32(4)  # How far a threshold is lowered when no token reaches it.
 _LOWEST_THRESHOLD = f32(-8)  # The largest value always clears this: noise is never below -5.3.
-_SCORE_ERROR = f32(1e-3)  # Allows for approximate logarithms in a group's bound.
 
 _WIDEST_SPAN = f32(56)  # In log2 units. A value further below the top is likely masked.
 _COUNT_CUTS, _COUNT_ROUNDS = 10, 2  # For `_bound_top_k`.
@@ -47,53 +60,6 @@ _TIGHT = f32(1.3)  # Gumbel-max is worth trying among up to this many times the 
 _EARLY_PROBES = 3  # The most before the first Gumbel-max: a tie can keep a bracket wide for ever.
 _GUESSED_PROBES = 6  # After these, each probe also halves its bracket.
 _MAX_ITERATIONS = 256  # No row needs half as many, but a fault should not hang the GPU.
-
-
-class Summary(NamedTuple):
-    top: jax.Array  # The level of the largest value.
-    low: jax.Array  # The least group maximum above -inf.
-    score: jax.Array  # Roughly the score of some token, and usually near the best.
-
-
-class Winner(NamedTuple):
-    score: jax.Array
-    token: jax.Array
-    level: jax.Array
-
-
-class Point(NamedTuple):
-    """How many values lie above a level, and their mass."""
-
-    level: jax.Array
-    count: Any = _UNKNOWN_COUNT
-    mass: Any = _UNKNOWN_MASS
-
-    @property
-    def measured(self) -> jax.Array:
-        return self.mass < _UNKNOWN_MASS
-
-
-class Row(Protocol):
-    """The passes that the search can ask for."""
-
-    vocab: int
-
-    def summarize(self, scale: Scale) -> Summary: ...
-
-    def first_above(self, level: jax.Array) -> jax.Array:
-        """The first token above a level."""
-
-    def gumbel_max(self, scale: Scale, floor: jax.Array, threshold: jax.Array) -> Winner:
-        """The best token above the level `floor`. It may skip scores under `threshold`."""
-
-    def count_groups(self, cuts: Sequence[jax.Array]) -> list[jax.Array]:
-        """How many groups have a value above each of these values."""
-
-    def weigh(self, scale: Scale, level: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The mass above a level, and that of the whole row."""
-
-    def probe(self, scale: Scale, levels: Sequence[jax.Array]) -> tuple[list[Point], jax.Array]:
-        """Measures at three levels, and finds the level of the least value above the first."""
 
 
 class _State(NamedTuple):
@@ -107,6 +73,7 @@ class _State(NamedTuple):
     bound_due: jax.Array  # 1 until `_bound_top_k` has run, if the row needs it.
     probes: jax.Array
     iterations: jax.Array
+    cut_due: jax.Array  # 1 if the search must go on until it has found the cut.
 
     @property
     def has_candidate(self) -> jax.Array:
@@ -121,39 +88,85 @@ class _State(NamedTuple):
         return self.out.level + 1 < self.sure.level
 
 
-def sample_row(row: Row, settings: Settings, scale_type: type[Scale], with_cut: bool) -> Draw:
-    """The row's token. The cut is exact only if `with_cut` asks for it."""
+def sample_row(row: Row, settings: Settings, scale_type: type[Scale], extra: Extra) -> Draw:
+    """The row's token, and its cut or log-probability if `extra` asks for one."""
     summary = row.summarize(scale_type(jnp.float32(1), settings.temperature))
     top = summary.top
 
     def greedy() -> Draw:
-        token = row.first_above(top - 1)
-        return Draw(jnp.where(has_token(scale_type, top), token, NO_TOKEN), top - 1)
+        valid = has_token(scale_type, top)
+        return Draw(
+            jnp.where(valid, row.first_above(top - 1), NO_TOKEN),
+            top - 1 if extra == "cut" else None,
+            jnp.where(valid, f32(0), f32(np.nan)) if extra == "logprob" else None,
+        )
 
     return lax.cond(
         has_token(scale_type, top) & ~settings.is_greedy(top),
-        lambda: _Search(row, settings, scale_type, summary, with_cut).run(),
+        lambda: _Search(row, settings, scale_type, summary, extra).run(),
         greedy,
     )
 
 
 class _Search:
     def __init__(
-        self, row: Row, settings: Settings, scale: type[Scale], summary: Summary, with_cut: bool
+        self, row: Row, settings: Settings, scale: type[Scale], summary: Summary, extra: Extra
     ):
-        self.row, self.settings, self.summary, self.with_cut = row, settings, summary, with_cut
+        self.row, self.settings, self.summary, self.extra = row, settings, summary, extra
         self.scale = scale(value_of(summary.top), settings.temperature)
         # Guesses interpolate between "positions", which are log2 weights at temperature 1.
         self.untempered = scale(value_of(summary.top), jnp.float32(1))
         self.uses_k, self.uses_p = settings.uses_top_k(row.vocab), settings.uses_top_p()
-        self.top_k = jnp.where(self.uses_k, settings.top_k, _UNKNOWN_COUNT)
+        self.top_k = jnp.where(self.uses_k, settings.top_k, UNKNOWN_COUNT)
 
     def run(self) -> Draw:
         def unfinished(s: _State) -> jax.Array:
             return (~s.has_candidate | self._needs_narrowing(s)) & (s.iterations < _MAX_ITERATIONS)
 
-        s = lax.while_loop(unfinished, self._iterate, self._start())
-        return Draw(s.token, s.out.level)
+        s, top_p_alone = self._start(), self.uses_p & ~self.uses_k
+        if self.extra is None:
+            s = _when(top_p_alone & self._can_guess_winner(s), self._draw_and_weigh, s)
+            return Draw(lax.while_loop(unfinished, self._iterate, s).token)
+
+        s, mass = lax.cond(top_p_alone, self._find_nucleus, lambda s: (s, f32(0)), s)
+        s = lax.while_loop(unfinished, self._iterate, s)
+        if self.extra == "cut":
+            return Draw(s.token, s.out.level)
+        mass = lax.cond(mass > 0, lambda: mass, lambda: self.row.weigh(self.scale, s.out.level)[0])
+        log2_weight = self.scale.log2_weight(value_of(s.candidate.level))
+        return Draw(s.token, logprob=(log2_weight - jnp.log2(mass)) * f32(np.log(2)))
+
+    def _find_nucleus(self, s: _State) -> tuple[_State, jax.Array]:
+        """Brackets top_p's cut, and draws. Also returns the kept mass, or 0 if it was not found."""
+        nucleus = NucleusSearch(
+            self.row, self.scale, self.summary, self.settings.top_p, s.out.level
+        )
+        found = nucleus.run(s.threshold, exact=self.extra == "cut")
+        return s._replace(
+            candidate=Point(found.winner.level),
+            token=found.winner.token,
+            k_low=Point(s.k_low.level, i32(0), nucleus.total),
+            out=found.out,
+            sure=found.sure,
+            cut_due=(found.mass == 0).astype(i32),
+        ), found.mass
+
+    def _can_guess_winner(self, s: _State) -> jax.Array:
+        """In a row that is not peaked, the first pass has most likely seen the winner."""
+        level = self.summary.level
+        is_open = (level > s.out.level) & (level < s.sure.level)
+        return is_open & (s.threshold >= 0) & (self.settings.top_p >= _SMALL_TOP_P)
+
+    def _draw_and_weigh(self, s: _State) -> _State:
+        """Tests the likely winner in the same pass that finds the real one."""
+        level, threshold = self.summary.level, s.threshold - SCORE_ERROR
+        winner, mass, total = self.row.gumbel_max_and_weigh(
+            self.scale, s.out.level, threshold, level
+        )
+        # Under the threshold, a better token may have been skipped, so there is no candidate.
+        candidate = Point(jnp.where(winner.score >= s.threshold, winner.level, s.out.level))
+        s = s._replace(candidate=candidate, token=winner.token)
+        return self._apply_top_p(s, Point(level, i32(0), mass), total)
 
     def _iterate(self, s: _State) -> _State:
         """Makes each kind of pass at most once, so that the kernel holds one copy of each."""
@@ -170,7 +183,7 @@ class _Search:
         return (s.iterations == 0) & (self.summary.score < 0)
 
     def _needs_narrowing(self, s: _State) -> jax.Array:
-        return s.cut_is_open if self.with_cut else s.undecided
+        return s.undecided | (s.cut_is_open & (s.cut_due == 1))
 
     def _too_wide_to_draw(self, s: _State) -> jax.Array:
         top_p = self.settings.top_p
@@ -180,7 +193,7 @@ class _Search:
 
     def _start(self) -> _State:
         top, bottom, min_p = self.summary.top, jnp.int32(self.scale.bottom), self.settings.min_p
-        hint = jnp.where(self.summary.score < 64, self.summary.score - 10 * _SCORE_ERROR, f32(0))
+        hint = jnp.where(self.summary.score < 64, self.summary.score - 10 * SCORE_ERROR, f32(0))
         out = lax.cond(min_p > 0, lambda: min_p_cut(self.scale, top, min_p), lambda: bottom)
         sure = jnp.where(self.uses_k | self.uses_p, top, out + 1)
         return _State(
@@ -190,10 +203,11 @@ class _Search:
             sure=Point(sure, i32(0), f32(0)),
             candidate=Point(bottom),
             token=jnp.int32(NO_TOKEN),
-            threshold=jnp.maximum(hint, -_THRESHOLD_MARGIN),
+            threshold=jnp.maximum(hint, -THRESHOLD_MARGIN),
             bound_due=self.uses_k.astype(i32),
             probes=jnp.int32(0),
             iterations=jnp.int32(0),
+            cut_due=jnp.int32(self.extra is not None),
         )
 
     def _bound_top_k(self, s: _State) -> _State:
@@ -218,20 +232,20 @@ class _Search:
         return s._replace(
             k_low=Point(level),
             out=Point(jnp.maximum(s.out.level, level)),
-            threshold=jnp.maximum(log2_mass, f32(0)) - _THRESHOLD_MARGIN,
+            threshold=jnp.maximum(log2_mass, f32(0)) - THRESHOLD_MARGIN,
             bound_due=jnp.int32(0),
         )
 
     def _gumbel_max(self, s: _State) -> _State:
         def run(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             threshold = carry[1]
-            winner = self.row.gumbel_max(self.scale, s.out.level, threshold - _SCORE_ERROR)
+            winner = self.row.gumbel_max(self.scale, s.out.level, threshold - SCORE_ERROR)
             done = (winner.score >= threshold) | (threshold <= _LOWEST_THRESHOLD)
             lower = jnp.maximum(winner.score, threshold - _THRESHOLD_DROP)
             lower = jnp.maximum(lower, _LOWEST_THRESHOLD)
             return done.astype(i32), lower, winner.token, winner.level
 
-        threshold = jnp.where(s.out.measured, jnp.log2(s.out.mass) - _THRESHOLD_MARGIN, s.threshold)
+        threshold = jnp.where(s.out.measured, jnp.log2(s.out.mass) - THRESHOLD_MARGIN, s.threshold)
         start = i32(0), threshold, s.token, s.candidate.level
         _, _, token, level = lax.while_loop(lambda carry: carry[0] == 0, run, start)
         token = jnp.where(level > s.out.level, token, NO_TOKEN)
@@ -241,8 +255,11 @@ class _Search:
         """Without top_k, one cheap pass decides whether the candidate is kept."""
         mass, total = self.row.weigh(self.scale, s.candidate.level)
         candidate = Point(s.candidate.level, i32(0), mass)
-        s = s._replace(k_low=Point(s.k_low.level, i32(0), total), candidate=candidate)
-        return self._check_top(self._classify(s, candidate, candidate.level, total, total), total)
+        return self._apply_top_p(s._replace(candidate=candidate), candidate, total)
+
+    def _apply_top_p(self, s: _State, point: Point, total: jax.Array) -> _State:
+        s = s._replace(k_low=Point(s.k_low.level, i32(0), total))
+        return self._check_top(self._classify(s, point, point.level, total, total), total)
 
     def _probe(self, s: _State) -> _State:
         (first, under, over), following = self.row.probe(self.scale, self._choose_levels(s))
@@ -250,7 +267,7 @@ class _Search:
         reaches = [(first, following - 1), (under, under.level), (over, over.level)]
         for point, reach in reaches:
             s = self._narrow_top_k(s, point, reach)
-        s = s._replace(candidate=_select(over.level == s.candidate.level, over, s.candidate))
+        s = s._replace(candidate=select(over.level == s.candidate.level, over, s.candidate))
 
         least, most = self._top_k_mass(s)
         for point, reach in [*reaches, (s.candidate, s.candidate.level)]:
@@ -260,15 +277,15 @@ class _Search:
     def _check_top(self, s: _State, most: jax.Array) -> _State:
         """Rejects all but the largest values if their weight of 1 fills the nucleus."""
         fills = self.uses_p & (self.settings.top_p * most < f32(0.999))
-        return s._replace(out=_select(fills, Point(self.summary.top - 1, i32(1), f32(1)), s.out))
+        return s._replace(out=select(fills, Point(self.summary.top - 1, i32(1), f32(1)), s.out))
 
     def _narrow_top_k(self, s: _State, point: Point, reach: jax.Array) -> _State:
         # A row may have fewer than k values in all; then k_low is where they start.
         is_low = (point.count >= self.top_k) | (point.level <= s.k_low.level)
         low = point._replace(level=reach)
         return s._replace(
-            k_low=_select(is_low & (low.level >= s.k_low.level), low, s.k_low),
-            k_high=_select(~is_low & (point.level < s.k_high.level), point, s.k_high),
+            k_low=select(is_low & (low.level >= s.k_low.level), low, s.k_low),
+            k_high=select(~is_low & (point.level < s.k_high.level), point, s.k_high),
         )
 
     def _classify(
@@ -280,8 +297,8 @@ class _Search:
         kept = in_top_k & (~self.uses_p | (point.mass < top_p * least))
         out = point._replace(level=reach)
         return s._replace(
-            out=_select(rejected & (out.level >= s.out.level), out, s.out),
-            sure=_select(kept & (point.level < s.sure.level), point, s.sure),
+            out=select(rejected & (out.level >= s.out.level), out, s.out),
+            sure=select(kept & (point.level < s.sure.level), point, s.sure),
         )
 
     def _top_k_is_exact(self, s: _State) -> jax.Array:
@@ -302,8 +319,8 @@ class _Search:
         least, most = self._top_k_mass(s)
         for_top_k = ~self._top_k_is_exact(s) & self.uses_k
         for_top_k &= s.has_candidate | (most > _TIGHT * least)
-        low, high = _select(for_top_k, (s.k_low, s.k_high), (s.out, s.sure))
-        sizes = _select(
+        low, high = select(for_top_k, (s.k_low, s.k_high), (s.out, s.sure))
+        sizes = select(
             for_top_k,
             (low.count.astype(f32), self.top_k.astype(f32), high.count.astype(f32)),
             (low.mass, self.settings.top_p * least, high.mass),
@@ -337,10 +354,6 @@ class _Search:
 
     def _low_position(self) -> jax.Array:
         return jnp.maximum(self.untempered.log2_weight(self.summary.low), -_WIDEST_SPAN)
-
-
-def _select(condition: jax.Array, yes: Tree, no: Tree) -> Tree:
-    return jax.tree.map(functools.partial(jnp.where, condition), yes, no)
 
 
 def _when(condition: jax.Array, change: Callable[[_State], _State], s: _State) -> _State:

@@ -1,6 +1,6 @@
 """What a row is sampled with, and how its values turn into weights."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,11 @@ class Draw(NamedTuple):
     """The outcome for each row."""
 
     token: jax.Array
-    cut: jax.Array | None  # If asked for: the kept tokens are those at a level above this.
+    cut: jax.Array | None = None  # The kept tokens are those at a level above this.
+    logprob: jax.Array | None = None
+
+
+Extra = Literal["cut", "logprob"] | None  # The field of a `Draw` that is wanted beside the token.
 
 
 class Logits:

@@ -10,20 +10,29 @@ from jax import lax
 
 from pallas_kernels.sampling import levels, noise
 from pallas_kernels.sampling.mass import FixedPoint, Limbs
-from pallas_kernels.sampling.settings import NO_TOKEN, Draw, Scale, Settings, has_token, min_p_cut
+from pallas_kernels.sampling.settings import (
+    NO_TOKEN,
+    Draw,
+    Extra,
+    Scale,
+    Settings,
+    has_token,
+    min_p_cut,
+)
 from pallas_kernels.sizes import cdiv
 
 # A CPU takes this many values at a time, so that all passes over them stay in its L2 cache.
 _CPU_CHUNK = 2**17
 
 
-def sample_rows(
-    values: jax.Array, settings: Settings, *, scale: type[Scale], with_cut: bool
-) -> Draw:
+def sample_rows(values: jax.Array, settings: Settings, *, scale: type[Scale], extra: Extra) -> Draw:
     """Samples from ``values[rows, vocab]``. Each setting has a first axis of 1 or `rows`."""
+    if extra == "logprob":
+        draw = sample_rows(values, settings, scale=scale, extra="cut")
+        return Draw(draw.token, logprob=logprobs(values, settings, draw))
     rows, vocab = values.shape
     settings = jax.tree.map(lambda s: jnp.broadcast_to(s, (rows, *s.shape[1:])), settings)
-    one_row = functools.partial(_sample_row, scale, with_cut)
+    one_row = functools.partial(_sample_row, scale, extra == "cut")
 
     def in_chunks(*args: jax.Array) -> Draw:
         chunk = _CPU_CHUNK // vocab
@@ -32,6 +41,21 @@ def sample_rows(
     if jax.export.is_symbolic_dim(rows) or rows * vocab <= _CPU_CHUNK:
         return jax.vmap(one_row)(values, settings)
     return lax.platform_dependent(values, settings, cpu=in_chunks, default=jax.vmap(one_row))
+
+
+def logprobs(logits: jax.Array, settings: Settings, draw: Draw) -> jax.Array:
+    """The token's log-softmax over the kept set, in plain jnp so that it has a gradient."""
+    assert draw.cut is not None
+    x = logits.astype(jnp.float32)
+    top = lax.stop_gradient(x).max(-1, keepdims=True)
+    token, temperature = draw.token[..., None], settings.temperature[..., None]
+    certain = settings._replace(temperature=temperature).is_greedy(levels.level_of(top))
+    chosen = jnp.arange(x.shape[-1]) == jnp.maximum(token, 0)
+    certain |= token < 0
+    kept = ~certain & (x > levels.value_of(draw.cut)[..., None])
+    z = jnp.where(kept, x - top, 0) / jnp.where(certain, 1, temperature)
+    total = jnp.sum(jnp.where(kept | chosen, jnp.exp(z), 0), -1)
+    return jnp.where(draw.token < 0, jnp.nan, jnp.sum(jnp.where(chosen, z, 0), -1) - jnp.log(total))
 
 
 def _sample_row(

@@ -9,6 +9,7 @@ import numpy as np
 from pallas_kernels.sampling import arguments, noise, search, xla
 from pallas_kernels.sampling.levels import level_of, top_level, value_of
 from pallas_kernels.sampling.mass import FixedPoint
+from pallas_kernels.sampling.row import Point, Summary, Survey, Winner, bin_sums, find_bin
 from pallas_kernels.sampling.settings import Logits, Settings
 
 
@@ -21,14 +22,14 @@ def as_settings(rows, seed, step=0, temperature=1, top_k=0, top_p=1, min_p=0):
 
 @functools.partial(jax.jit, static_argnames="scale")
 def on_jnp_path(values, settings, scale=Logits):
-    return xla.sample_rows(values, settings, scale=scale, with_cut=True)
+    return xla.sample_rows(values, settings, scale=scale, extra="cut")
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "scale", "with_cut"))
-def on_kernel(values, settings, plan=None, scale=Logits, with_cut=False):
+@functools.partial(jax.jit, static_argnames=("plan", "scale", "extra"))
+def on_kernel(values, settings, plan=None, scale=Logits, extra=None):
     from pallas_kernels.sampling import kernel
 
-    return kernel.sample_rows(values, settings, scale=scale, with_cut=with_cut, plan=plan)
+    return kernel.sample_rows(values, settings, scale=scale, extra=extra, plan=plan)
 
 
 def kept(values, cut):
@@ -36,9 +37,9 @@ def kept(values, cut):
 
 
 class DenseRow:
-    """`search.Row` in jnp, so that a CPU can run the kernel's search thousands of times."""
+    """`row.Row` in jnp, so that a CPU can run the kernel's search thousands of times."""
 
-    PASSES = ("gumbel_max", "count_groups", "weigh", "probe")
+    PASSES = ("gumbel_max", "count_groups", "weigh", "probe", "survey")
 
     def __init__(self, x, key):
         self.x, self.vocab, self.tiles = x, x.size, xla._as_tiles(x)
@@ -52,9 +53,10 @@ class DenseRow:
     def summarize(self, scale):
         top, maxima = top_level(self.x).max(), self.tiles.max(1)
         scores = scale.log2_weight(self.x) + self.gumbel
-        score = jnp.where(self.holders == self.ids, scores, -jnp.inf).max()
+        scores = jnp.where(self.holders == self.ids, scores, -jnp.inf)
+        score, level = scores.max(), level_of(self.x[scores.argmax()])
         low = jnp.where(maxima > -jnp.inf, maxima, jnp.inf).min()
-        return search.Summary(top, low, score - scale.log2_weight(value_of(top)))
+        return Summary(top, low, score - scale.log2_weight(value_of(top)), level)
 
     def first_above(self, level):
         return jnp.argmax(self.x > value_of(level))
@@ -66,9 +68,7 @@ class DenseRow:
         seen = (self.x > value_of(floor)) & ((scores >= threshold) | (self.ids % 2 == 0))
         scores = jnp.where(seen, scores, -jnp.inf)
         token = jnp.argmax(scores)
-        return search.Winner(
-            scores[token], token, level_of(jnp.where(seen, self.x, -jnp.inf)[token])
-        )
+        return Winner(scores[token], token, level_of(jnp.where(seen, self.x, -jnp.inf)[token]))
 
     def count_groups(self, cuts):
         self.passes[1] += 1
@@ -83,19 +83,42 @@ class DenseRow:
         counts = [jnp.sum(self.x > value_of(level)) for level in levels]
         masses = [self._mass(scale, level) for level in levels]
         least = jnp.where(self.x > value_of(levels[0]), self.x, jnp.inf).min()
-        return list(map(search.Point, levels, counts, masses)), level_of(least)
+        return list(map(Point, levels, counts, masses)), level_of(least)
+
+    def gumbel_max_and_weigh(self, scale, floor, threshold, level):
+        masses = self._mass(scale, level), self._mass(scale, jnp.int32(scale.bottom))
+        return self.gumbel_max(scale, floor, threshold), *masses
+
+    def sketch(self, scale, bins):
+        return self._mass(scale, jnp.int32(scale.bottom)), self._survey(scale, bins).find
+
+    def gumbel_max_and_survey(self, scale, threshold, bins, turn):
+        return self.gumbel_max(scale, bins.low, threshold), self._survey(scale, bins)
+
+    def _survey(self, scale, bins):
+        self.passes[4] += 1
+        x, levels = self.x, level_of(self.x)
+        inside = (levels > bins.low) & (levels <= bins.high)
+        amounts = jnp.where(inside, jnp.rint(scale.weight(x) * bins.units), 0).astype(jnp.int32)
+        return Survey(
+            self._mass(scale, bins.low),
+            self._mass(scale, bins.high),
+            level_of(jnp.where(inside, x, jnp.inf).min()),
+            level_of(jnp.where(inside, x, -jnp.inf).max()),
+            functools.partial(find_bin, bin_sums(bins.placer()(x), amounts)),
+        )
 
     def _mass(self, scale, level):
         return xla._mass_above(FixedPoint(self.vocab), self.tiles, scale.weight(self.tiles), level)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "with_cut"))
-def on_search(values, settings, scale=Logits, with_cut=False):
+@functools.partial(jax.jit, static_argnames=("scale", "extra"))
+def on_search(values, settings, scale=Logits, extra=None):
     """The draws, and how many passes of each kind they took."""
 
     def one_row(args):
         x, own = args
         row = DenseRow(x, own.key())
-        return search.sample_row(row, own, scale, with_cut), row.passes[...]
+        return search.sample_row(row, own, scale, extra), row.passes[...]
 
     return jax.lax.map(one_row, (values, settings))

@@ -25,6 +25,21 @@ def probabilities(logits, temperature=1.0, **filters):
     return p / p.sum()
 
 
+def check_logprobs(logits, tokens, logprobs, **settings):
+    """Within 1e-5 of float64, for the rows of `logits`; a setting may have a value for each."""
+    for i, (row, token, logprob) in enumerate(zip(logits, tokens, logprobs, strict=True)):
+        own = {name: np.broadcast_to(v, len(logits))[i].item() for name, v in settings.items()}
+        if token < 0 or own.get("temperature") == 0 or row.max() == np.inf:
+            np.testing.assert_equal(logprob, np.nan if token < 0 else 0)
+            continue
+        # Float32 may put the cut one token off where a mass lies within 1e-6 of top_p.
+        top_p = own.get("top_p", 1)
+        cuts = [own | {"top_p": top_p + margin * (top_p < 1)} for margin in (-1e-6, 1e-6)]
+        with np.errstate(divide="ignore"):
+            most, least = (np.log(probabilities(row, **cut)[token]) for cut in cuts)
+        assert least - 1e-5 <= logprob <= (most if most > -np.inf else 0) + 1e-5, (i, own)
+
+
 def chi_square(tokens, p):
     """The p-value of the draws under the distribution `p`; none may fall outside its support."""
     tokens = np.ravel(tokens)

@@ -44,11 +44,23 @@ def test_interpreted_cluster(capfd):
     logits[0, [2047, 2048, 4415]] = 5
     settings = as_settings(1, [2], top_k=8)
     with pallas_kernels.interpret():
-        got = jax.device_get(on_kernel(logits, settings, Plan(2, 1, resident=True), with_cut=True))
+        got = jax.device_get(on_kernel(logits, settings, Plan(2, 1, resident=True), extra="cut"))
     np.testing.assert_array_equal(got.token, on_jnp_path(logits, settings).token)
     np.testing.assert_array_equal(
         kept(logits, got.cut)[0], oracle.probabilities(logits[0], top_k=8) > 0
     )
+    assert "RACE" not in capfd.readouterr().out
+
+
+def test_interpreted_log_probabilities(capfd):
+    """Two blocks share their histograms."""
+    logits, settings = oracle.awkward_rows(1, 2080), as_settings(1, [2], top_p=0.9)
+    with pallas_kernels.interpret():
+        got = jax.device_get(
+            on_kernel(logits, settings, Plan(2, 1, resident=True), extra="logprob")
+        )
+    np.testing.assert_array_equal(got.token, on_jnp_path(logits, settings).token)
+    oracle.check_logprobs(logits, got.token, got.logprob, top_p=0.9)
     assert "RACE" not in capfd.readouterr().out
 
 
@@ -62,9 +74,10 @@ def test_a_call_is_one_launch():
     assert "stablehlo.while" not in text
 
 
-def test_one_traced_seed_for_many_rows_takes_no_launch_of_its_own():
+def test_one_traced_seed_and_log_probabilities_take_no_launch_of_their_own():
     args = Shape((16, 300), "float32"), Shape((), "int32")
-    assert machine_code.launches(functools.partial(sample, top_p=0.95), *args) == ["custom-call"]
+    draw = functools.partial(sample, top_p=0.95, return_logprobs=True)
+    assert machine_code.launches(draw, *args) == ["custom-call"]
 
 
 def test_a_traced_seed_is_split_inside_the_kernel():
@@ -99,7 +112,7 @@ def test_each_device_runs_the_kernel_on_its_own_rows(case):
 
 @pytest.mark.parametrize("rows", [1, 128])
 def test_machine_code_for_hopper(rows):
-    draw = functools.partial(sample, seed=0)
+    draw = functools.partial(sample, seed=0, top_k=50, min_p=0.1)
     [kernel] = machine_code.compile_kernels(draw, Shape((rows, VOCAB), "float32"))
     assert (kernel.spill_bytes, kernel.warnings) == (0, [])
     assert "st.async" in kernel.ptx
@@ -124,6 +137,7 @@ def test_machine_code_for_other_cards(capability):
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
 def test_every_plan_fits_its_card(target):
     from pallas_kernels.sampling.all_reduce import AllReduce
+    from pallas_kernels.sampling.histogram import Histogram
 
     limit = (
         machine_code.SHARED_KIB[int(target[3:])] * 1024 - 1024
@@ -135,6 +149,8 @@ def test_every_plan_fits_its_card(target):
                 plan = plans.choose(rows, vocab, itemsize)
                 tiles = plan.warpgroups * plan.tiles_per_worker(vocab)
                 shared = tiles * (2048 * itemsize * plan.resident + 512 * plan.cache_maxima)
-                assert shared + 4 * AllReduce(plan).scratch_words + 2048 <= limit
+                assert (
+                    shared + 4 * (AllReduce(plan).scratch_words + Histogram.WORDS) + 2048 <= limit
+                )
                 assert tiles <= 32 or not plan.resident
                 assert plan.blocks <= (16 if target == "sm_90" and rows < 2**16 else 1)

@@ -102,11 +102,45 @@ def test_every_plan_gives_the_tokens_and_kept_sets_of_the_jnp_path(vocab, dtype,
     logits = jnp.asarray(oracle.awkward_rows(rows, vocab)).astype(dtype)
     for seed in range(repeats(4)):
         settings = as_settings(rows, **oracle.random_settings(rows, seed))
-        got, want = on_kernel(logits, settings, plan, with_cut=True), on_jnp_path(logits, settings)
+        got, want = on_kernel(logits, settings, plan, extra="cut"), on_jnp_path(logits, settings)
         np.testing.assert_array_equal(got.token, want.token)
         # Two exponential functions may disagree about the last token of a long, flat nucleus.
         got_count, want_count = (kept(logits, draw.cut).sum(1) for draw in (got, want))
         assert (abs(got_count - want_count) <= want_count // 10_000)[want.token >= 0].all()
+
+
+@pytest.mark.parametrize("plan", [Plan(2, 2, resident=True), Plan(1, 2, resident=False)], ids=str)
+def test_pipeline_of_log_probabilities(plan):
+    """Small enough for the sanitizers."""
+    logits, settings = oracle.awkward_rows(4, 8320), as_settings(4, range(4), top_p=0.953)
+    got = jax.device_get(on_kernel(logits, settings, plan, extra="logprob"))
+    oracle.check_logprobs(logits, got.token, got.logprob, top_p=0.953)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_log_probabilities_follow_float64_at_every_batch_size(dtype):
+    logits, named = (
+        oracle.awkward_rows(64, VOCAB).astype(jnp.dtype(dtype)),
+        oracle.random_settings(64),
+    )
+    named["top_k"][:32] = 0
+    tokens, logprobs = jax.device_get(sample(logits, **named, return_logprobs=True))
+    np.testing.assert_array_equal(tokens, sample(logits, **named))
+    filters = {name: named[name] for name in ("temperature", "top_k", "top_p", "min_p")}
+    oracle.check_logprobs(logits, tokens, logprobs, **filters)
+    for row in range(repeats(16)):
+        alone = sample(logits[row], **{n: v[row] for n, v in named.items()}, return_logprobs=True)
+        np.testing.assert_array_equal(alone, (tokens[row], logprobs[row]))
+
+
+def test_soak_of_log_probabilities():
+    """Back-to-back calls give the same bits, and the tokens of a call without them."""
+    logits = jnp.asarray(oracle.awkward_rows(16, VOCAB)[np.arange(128) % 7])
+    draw = jax.jit(functools.partial(sample, top_p=0.95, return_logprobs=True))
+    first = draw(logits, 0)
+    np.testing.assert_array_equal(first[0], sample(logits, 0, top_p=0.95))
+    same = jax.jit(lambda draws: (draws[0] == first[0]).all() & (draws[1] == first[1]).all())
+    assert all(jax.device_get([same(draw(logits, 0)) for _ in range(repeats(5000))]))
 
 
 def test_a_token_does_not_depend_on_the_batch():

@@ -20,7 +20,7 @@ def test_all_agree_on_hard_rows(seed):
     logits, named = oracle.awkward_rows(ROWS, VOCAB, seed), oracle.random_settings(ROWS, seed)
     settings = as_settings(ROWS, **named)
     tokens = np.asarray(reference.sample(logits, settings))
-    draws = on_jnp_path(logits, settings), on_search(logits, settings, with_cut=True)[0]
+    draws = on_jnp_path(logits, settings), on_search(logits, settings, extra="cut")[0]
     for draw in draws:
         np.testing.assert_array_equal(draw.token, tokens)
     np.testing.assert_array_equal(*(kept(logits, draw.cut)[tokens >= 0] for draw in draws))
@@ -36,6 +36,14 @@ def test_all_agree_on_hard_rows(seed):
             oracle.kept(logits[row], **own | {"top_p": own["top_p"] + m}) for m in (-margin, margin)
         )
         assert (must <= sets[row]).all() and (sets[row] <= may).all(), (row, own)
+
+
+def test_log_probabilities_at_a_model_s_vocabulary():
+    """The first row is standard normal, and takes one Gumbel-max and two histograms."""
+    logits, settings = oracle.awkward_rows(16, 151936), as_settings(16, range(16), top_p=0.953)
+    draw, counts = jax.device_get(on_search(logits, settings, extra="logprob"))
+    oracle.check_logprobs(logits, draw.token, draw.logprob, top_p=0.953)
+    assert counts[0].tolist() == [1, 0, 0, 0, 2]
 
 
 @pytest.mark.parametrize(
