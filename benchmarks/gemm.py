@@ -1,6 +1,6 @@
 """Times the dequant-GEMM on a Hopper GPU, beside other kernels, and checks each result first.
 
-python -m benchmarks.gemm --out FOLDER [--suites headline formats cliffs] [--baseline FILE]
+python -m benchmarks.gemm --out FOLDER [--suites headline stored formats cliffs]
 """
 
 import argparse
@@ -41,13 +41,16 @@ def plan(suites: Sequence[str], baseline: str | None, every_m: bool) -> Plan:
     entries: Plan = [(Variant(), *shape, ROWS) for shape in SHAPES]
     if baseline:
         entries += [(Variant("baseline", baseline=baseline), *shape, ROWS) for shape in SHAPES]
-    if "headline" in suites:
+    if "headline" in suites or "stored" in suites:
         entries += [(Variant("plain JAX"), *shape, ROWS) for shape in SHAPES]
+    if "stored" in suites:
+        entries += [(Variant("gptq_gemm"), *shape, ROWS) for shape in SHAPES]
+        act_order = Variant("gptq_gemm, act-order", act_order=True)
+        entries += [(act_order, *shape, (1, 16, 128)) for shape in SHAPES]
     if "formats" in suites:
         entries += [(v, *shape, (1, 16)) for v in FORMATS for shape in LARGE_SHAPES]
         for variant, rows in (
             (Variant("portable", target="sm_80"), (*FEW_ROWS, 512)),
-            (Variant("gptq_gemm"), (1, 16, 128)),
             (Variant("batch-invariant", batch_invariant=True), (1, 16, 128, 4096)),
             (Variant("float16 scales", scale_dtype="float16"), (1, 512)),
         ):
@@ -83,7 +86,7 @@ def peer_jobs() -> list[runner.Job]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    suites = ["headline", "formats", "cliffs"]
+    suites = ["headline", "stored", "formats", "cliffs"]
     parser.add_argument("--out", type=Path, required=True, help="for gemm.md, .json and .png")
     parser.add_argument("--suites", nargs="*", choices=suites, default=suites)
     parser.add_argument("--baseline", help="another Pallas GEMM to time: see gemm_cases.Variant")

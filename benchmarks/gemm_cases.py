@@ -143,7 +143,5 @@ def _plain_jax(x: jax.Array, stored: tuple[jax.Array, ...]) -> jax.Array:
     return x @ ((codes - zeros).astype(x.dtype) * scales[:, None]).reshape(-1, n)
 
 
-STORED = {
-    "plain JAX": _plain_jax,
-    "gptq_gemm": jax.jit(lambda x, stored: pallas_kernels.gptq_gemm(x, *stored)),
-}
+_gptq_gemm = jax.jit(lambda x, stored: pallas_kernels.gptq_gemm(x, *stored))
+STORED = {"plain JAX": _plain_jax, "gptq_gemm": _gptq_gemm, "gptq_gemm, act-order": _gptq_gemm}

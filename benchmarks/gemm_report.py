@@ -3,6 +3,7 @@
 python -m benchmarks.gemm_report FOLDER/gemm.json
 """
 
+import itertools
 import json
 import statistics
 import sys
@@ -16,6 +17,7 @@ from benchmarks.gemm_grid import FEW_ROWS, MANY_ROWS, ROWS, SHAPES, SOME_ROWS
 from benchmarks.tables import cells, grid, number
 
 PEERS = ("Humming", "Machete", "Marlin", "GemLite", "PyTorch int4", "plain JAX")
+STORED = ("gptq_gemm", "gptq_gemm, act-order")
 TIE = 1.05
 Table = dict[tuple[int, int, int], dict[str, float]]  # By (K, N, M), then by contender.
 
@@ -57,9 +59,23 @@ def headline(table: Table) -> str:
     return grid(["K×N", "M", "floor", *names, "speed-up"], lines)
 
 
+def stored(table: Table) -> str:
+    """`gptq_gemm` beside the packed layout and plain JAX."""
+    lines = []
+    for (k, n), m in itertools.product(SHAPES, ROWS):
+        ours, act_order = table[k, n, m][STORED[0]], table[k, n, m].get(STORED[1])
+        ratios = ours / table[k, n, m]["jquant"], table[k, n, m]["plain JAX"] / ours
+        lines.append(
+            [f"{k}×{n}", m, number(ours), *(f"{r:.2f}×" for r in ratios), number(act_order)]
+        )
+    return grid(
+        ["K×N", "M", "gptq_gemm", "of packed", "speed-up over plain JAX", "act-order"], lines
+    )
+
+
 def variants(table: Table, rows: Sequence[dict[str, Any]]) -> str:
     """Each variant's time as a multiple of jquant's default, least to most over its shapes."""
-    skipped = {"jquant", "cuBLAS", "read", *PEERS}
+    skipped = {"jquant", "cuBLAS", "read", *PEERS, *STORED}
     sizes = {(r["who"], r["K"], r["N"]): r["bytes"] for r in rows if "bytes" in r}
     lines = []
     for who, m in sorted({(who, key[2]) for key, times in table.items() for who in times}):
@@ -121,6 +137,8 @@ def write(results: dict[str, Any], folder: Path) -> None:
     if any(row.get("who") in PEERS for row in rows):
         parts += [summary(table), headline(table)]
         plot(table, results["card"], folder / "gemm.png")
+    if any(row.get("who") == STORED[0] for row in rows):
+        parts.append(stored(table))
     parts += [variants(table, rows), cliffs(table)]
     parts += [f"FAILED {row}" for row in rows if "failure" in row]
     (folder / "gemm.md").write_text("\n\n".join(parts) + "\n")

@@ -7,17 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from pallas_kernels import checks
 from pallas_kernels.dispatch import Implementation, dispatch, why_unsupported_dtype
-from pallas_kernels.gptq import reference
+from pallas_kernels.gptq import plan, reference
 from pallas_kernels.layout.encodings import SCALE_DTYPES
 from pallas_kernels.shard_mapping import call_unvarying
 from pallas_kernels.sizes import cdiv
 
-# The kernel dequantizes again for every 64 rows; past this, one dense weight and cuBLAS win.
-_KERNEL_UP_TO_ROWS = 128
+# The kernels dequantize again for every block of rows. Past these, one dense weight and cuBLAS win:
+# against the portable kernel, and against Hopper's when the groups are not consecutive.
+_PORTABLE_UP_TO_ROWS, _LOOK_UPS_UP_TO_ROWS = 128, 1024
 
 
 def gptq_gemm(
@@ -86,17 +88,27 @@ def _gptq_gemm(
     m, k, (groups, n) = math.prod(a.shape[:-1]), a.shape[-1], scales.shape
     if m == 0:
         return jnp.zeros((*a.shape[:-1], n), a.dtype)
+    on_xla = functools.partial(reference.gemm, bits=bits)
+    on_sm90 = plan.suits_sm90(m, k, scales, bits)
+    may_leave = implementation is None and g_idx is not None and m > _LOOK_UPS_UP_TO_ROWS
     if g_idx is None:
         g_idx = np.arange(k, dtype=np.int32) // (k // groups)
 
-    def on_kernel(*args: Any) -> jax.Array:
-        from pallas_kernels.gptq import kernel
+    @jax.custom_jvp
+    def on_kernel(a: jax.Array, weight: reference.Weight) -> jax.Array:
+        from pallas_kernels.gptq import kernel, sm90
 
-        return call_unvarying(functools.partial(kernel.gemm, bits=bits), *args)
+        gemm = sm90.gemm if on_sm90 else functools.partial(kernel.gemm, bits=bits)
+        gemm = functools.partial(call_unvarying, gemm)
+        if not may_leave:
+            return gemm(a, weight)
+        expected = jnp.arange(k, dtype=jnp.int32) // plan.expected_group_size(k, weight[2])
+        return lax.cond((weight[3] == expected).all(), gemm, on_xla, a, weight)
 
-    on_xla = functools.partial(reference.gemm, bits=bits)
+    on_kernel.defjvp(lambda primals, tangents: jax.jvp(on_xla, primals, tangents))
     reason = why_unsupported_dtype(a) or _why_unsupported(a, scales)
-    gemm = dispatch("gptq_gemm", implementation, on_xla, on_kernel, reason, m <= _KERNEL_UP_TO_ROWS)
+    worthwhile = m <= _PORTABLE_UP_TO_ROWS or (on_sm90 and reason is None)
+    gemm = dispatch("gptq_gemm", implementation, on_xla, on_kernel, reason, worthwhile)
     return gemm(a.reshape(m, k), (qweight, qzeros, scales, g_idx)).reshape(*a.shape[:-1], n)
 
 

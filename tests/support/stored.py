@@ -6,9 +6,16 @@ import numpy as np
 from tests.support.weights import bit_stream, random_weight
 
 
-def gptq_case(k, n, bits=4, group_size=128, order=None):
-    """(qweight, qzeros, scales, g_idx), and the float64 weight [K, N]."""
-    weight = random_weight(n, k, bits, group_size, order=order)
+def gptq_case(k, n, bits=4, group_size=128, order=None, scale_dtype="float16"):
+    """(qweight, qzeros, scales, g_idx), and the float64 weight [K, N].
+
+    `order` is as for `random_weight`, or "swapped": two inputs then have each other's group.
+    """
+    weight = random_weight(
+        n, k, bits, group_size, scale_dtype, None if order == "swapped" else order
+    )
+    if order == "swapped":
+        weight.g_idx[[k // 3, -2]] = weight.g_idx[[-2, k // 3]]
     weight.zeros = weight.zeros.clip(min=1)  # Stored minus one: from 1 to 2**bits.
     stored = (
         bit_stream(weight.codes, bits).T,

@@ -38,12 +38,12 @@ from pallas_kernels.gemm.sm90.group_copies import (
 from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
 from pallas_kernels.gemm.sm90.stage_ring import InterpretedStageRing, StageRing
 from pallas_kernels.gemm.stores import PartialStore, Store, TmaStore
-from pallas_kernels.layout.tiles import TILE_N, Layout
+from pallas_kernels.layout.tiles import Layout
 from pallas_kernels.mosaic.helpers import Index, loop
 from pallas_kernels.sizes import pad_to_multiple
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "config"))
+@functools.partial(jax.jit, static_argnames=("layout", "config", "ring"))
 def gemm(
     x: jax.Array,
     tiles: jax.Array,
@@ -51,16 +51,15 @@ def gemm(
     config: Config,
     fusion: Fusion = NO_FUSION,
     groups: Groups | None = None,
+    ring: type[StageRing] = StageRing,
 ) -> jax.Array:
     """``x @ w.T`` for x ``[M, K]``; the result keeps the padding of N.
 
     `fusion` holds only ops that `Fusion.divide` gives to the kernel; a norm only with FP8. With
-    `groups`, `tiles` and any bias are stacks.
+    `groups`, `tiles` and any bias are stacks. With another `ring`, `tiles` is what that one copies.
     """
     x = pad_to_multiple(x, 8)  # Rows must start at multiples of 16 bytes.
-    problem = fusion.applied_to(
-        Problem(len(x), x.shape[1], tiles.shape[-3] * TILE_N, x.dtype, layout)
-    )
+    problem = fusion.applied_to(Problem(len(x), x.shape[1], ring.outputs(tiles), x.dtype, layout))
     schedule = Schedule(problem if groups is None else groups.applied_to(problem), config)
     x_scales, biases = None, None
     if groups is not None:  # An expert's bias is added last, which suits every kind of math.
@@ -71,7 +70,7 @@ def gemm(
     store = _choose_store(schedule.after_gate())
     if config.math == "fp8" and fusion.gated:
         store = fp8_gate.GatingStore(schedule.after_gate(), fusion.activation)
-    ring = InterpretedStageRing if target.interpreting() else StageRing
+    ring = InterpretedStageRing if target.interpreting() else ring
     if groups is not None and groups.sources is not None:
         ring = GatheringRing
     scratch = ring.scratch(schedule) | {"y_smem": store.scratch()}
@@ -108,7 +107,7 @@ def _kernel(
     pipeline = kind(place, x_gmem, w_gmem, ring(schedule, **buffers))
 
     def run_tiles(place: Place, job: Index, count: int, rows: int = c.rows) -> None:
-        products = Products(place, pipeline.ring.x_slab, pipeline.ring.w_smem, rows)
+        products = pipeline.ring.products(place, pipeline.ring.x_slab, pipeline.ring.w_smem, rows)
         first, biases = job * schedule.iterations, epilogue.load_bias(place, job, bias_gmem)
         if c.math == "wgmma_scaled":
             sums = _sum_scaled(pipeline, products, first, count)
@@ -175,7 +174,7 @@ def _kernel(
     def _() -> None:
         if c.registers:
             plgpu.set_max_registers(c.registers[1], action="increase")
-        consume()
+        pipeline.ring.run_worker(consume, place, w_gmem)
 
 
 def _sum_exact(pipeline: TmaPipeline, products: Products, first: Index, initial: Sums) -> Sums:

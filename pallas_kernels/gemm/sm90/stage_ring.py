@@ -7,6 +7,7 @@ Pallas has all of this too, and the interpreter uses Pallas's. But its wait carr
 which under jax 0.12 ends up in the main loop and costs up to 12% of a product's time.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax.numpy as jnp
@@ -18,7 +19,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.gemm.config import Schedule
-from pallas_kernels.gemm.place import stage_shapes
+from pallas_kernels.gemm.place import Place, stage_shapes
+from pallas_kernels.gemm.products import Products
+from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, RefUnion, divide, tma_buffer
 
@@ -31,6 +34,8 @@ Indices = tuple[Index, ...]  # A tile's place along N and K; in the ring, its st
 class StageRing:
     """One thread's view of the ring. Copies are made by one lane of the warp that calls."""
 
+    products = Products  # The class that reads its tiles.
+
     def __init__(self, schedule: Schedule, x_buffer: Any, w_buffer: Any) -> None:
         self.schedule, self.x_smem, self.w_smem = schedule, x_buffer[0], w_buffer[0]
         self._x_target, self._words = x_buffer[-1], w_buffer[-1]
@@ -41,6 +46,15 @@ class StageRing:
         weights = plgpu.SMEM(stage_shapes(schedule, schedule.stages)[1], jnp.uint32)
         words = plgpu.SMEM((int(np.prod(weights.shape)) + 6 * schedule.stages,), jnp.uint32)
         return {"x_buffer": _x_buffer(schedule), "w_buffer": RefUnion(weights, words)}
+
+    @staticmethod
+    def outputs(weight: Any) -> int:
+        """N, with its padding."""
+        return weight.shape[-3] * TILE_N
+
+    def run_worker(self, consume: Callable[[], None], place: Place, w_gmem: Any) -> None:
+        """All that a worker does beside a producer. A subclass may first choose its `products`."""
+        consume()
 
     @staticmethod
     def arrivals(schedule: Schedule) -> tuple[int, int, int]:

@@ -42,6 +42,13 @@ def test_gptq_gemm_without_g_idx_and_with_any_batch():
     assert gptq_gemm(a[:0], *stored).shape == (0, 3, 64)
 
 
+def test_gptq_gemm_has_a_gradient():
+    stored, exact = gptq_case(128, 64)
+    a = random_activations(130, 128, dtype="float16")
+    gradient = jax.jit(jax.grad(lambda a: gptq_gemm(a, *stored).astype("f4").sum()))(a)
+    assert relative_error(gradient, np.tile(exact.sum(1), (130, 1))) < 2e-3
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

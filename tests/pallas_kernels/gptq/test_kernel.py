@@ -1,4 +1,4 @@
-"""The kernel of `gptq_gemm` with no GPU: interpreted, and compiled to machine code."""
+"""The kernels of `gptq_gemm` with no GPU: interpreted, and compiled to machine code."""
 
 import functools
 
@@ -27,10 +27,12 @@ def test_interpreted(bits, m):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("capability", "bits"), [(90, 4), (80, 3), (120, 8)])
-def test_machine_code(capability, bits):
+@pytest.mark.parametrize(
+    ("capability", "bits", "m"), [(90, 4, 128), (90, 4, 16), (80, 3, 128), (120, 8, 128)]
+)
+def test_machine_code(capability, bits, m):
     arguments = (
-        Shape((128, 2048), "float16"),
+        Shape((m, 2048), "float16"),
         Shape((64 * bits, 2048), "int32"),
         Shape((16, 64 * bits), "int32"),
         Shape((16, 2048), "float16"),
