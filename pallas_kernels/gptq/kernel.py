@@ -40,12 +40,12 @@ _PITCH = THREADS + 1  # Between a warpgroup's sums in shared memory; it avoids b
 Sums = list[jax.Array]
 
 
-@functools.partial(jax.jit, static_argnames=("bits", "plan"))
-def gemm(a: jax.Array, weight: Weight, bits: int, plan: Plan | None = None) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="bits")
+def gemm(a: jax.Array, weight: Weight, bits: int) -> jax.Array:
     """As `reference.gemm`, for K a multiple of 32 and N of 4."""
     qweight, qzeros, scales, g_idx = weight
     (m, k), n = a.shape, qweight.shape[1]
-    plan = plan or choose(m, k, scales)
+    plan = choose(m, k, scales)
     return plgpu.kernel(
         functools.partial(_kernel, bits, plan),
         out_type=jax.ShapeDtypeStruct((m, n), a.dtype),

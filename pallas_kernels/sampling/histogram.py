@@ -54,11 +54,10 @@ class Histogram:
     def add(self, place: jax.Array, amount: jax.Array) -> None:
         """`place` is from a `Bins.placer`, or -inf.
 
-        ptxas would branch around an atomic. So a place that is too low goes to the lane's spare bin.
+        ptxas would branch around an atomic, so a place that is too low goes to a spare bin.
         """
-        spare = (per_thread.lane_ids(jnp.int32) & (_RUNS - 1)).astype(jnp.float32) + (
-            OFFSET - _RUNS
-        )
+        lane = per_thread.lane_ids(jnp.int32) & (_RUNS - 1)
+        spare = lane.astype(jnp.float32) + (OFFSET - _RUNS)
         text = f"""
             .reg .b32 a, b; max.f32 a, $0, $2;
             add.u32 b, $3, $4; add.u32 b, b, {(_FIRST - 4 * int(OFFSET.view("i4"))) % 2**32};

@@ -26,9 +26,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.sampling.nucleus import NucleusSearch
 from pallas_kernels.sampling.levels import level_of, midpoint, value_of
 from pallas_kernels.sampling.mass import FixedPoint
+from pallas_kernels.sampling.nucleus import NucleusSearch
 from pallas_kernels.sampling.row import (
     SCORE_ERROR,
     THRESHOLD_MARGIN,
