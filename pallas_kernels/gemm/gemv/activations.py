@@ -47,11 +47,14 @@ class SharedRows:
         self.x_words = [[x.load(piece + start, _PIECE) for piece in inside] for start in starts]
         self.norm_words = [norm.load(piece, _PIECE) for piece in inside] if norm else []
 
-    def finish(self, fusion: Any) -> None:
-        """All threads call this, and afterwards any may read the rows. Past K, they hold zeros."""
+    def finish(self, fusion: Any, divides: bool = True) -> None:
+        """All threads call this, and afterwards any may read the rows. Past K, they hold zeros.
+
+        Unless it `divides`, a norm leaves its factor `inverse_rms` to the caller.
+        """
         rows = list(map(self._zero_past_k, self.x_words))
         if self.norm is not None:
-            rows = list(map(self._zero_past_k, self._normed(rows, self.norm, fusion)))
+            rows = list(map(self._zero_past_k, self._normed(rows, self.norm, fusion, divides)))
         for i, piece in enumerate(self.pieces):
             with ptx.when(piece < self.count):
                 for row, pieces in enumerate(rows):
@@ -78,17 +81,19 @@ class SharedRows:
             for keep, words in zip(inside, pieces, strict=True)
         ]
 
-    def _normed(self, rows: list[Pieces], norm: Operand, fusion: Any) -> list[Pieces]:
-        """As `norm.rms_norm`, but see `divides_last`."""
+    def _normed(
+        self, rows: list[Pieces], norm: Operand, fusion: Any, divides: bool
+    ) -> list[Pieces]:
+        """As `norm.rms_norm`."""
         wide = [[self.x.values(words, _PIECE) for words in pieces] for pieces in rows]
         self._share([add_up([x * x for piece in xs for x in piece]) for xs in wide])
         math, offset = PairMath(self.x.dtype), fusion.norm_offset
-        if not divides_last(self.block):
+        if divides:
             ptx.effect("bar.sync 0;")
 
         def scaled(row: int, xs: list[list[Any]]) -> Pieces:
             normed: Pieces = []
-            if not divides_last(self.block):
+            if divides:
                 scale = inverse_rms(self.block, row, fusion.epsilon)
                 xs = [[x * scale for x in piece] for piece in xs]
             for piece, words in zip(xs, self.norm_words, strict=True):

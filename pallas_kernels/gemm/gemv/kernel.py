@@ -70,7 +70,7 @@ def partial_sums(block: Block, x: Operand, tiles: Operand, fusion: Any, wanted: 
     words = strips.load(0, block.warp)
     if fusion.has_addends:
         block.for_outputs(block.plan.strips, functools.partial(_stage_addends, block, fusion))
-    rows.finish(fusion)
+    rows.finish(fusion, divides=not divides_last(block))
     is_worker = block.warp < block.plan.workers
     with ptx.when(is_worker if wanted is None else is_worker & wanted):
         _multiply(block, rows, strips, words)
