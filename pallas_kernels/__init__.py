@@ -90,7 +90,7 @@ from pallas_kernels.post_norm.reference import PostNorm, add_normed
 from pallas_kernels.router.api import choose_experts, has_router_kernel, has_top_k_kernel, route
 from pallas_kernels.router.reference import Routed, route_by, top_experts
 from pallas_kernels.sampling.api import sample_logits, top_p_sampling
-from pallas_kernels.sampling.arguments import as_keys, check_setting
+from pallas_kernels.sampling.arguments import as_keys, check_seed, check_setting, seed_words
 from pallas_kernels.shard_mapping import call_unvarying, open_axes, split_rows
 from pallas_kernels.sizes import cdiv, nbytes, next_power_of_2, pad_to_multiple
 from pallas_kernels.target import (

@@ -24,7 +24,7 @@ from jquant.models.spec import ModelSpec
 from jquant.text import generation_config
 from jquant.text.assets import Assets
 from jquant.text.generation_config import PENALTIES, SETTINGS
-from pallas_kernels import is_integer, is_number
+from pallas_kernels import check_seed, is_integer, is_number
 
 T = TypeVar("T")
 
@@ -255,10 +255,10 @@ class _ProcessorCheck:
 
 def _keys(seed: Any, count: int) -> list[seeds.Key]:
     try:
-        keys = sampling.key(seed)
+        keys = check_seed(seed)
     except (ValueError, TypeError):
         if isinstance(seed, list | tuple):
-            _each(lambda seed: sampling.key(seed), count, seed=seed)  # Names the prompt.
+            _each(lambda seed: check_seed(seed), count, seed=seed)  # Names the prompt.
         raise
     if keys.shape not in ((), (count,)):
         raise _not_per_request("seed", list(keys.shape), count)

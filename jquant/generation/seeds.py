@@ -6,16 +6,25 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from pallas_kernels import seed_words
+
 Key: TypeAlias = np.ndarray  # uint32[2]
 
 _KEY_TYPE = "threefry2x32"
 _KEYS_PER_CALL = 64  # A fixed number, so that one program serves any count.
 
 
-def for_prompts(keys: jax.Array, count: int) -> list[Key]:
-    """From one key for each prompt; or from a shared key, which the first prompt uses as it is."""
-    words, kind = np.asarray(jax.random.key_data(keys)), jax.random.key_impl(keys)
-    numbers = np.arange(count) if keys.ndim == 0 else np.zeros(count)
+def for_prompts(seeds: Any, count: int) -> list[Key]:
+    """From one seed for each prompt; or from a shared seed, which the first prompt uses as it is.
+
+    `seeds` are from `check_seed`. Those on the host stay there, which saves a wait for the device.
+    """
+    kind: Any = _KEY_TYPE
+    if jax.dtypes.issubdtype(seeds.dtype, jax.dtypes.prng_key):
+        words, kind = np.asarray(jax.random.key_data(seeds)), jax.random.key_impl(seeds)
+    else:
+        words = np.asarray(seed_words(seeds))
+    numbers = np.arange(count) if seeds.ndim == 0 else np.zeros(count)
     return _derive(np.broadcast_to(words, (count, words.shape[-1])), kind, numbers)
 
 
@@ -51,5 +60,6 @@ def _derive_on_device(keys: jax.Array, numbers: jax.Array) -> jax.Array:
         words = jax.random.key_data(key)
         return words if len(words) == 2 else jax.random.bits(key, (2,), np.uint32)
 
-    # Not vmap, under which keys of the type "rbg" all draw from the first.
-    return jax.lax.map(derive, (keys, numbers))
+    if jax.random.key_impl(keys) == _KEY_TYPE:
+        return jax.vmap(derive)((keys, numbers))
+    return jax.lax.map(derive, (keys, numbers))  # Under vmap, "rbg" keys all draw from the first.
