@@ -160,7 +160,15 @@ def fp8_config(p: Problem, sms: int) -> Config:
     """Two workers, so that one has the tensor cores while the other scales its sums."""
     candidates = list(scaled_configs(p, sms, "fp8", (128,), {(2, 1, 1): 128}))
     candidates += _tall_configs(p, sms, "fp8", {192: 4, 256: 4})
-    return min(candidates, key=lambda config: estimate(p, config, sms))
+    best = min(candidates, key=lambda config: estimate(p, config, sms))
+    if not best.takes_turns:
+        return best
+    # Each gained about 1.5% on an H200: the fewest blocks that need no further wave, and room for
+    # all of a job's outputs, even at the cost of a stage.
+    jobs = Schedule(p, best).jobs
+    best = dataclasses.replace(best, blocks=cdiv(jobs, cdiv(jobs, sms)))
+    piece = 8 * cdiv(best.rows, 16) if p.gated else best.rows
+    return _fit_stages(p, dataclasses.replace(best, piece=piece), _SM90_SHARED_BYTES)
 
 
 def _decode_config(p: Problem, sms: int) -> Config:
