@@ -26,6 +26,7 @@ from pallas_kernels.delta_net.api import (
     delta_rule,
     has_delta_net_kernel,
 )
+from pallas_kernels.delta_net.chunks import CHUNK as DELTA_RULE_CHUNK
 from pallas_kernels.delta_net.chunks import Tokens as DeltaRuleTokens
 from pallas_kernels.delta_net.reference import DeltaNetWeights, decay_and_beta, gated_norm
 from pallas_kernels.delta_net.reference import Rows as DeltaNetRows

@@ -15,7 +15,7 @@ from jquant.generation.prefixes import Prefix, can_rewind
 from jquant.layers.attention import Attention
 from jquant.layers.cache import LayerCache
 from jquant.layers.delta_net import DeltaNet, RecurrentCache
-from jquant.layers.forked_cache import UNSURE_TOKENS, ForkedCache
+from jquant.layers.forked_cache import ForkedCache, sure_count
 from jquant.layers.window_cache import WindowCache
 from jquant.models.cache import KVCache, grown_copy
 from jquant.models.decoder import Decoder, hidden_states
@@ -45,10 +45,12 @@ class Reader:
             first=first,
             donate=known > 0 and not forks,
             is_prompt=not (known or one.is_packed),
+            is_outermost=True,
         )
         if one.is_kept and self._kept is not None:
-            prompt = (*one.prefix.ids, *one.endings[0])
-            self._kept.keep(prompt[:-UNSURE_TOKENS] if forks else prompt, _branch(cache, "earlier"))
+            [ending] = one.endings
+            ending = ending[: sure_count(len(ending))] if forks else ending
+            self._kept.keep((*one.prefix.ids, *ending), _branch(cache, "earlier"))
         return x, _branch(cache, "latest")
 
     def cache(self, one: Pass) -> KVCache:
@@ -74,7 +76,7 @@ class Reader:
 
 def _can_fork(decoder: Decoder) -> bool:
     """A user's own mixer knows no `ForkedCache`, so its prompt is kept whole."""
-    mixers = {type(block.mixer) for block in decoder.spec.blocks}
+    mixers = set(map(type, decoder.spec.mixers))
     return mixers <= {Attention, DeltaNet} and not can_rewind(decoder)
 
 

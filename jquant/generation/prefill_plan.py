@@ -11,7 +11,7 @@ from jquant.generation import prefixes
 from jquant.generation.prefix_cache import PrefixCache, least_tokens
 from jquant.generation.prefixes import Prefix
 from jquant.generation.steps import LEAST_PROMPT, bucket
-from jquant.layers.forked_cache import UNSURE_TOKENS
+from jquant.layers.forked_cache import sure_count
 from jquant.models.decoder import Decoder
 
 Ids = tuple[int, ...]
@@ -94,7 +94,7 @@ def pass_for(prefix: Prefix, planned: int | Sequence[int] = 0) -> Pass:
 
 def is_worth_keeping(ending: Sequence[int], can_rewind: bool) -> bool:
     """Whether a chat's next turn can use enough of what follows a prompt's prefix."""
-    return len(ending) - (0 if can_rewind else UNSURE_TOKENS) >= least_tokens()
+    return (len(ending) if can_rewind else sure_count(len(ending))) >= least_tokens()
 
 
 def plan(

@@ -1,7 +1,6 @@
 """The gated delta net, as a `Sublayer`: a mixer whose cache is a state of fixed size."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -9,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jquant.layers.forked_cache import UNSURE_TOKENS, ForkedCache, sure_tokens
-from jquant.layers.linear import Compute
+from jquant.layers.forked_cache import ForkedCache, sure_count
+from jquant.layers.linear import Compute, linears
 from jquant.layers.module import Block, Module
 from jquant.layers.norm import Norm
 from jquant.layers.rope import Positions, Rope
 from jquant.packed import meshes
 from jquant.packed.weight import INPUTS
 from pallas_kernels import (
+    DELTA_RULE_CHUNK,
     DeltaNetRows,
     DeltaNetWeights,
     DeltaRuleTokens,
@@ -114,31 +114,35 @@ class DeltaNet:
         # The convolution must not see padding between tokens, so the padding is moved to the end.
         order = None if offset is None else jnp.argsort(~mask, axis=1, stable=True)
         x, mask, earlier = jax.tree.map(lambda a: _reorder(a, order), (x, mask, earlier))
-        qkvz, a, b = self._project(block, jnp.where(mask[..., None], x, 0), compute)
+        # Without the barrier, XLA would norm x in several passes.
+        x = jax.lax.optimization_barrier(self.norm(block, jnp.where(mask[..., None], x, 0)))
+        qkvz, a, b = _project(block, lambda layers: linears(x, layers, compute))
         weights, restart = _weights(block), None if earlier is None else mask & (earlier == 0)
         on_mesh = meshes.find_mesh(qkvz, cache.state) is not None
         implementation = "xla" if on_mesh else compute.implementation
         inputs = qkvz, cache.recent, weights.conv, cache.state.shape, earlier
         q, k, v = delta_net_heads(*inputs, implementation=implementation)
-        tokens = DeltaRuleTokens(q, k, v, *decay_and_beta(a, b, weights), restart)
-        rule = functools.partial(delta_rule, implementation=implementation)
-
-        def cache_after(read: jax.Array, state: jax.Array) -> RecurrentCache:
-            return RecurrentCache(state, _last_inputs(qkvz, cache.recent, read), cache.max_length)
-
-        read = sure_tokens(mask) if is_forked else mask
-        y, state = rule(cache.state, _only(tokens, read))
-        new: RecurrentCache | ForkedCache = cache_after(read, state)
-        if is_forked:
-            y, state = _read_unsure(rule, y, state, tokens, read.sum())
-            new = ForkedCache(cache_after(mask, state), new)
+        decay, beta = (each * mask[..., None] for each in decay_and_beta(a, b, weights))
+        counts = [mask.sum(axis=1, dtype=jnp.int32)]
+        counts += [sure_count(counts[0])] if is_forked else []
+        snapshot = counts[1] // DELTA_RULE_CHUNK if is_forked else None
+        tokens = DeltaRuleTokens(q, k, v, decay, beta, restart, snapshot)
+        y, *states = delta_rule(cache.state, tokens, implementation=implementation)
+        caches = [
+            RecurrentCache(state, _last_inputs(qkvz, cache.recent, count), cache.max_length)
+            for state, count in zip(states, counts, strict=True)
+        ]
         y = gated_norm(y, qkvz[..., self.channels :], weights.norm, self.norm.epsilon)
-        return y if order is None else _reorder(y, jnp.argsort(order, axis=1)), new
+        y = y if order is None else _reorder(y, jnp.argsort(order, axis=1))
+        return y, ForkedCache(*caches) if is_forked else caches[0]
 
     def _one_token(
         self, block: Block, x: jax.Array, cache: RecurrentCache, mask: jax.Array, compute: Compute
     ) -> tuple[jax.Array, RecurrentCache]:
-        qkvz, a, b = (each[:, 0] for each in self._project(block, x, compute))
+        projected = _project(
+            block, lambda layers: self.norm.then_linears(block, x, layers, compute)
+        )
+        qkvz, a, b = (each[:, 0] for each in projected)
         rows = DeltaNetRows(qkvz, a, b, cache.state, cache.recent, mask[:, 0])
         weights, implementation = _weights(block), compute.implementation
         if implementation != "xla" and meshes.find_mesh(qkvz, cache.state) is not None:
@@ -151,39 +155,21 @@ class DeltaNet:
         )
         return y[:, None], RecurrentCache(state, recent, cache.max_length)
 
-    def _project(self, block: Block, x: jax.Array, compute: Compute) -> tuple[jax.Array, ...]:
-        """q, k, v and z in one array, then a, then b."""
-        parts = self.norm.then_linears(block, x, block.in_proj, compute)
-        a, b = self.norm.then_linears(block, x, (block.in_proj_a, block.in_proj_b), compute)
-        return jnp.concatenate(parts, axis=-1), a, b
+
+def _project(block: Block, apply: Callable[[Any], list[jax.Array]]) -> tuple[jax.Array, ...]:
+    """q, k, v and z in one array, then a, then b. `apply` gives the outputs of some layers."""
+    qkvz = jnp.concatenate(apply(block.in_proj), axis=-1)
+    return qkvz, *apply((block.in_proj_a, block.in_proj_b))
 
 
 def _weights(block: Block) -> DeltaNetWeights:
     return DeltaNetWeights(block.conv1d[:, 0], block.A_log, block.dt_bias, block.output_norm)
 
 
-def _only(tokens: DeltaRuleTokens, mask: jax.Array) -> DeltaRuleTokens:
-    """Where `mask` is False, a token leaves the state as it is."""
-    return tokens._replace(decay=tokens.decay * mask[..., None], beta=tokens.beta * mask[..., None])
-
-
-def _read_unsure(
-    rule: Callable[..., Any], y: jax.Array, state: jax.Array, tokens: DeltaRuleTokens, start: Any
-) -> tuple[jax.Array, jax.Array]:
-    """Goes on from `state` through the unsure tokens, and puts their outputs into y."""
-    unsure = jax.tree.map(
-        lambda x: jax.lax.dynamic_slice_in_dim(x, start, UNSURE_TOKENS, 1), tokens
-    )
-    outputs, state = rule(state, unsure)
-    return jax.lax.dynamic_update_slice_in_dim(y, outputs, start, 1), state
-
-
-def _last_inputs(qkvz: jax.Array, recent: jax.Array, mask: jax.Array) -> jax.Array:
-    """`recent` after the tokens of `qkvz`, but for their padding."""
+def _last_inputs(qkvz: jax.Array, recent: jax.Array, count: jax.Array) -> jax.Array:
+    """`recent` after each row's first `count` tokens of `qkvz`."""
     _, channels, reach = recent.shape
-    last = mask.sum(axis=1, keepdims=True) + jnp.arange(
-        reach
-    )  # Counted from the start of `recent`.
+    last = count[:, None] + jnp.arange(reach)  # Counted from the start of `recent`.
     new = _reorder(qkvz, (last - reach).clip(0))[..., :channels]
     return jnp.where(last[..., None] < reach, _reorder(recent.mT, last), new).mT
 

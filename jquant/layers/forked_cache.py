@@ -7,16 +7,16 @@ import jax.numpy as jnp
 
 from jquant.layers.cache import Scores
 from jquant.layers.rope import Positions
-from pallas_kernels import Implementation
+from pallas_kernels import DELTA_RULE_CHUNK, Implementation
 
 # A chat template may end a prompt with tokens that it leaves out of the next turn, such as <think>.
-UNSURE_TOKENS = 16
+_UNSURE_TOKENS = 16
 
 
 class ForkedCache(NamedTuple):
-    """For one row of over `UNSURE_TOKENS` new tokens, with any padding last.
+    """For new tokens with any padding last, whose `sure_count` is above 0.
 
-    A layer is given its cache as both fields. It returns `earlier` without the unsure tokens.
+    A layer is given its cache as both fields. It returns `earlier` with only that many added.
     """
 
     latest: Any
@@ -37,12 +37,13 @@ class ForkedCache(NamedTuple):
     ) -> tuple[jax.Array, "ForkedCache"]:
         """Attention runs once: jit drops the second, whose output is not used."""
         assert positions.mask is not None
-        sure = positions._replace(mask=sure_tokens(positions.mask))
+        count = sure_count(positions.mask.sum(axis=1, keepdims=True))
+        sure = positions._replace(mask=jnp.arange(q.shape[1]) < count)
         mixed, latest = self.latest.attend(q, k, v, positions, scores, implementation)
         _, earlier = self.latest.attend(q, k, v, sure, scores, implementation)
         return mixed, ForkedCache(latest, earlier)
 
 
-def sure_tokens(mask: jax.Array) -> jax.Array:
-    """`mask` ``[1, time]`` without the unsure tokens."""
-    return jnp.arange(mask.shape[1]) < mask.sum(axis=1, keepdims=True) - UNSURE_TOKENS
+def sure_count(count: Any) -> Any:
+    """How many of `count` new tokens the earlier cache holds: whole chunks of the delta rule."""
+    return (count - _UNSURE_TOKENS) // DELTA_RULE_CHUNK * DELTA_RULE_CHUNK

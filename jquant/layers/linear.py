@@ -92,7 +92,11 @@ def linear(
 
 
 def linears(
-    x: jax.Array, layers: Sequence[Any], compute: Compute, norm: jax.Array, **options: Any
+    x: jax.Array,
+    layers: Sequence[Any],
+    compute: Compute,
+    norm: jax.Array | None = None,
+    **options: Any,
 ) -> list[jax.Array]:
     """`linear` with each of some layers. Small dense ones may then share a launch."""
     if all(isinstance(w, Linear) and w.bias is None for w in layers):

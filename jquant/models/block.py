@@ -4,6 +4,8 @@ Where its weights are joined, a block is four products and one call for attentio
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -38,6 +40,14 @@ def _block(
     return parallel.automatically(stage, block, x, cache, positions, like=(x, cache))
 
 
-_jit_block = functools.partial(program, static_from=4, result_like=lambda *args: args[1:3])
-run_block = _jit_block()(_block)
-run_block_in_place = _jit_block(donate_argnums=2)(_block)
+@functools.cache
+def block_program(donates_cache: bool, without_graph: bool) -> Callable[..., Any]:
+    """`_block` under `jax.jit`. Only an outermost jit may be `without_graph`.
+
+    XLA launches a program's kernels as a CUDA graph, and records it anew for each layer.
+    For a short prompt or a mixture of experts, the host takes longer for it than the GPU to run.
+    """
+    options: dict[str, Any] = {"donate_argnums": 2} if donates_cache else {}
+    if without_graph:
+        options["compiler_options"] = {"xla_gpu_graph_min_graph_size": 2**30}
+    return program(static_from=4, result_like=lambda *args: args[1:3], **options)(_block)

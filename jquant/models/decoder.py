@@ -8,6 +8,7 @@ XLA would copy each layer's weights out of the stack before a kernel could read 
 import dataclasses
 import functools
 import warnings
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -20,7 +21,7 @@ from jquant.layers.linear import Adapted, Compute, Linear, Matrix, embed, linear
 from jquant.layers.module import Block
 from jquant.layers.rope import Positions, Rope, locate
 from jquant.models import parallel
-from jquant.models.block import run_block, run_block_in_place
+from jquant.models.block import block_program
 from jquant.models.cache import KVCache, empty_cache
 from jquant.models.programs import program
 from jquant.models.spec import ModelSpec
@@ -45,14 +46,21 @@ class Decoder:
         """The type of the activations and the cache."""
         return self.norm.dtype
 
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Equal for decoders that run the same programs."""
+        return jax.tree.structure(self), self.dtype
+
     @property
     def has_adapter(self) -> bool:
         nodes = jax.tree.leaves(self.blocks, is_leaf=lambda node: isinstance(node, Adapted))
         return any(isinstance(node, Adapted) for node in nodes)
 
     def cache_shapes(self, batch: int, max_length: int) -> tuple[LayerCache, ...]:
-        shapes = functools.cache(lambda mixer: mixer.cache_shapes(batch, max_length, self.dtype))
-        return tuple(shapes(block.mixer) for block in self.spec.blocks)
+        shapes: dict[int, LayerCache] = {}
+        for mixer, layers in self.spec.mixers.items():
+            shapes |= dict.fromkeys(layers, mixer.cache_shapes(batch, max_length, self.dtype))
+        return tuple(shapes[layer] for layer in range(len(shapes)))
 
     def empty_cache(
         self, batch: int, max_length: int, shared: bool = False, planned: ArrayLike | None = None
@@ -62,9 +70,11 @@ class Decoder:
         `planned` is the length that each row will reach; by default `max_length`.
         """
         shapes = self.cache_shapes(batch, max_length)
-        made = tuple(dict.fromkeys(shapes)) if shared else shapes
+        alike = self.spec.mixers.values() if shared else [[i] for i in range(len(shapes))]
+        made = tuple(shapes[first] for first, *_ in alike)
         cache = empty_cache(self.norm, made, parallel.replicated_like(self.norm))
-        layers = tuple(cache.layers[made.index(s)] for s in shapes) if shared else cache.layers
+        by_layer = {i: layer for same, layer in zip(alike, cache.layers, strict=True) for i in same}
+        layers = tuple(by_layer[i] for i in range(len(shapes)))
         if not self.spec.has_length_dependent_rope:
             return KVCache(layers, cache.lengths)
         planned = jnp.full(batch, max_length if planned is None else planned, jnp.int32)
@@ -127,6 +137,7 @@ def hidden_states(
     embeds: jax.Array | None = None,
     first: jax.Array | None = None,
     remat: bool = False,
+    is_outermost: bool = False,
 ) -> tuple[jax.Array, KVCache]:
     """Runs every block on `ids` ``[batch, time]``, which follow the tokens in `cache`.
 
@@ -140,19 +151,20 @@ def hidden_states(
         embeds: Takes the place of the embedding's rows.
         first: As in `Positions`, for packed sequences. Each follows the tokens in `cache`.
         remat: Whether a gradient computes each block again, and keeps only its input.
+        is_outermost: Promises that no `jax.jit` encloses this call.
 
     Returns:
         ``[batch, time, hidden]``, NaN for a token that the cache has no room for; and the cache.
     """
     specs, layers = decoder.spec.blocks, list(cache.layers)
-    ropes = tuple(dict.fromkeys(spec.mixer.rope for spec in specs))
+    ropes = tuple(dict.fromkeys(mixer.rope for mixer in decoder.spec.mixers))
     tokens = _Tokens(ids, mask, embeds, first, cache.planned)
     x, positions, embeddings, lengths = embed_tokens(
         decoder.without_blocks(), tokens, cache.lengths, cache.max_length, ropes
     )
     positions = [each.as_prompt() if is_prompt else each for each in positions]
     compute = Compute(decoder.implementation, decoder.activations)
-    run = run_block_in_place if donate else run_block
+    run = block_program(donate, is_outermost and jax.default_backend() == "gpu")
     run = jax.checkpoint(run, static_argnums=(4, 5)) if remat else run
     for index, (block, spec) in enumerate(zip(decoder.blocks, specs, strict=True)):
         at = positions[ropes.index(spec.mixer.rope)]._replace(pages=cache.pages)

@@ -1,6 +1,7 @@
 """A model's architecture as plain data, with the one table of its tensors."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 from jquant.layers.attention import Attention
@@ -91,6 +92,14 @@ class ModelSpec:
     overflows_float16: bool = False
     layer_embeddings: LayerEmbeddings | None = None
     naming: Naming = dataclasses.field(default=Naming(), repr=False)
+
+    @functools.cached_property
+    def mixers(self) -> dict[Attention | DeltaNet, list[int]]:
+        """Each distinct mixer, with its layers. It is kept, since mixers are slow to compare."""
+        layers: dict[Attention | DeltaNet, list[int]] = {}
+        for layer, block in enumerate(self.blocks):
+            layers.setdefault(block.mixer, []).append(layer)
+        return layers
 
     def prefix(self, layer: int) -> str:
         """Of a block's names in `tensors`."""

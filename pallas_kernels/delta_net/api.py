@@ -111,13 +111,13 @@ def delta_net_heads(
 @functools.partial(jax.jit, static_argnames="implementation")
 def delta_rule(
     state: jax.Array, tokens: chunks.Tokens, *, implementation: Implementation | None = None
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     """The outputs of many tokens, like their v, and the state after them. See `chunks`.
 
     Here ``"mosaic_gpu"`` allows the kernels, but does not demand them.
     """
 
-    def on_kernel(state: jax.Array, tokens: chunks.Tokens) -> tuple[jax.Array, jax.Array]:
+    def on_kernel(state: jax.Array, tokens: chunks.Tokens) -> tuple[jax.Array, ...]:
         from pallas_kernels.delta_net import chunk_kernels
 
         return call_unvarying(chunk_kernels.by_chunks, state, tokens)

@@ -13,7 +13,7 @@ The state and all sums are in float32. The operands of products are rounded to 1
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,13 +27,14 @@ from pallas_kernels.delta_net.plan import HEAD_DIM
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, divide, loop, store
 from pallas_kernels.sizes import pad_to_multiple
 
-_MATRIX = plgpu.Layout.WGMMA
+_MATRIX, _TRANSPOSED = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA_TRANSPOSED
 _SQUARE = CHUNK, CHUNK
 _STAGES = 3
+_SLABS = HEAD_DIM // SLAB
 
 
 @jax.jit
-def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, ...]:
     """As `chunks.by_chunks`, with no restarts."""
     batch, time, heads, _ = tokens.v.shape
     q, k, v, decay, beta = (pad_to_multiple(x, CHUNK, 1) for x in tokens[:5])
@@ -42,8 +43,8 @@ def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
     # Unlike `jnp.cumsum`, XLA fuses this sum with what comes before it.
     total = jnp.where(jnp.tri(CHUNK, dtype=bool), decay[..., None, :], 0).sum(-1)
     factors = jnp.concatenate([jnp.exp(total), beta * jnp.exp(total[..., -1:] - total)], axis=-1)
-    y, state = _scan(state.mT, q, k, v, *_prepare(q, k, total, beta), factors)
-    return y[:, :time].reshape(tokens.v.shape), state.mT
+    y, *states = _scan(state, tokens.snapshot, q, k, v, *_prepare(q, k, total, beta), factors)
+    return y[:, :time].reshape(tokens.v.shape), *states
 
 
 def _prepare(q: jax.Array, k: jax.Array, total: jax.Array, beta: jax.Array) -> list[jax.Array]:
@@ -51,36 +52,43 @@ def _prepare(q: jax.Array, k: jax.Array, total: jax.Array, beta: jax.Array) -> l
     batch, heads, chunks, _ = total.shape
     group = heads * HEAD_DIM // k.shape[2]
 
-    def kernel(*refs: Any, qk_smem: Any, squares_smem: Any, out_smem: Any, full: Any) -> None:
+    def kernel(*refs: Any, q_smem: Any, k_smem: Any, squares_smem: Any, full: Any) -> None:
         q_gmem, k_gmem, *vectors_gmem, inverse_gmem, scores_gmem = refs
         rest, head = divide(lax.axis_index("block"), heads)
         row, chunk = divide(rest, chunks)
-        for i, gmem in enumerate((q_gmem, k_gmem)):
-            source = _tile(gmem, row, chunk, divide(head, group)[0], HEAD_DIM)
-            plgpu.copy_gmem_to_smem(source, qk_smem[i], full)
+        for gmem, slabs_smem in (q_gmem, q_smem), (k_gmem, k_smem):
+            for i, smem in enumerate(slabs_smem):
+                source = _tile(gmem, row, chunk, divide(head, group)[0] * _SLABS + i, SLAB)
+                plgpu.copy_gmem_to_smem(source, smem, full)
         at = row, head, chunk
         later, earlier, strength = (
             _repeat(gmem.at[at], axis) for gmem, axis in zip(vectors_gmem, (0, 1, 1), strict=True)
         )
         factors = strength * jnp.exp(jnp.minimum(later - earlier, 0))
         plgpu.barrier_wait(full)
-        scores = factors * _product(qk_smem[0], qk_smem[1].T)
-        out_smem[1] = _where(_iota(1) <= _iota(0), scores).astype(q.dtype)
-        overlaps = factors * _product(qk_smem[1], qk_smem[1].T)
-        out_smem[0] = _invert(overlaps, *squares_smem).astype(q.dtype)
+
+        def times_keys(left_smem: Any) -> jax.Array:
+            total = jnp.zeros(_SQUARE, jnp.float32)
+            for left, right in zip(left_smem, k_smem, strict=True):
+                [total] = _add_products((total, left, right.T))
+            return factors * total
+
+        # The results leave through the memory of q, so that four blocks fit a multiprocessor.
+        q_smem[1][...] = _where(_iota(1) <= _iota(0), times_keys(q_smem)).astype(q.dtype)
+        q_smem[0][...] = _invert(times_keys(k_smem), *squares_smem).astype(q.dtype)
         plgpu.commit_smem()
-        for i, gmem in enumerate((inverse_gmem, scores_gmem)):
-            plgpu.copy_smem_to_gmem(out_smem.at[i], gmem.at[at])
+        for smem, gmem in zip(q_smem, (inverse_gmem, scores_gmem), strict=True):
+            plgpu.copy_smem_to_gmem(smem, gmem.at[at])
         plgpu.wait_smem_to_gmem(0)
 
     return plgpu.kernel(
         kernel,
         out_type=[jax.ShapeDtypeStruct((*total.shape, CHUNK), q.dtype)] * 2,
         scratch_types={
-            "qk_smem": [_smem(CHUNK, HEAD_DIM, dtype=q.dtype)] * 2,
+            "q_smem": [_smem(CHUNK, SLAB, dtype=q.dtype)] * _SLABS,
+            "k_smem": [_smem(CHUNK, SLAB, dtype=q.dtype)] * _SLABS,
             "squares_smem": [_smem(*_SQUARE, dtype=jnp.float16)] * 2,
-            "out_smem": _smem(2, *_SQUARE, dtype=q.dtype),
-            "full": plgpu.Barrier(num_arrivals=2),
+            "full": plgpu.Barrier(num_arrivals=2 * _SLABS),
         },
         grid=(batch * chunks * heads,),
         grid_names=("block",),
@@ -98,10 +106,10 @@ def _invert(a: jax.Array, a_smem: Any, inverse_smem: Any) -> jax.Array:
     """
 
     def corners(size: int, x: jax.Array) -> jax.Array:
-        """x in the places of C, and 0 elsewhere."""
-        i, j = _iota(0), _iota(1)
-        return _where((j < i) & ((i ^ j) >= size) & ((i ^ j) < 2 * size), x)
+        """A strictly lower x in the places of C, and 0 elsewhere."""
+        return _where((_iota(0) ^ _iota(1)) & -size == size, x)
 
+    a = _where(_iota(1) < _iota(0), a)
     a_smem[...] = a.astype(jnp.float16)
     inverse = _where(_iota(0) == _iota(1), jnp.ones_like(a)) - corners(1, a)
     for size in 2, 4, 8, 16, 32:
@@ -112,76 +120,124 @@ def _invert(a: jax.Array, a_smem: Any, inverse_smem: Any) -> jax.Array:
     return inverse
 
 
-def _scan(state: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-    """O and the last S, for q, k, v, N, P and the factors ``exp(g)`` and ``F[-1]`` side by side.
+def _scan(state: jax.Array, snapshot: jax.Array | None, *inputs: jax.Array) -> list[jax.Array]:
+    """O, the last S and any snapshot, for q, k, v, N, P, and ``exp(g)`` beside ``F[-1]``.
 
-    A block takes `SLAB` of a head's value features. It computes the formulas transposed, as `state`
-    is: what passes from one product to the next is then the left operand, and stays in registers.
+    A block takes `SLAB` of a head's value features. One warpgroup computes U and S, transposed:
+    what passes from one product to the next is then the left operand, and stays in registers. No
+    later chunk needs O, so a second warpgroup computes it meanwhile, and issues the copies.
     """
     _, k, v, _, _, factors = inputs
     batch, heads, chunks, _ = factors.shape
-    group, slabs = heads * HEAD_DIM // k.shape[2], HEAD_DIM // SLAB
+    group = heads * HEAD_DIM // k.shape[2]
 
-    def kernel(first_gmem: Any, *refs: Any, rings_smem: Any, y_smem: Any, full: Any) -> None:
-        q_gmem, k_gmem, v_gmem, *by_chunk_gmem, y_gmem, last_gmem = refs
-        row, slab = divide(lax.axis_index("block"), heads * slabs)
-        head, part = divide(slab, slabs)
+    def kernel(*refs: Any, rings_smem: Any, full: Any, written: Any) -> None:
+        first_gmem, snapshot_gmem, inputs_gmem, y_gmem, last_gmem, *saved_gmem = refs
+        q_gmem, k_gmem, v_gmem, *by_chunk_gmem = inputs_gmem
+        row, slab = divide(lax.axis_index("block"), heads * _SLABS)
+        head, part = divide(slab, _SLABS)
+
+        def own(state_gmem: Any) -> Any:
+            return state_gmem.at[row, head, :, pl.ds(part * SLAB, SLAB)].T
+
+        def save(state: jax.Array, state_gmem: Any) -> None:
+            store(own(state_gmem), plgpu.layout_cast(state, _TRANSPOSED))
+
+        def acquire(chunk: Index) -> tuple[Index, _Stage]:
+            stage = divide(chunk, _STAGES)[1]
+            plgpu.barrier_wait(full.at[stage])
+            return stage, _Stage(*(ring_smem.at[stage] for ring_smem in rings_smem))
 
         def fetch(chunk: Index) -> None:
             stage, key_head = divide(chunk, _STAGES)[1], divide(head, group)[0]
             sources = [_tile(gmem, row, chunk, key_head, HEAD_DIM) for gmem in (q_gmem, k_gmem)]
             sources.append(_tile(v_gmem, row, chunk, slab, SLAB))
             sources += [gmem.at[row, head, chunk] for gmem in by_chunk_gmem]
-            for source, ring_smem in zip(sources, rings_smem, strict=True):
+            for source, ring_smem in zip(sources, rings_smem[:-1], strict=True):
                 plgpu.copy_gmem_to_smem(source, ring_smem.at[stage], full.at[stage])
 
-        def read(chunk: Index, state: jax.Array) -> jax.Array:
-            stage = divide(chunk, _STAGES)[1]
-            plgpu.barrier_wait(full.at[stage])
-            y, state = _read_chunk(state, *(ring_smem.at[stage] for ring_smem in rings_smem))
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            y_smem.T[...] = y.astype(v.dtype)
+        def write_outputs(chunk: Index) -> None:
+            stage, smem = acquire(chunk)
+            plgpu.barrier_wait(written.at[stage])
+            smem.scores[...] = _outputs(smem).astype(v.dtype)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(y_smem, _tile(y_gmem, row, chunk, slab, SLAB))
+            plgpu.copy_smem_to_gmem(smem.scores, _tile(y_gmem, row, chunk, slab, SLAB))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             pl.when(chunk + _STAGES < chunks)(lambda: fetch(chunk + _STAGES))
-            return state
 
-        loop(0, min(chunks, _STAGES), fetch)
-        own = row, head, pl.ds(part * SLAB, SLAB)
-        first = plgpu.load(first_gmem.at[own], layout=_MATRIX, optimized=False)
-        store(last_gmem.at[own], lax.fori_loop(jnp.int32(0), jnp.int32(chunks), read, first))
-        plgpu.wait_smem_to_gmem(0)
+        @pl.when(lax.axis_index("role") == 0)
+        def _() -> None:
+            saved_after = snapshot_gmem[row] if saved_gmem else None
 
+            def advance(chunk: Index, state: jax.Array) -> jax.Array:
+                stage, smem = acquire(chunk)
+                state = _next_state(state, smem)
+                plgpu.commit_smem()
+                plgpu.barrier_arrive(written.at[stage])
+                if saved_gmem:
+                    pl.when(chunk + 1 == saved_after)(lambda: save(state, *saved_gmem))
+                return state
+
+            first = plgpu.load(own(first_gmem), layout=_TRANSPOSED, optimized=False)
+            first = plgpu.layout_cast(first, _MATRIX)
+            save(lax.fori_loop(jnp.int32(0), jnp.int32(chunks), advance, first), last_gmem)
+
+        @pl.when(lax.axis_index("role") == 1)
+        def _() -> None:
+            loop(0, min(chunks, _STAGES), fetch)
+            loop(0, chunks, write_outputs)
+            plgpu.wait_smem_to_gmem(0)
+
+    results = (v, state) if snapshot is None else (v, state, state)
     widths = HEAD_DIM, HEAD_DIM, SLAB, CHUNK, CHUNK
     rings = [_smem(_STAGES, CHUNK, width, dtype=v.dtype) for width in widths]
+    rings.append(plgpu.SMEM((_STAGES, 2 * CHUNK), jnp.float32))
     return plgpu.kernel(
         kernel,
-        out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, state)],
+        out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
         scratch_types={
-            "rings_smem": [*rings, plgpu.SMEM((_STAGES, 2 * CHUNK), jnp.float32)],
-            "y_smem": _smem(CHUNK, SLAB, dtype=v.dtype),
+            "rings_smem": [*rings, _smem(_STAGES, SLAB, HEAD_DIM, dtype=v.dtype)],
             "full": plgpu.Barrier(num_arrivals=len(inputs), num_barriers=_STAGES),
+            "written": plgpu.Barrier(num_barriers=_STAGES),
         },
-        grid=(batch * heads * slabs,),
+        grid=(batch * heads * _SLABS,),
         grid_names=("block",),
+        num_threads=2,
+        thread_name="role",
         kernel_name="delta_rule_scan",
-    )(state, *inputs)
+    )(state, snapshot, inputs)
 
 
-def _read_chunk(state: jax.Array, *chunk_smem: Any) -> list[jax.Array]:
-    """O ``[SLAB, CHUNK]`` and the next S ``[SLAB, HEAD_DIM]``."""
-    q_smem, k_smem, v_smem, inverse_smem, scores_smem, factors_smem = chunk_smem
-    dtype = q_smem.dtype
-    of_state, of_write = (_repeat(factors_smem.at[pl.ds(i, CHUNK)], 1) for i in (0, CHUNK))
-    values = plgpu.load(v_smem.T, layout=_MATRIX).astype(jnp.float32)
-    rounded = state.astype(dtype)
-    zeros = jnp.zeros_like(values)
-    known, y = _add_products((zeros, rounded, k_smem.T), (zeros, rounded, q_smem.T))
-    writes = _product((values - of_state * known).astype(dtype), inverse_smem.T)
-    return _add_products(
-        (of_state * y, writes.astype(dtype), scores_smem.T),
-        (factors_smem[CHUNK - 1] * state, (of_write * writes).astype(dtype), k_smem),
-    )
+class _Stage(NamedTuple):
+    """A chunk in shared memory: `_scan`'s inputs, and the rounded state before it."""
+
+    q: Any
+    k: Any
+    v: Any  # U takes its place.
+    inverse: Any
+    scores: Any  # O takes its place.
+    factors: Any
+    state: Any
+
+
+def _next_state(state: jax.Array, smem: _Stage) -> jax.Array:
+    """S ``[SLAB, HEAD_DIM]`` after a chunk. It leaves the one before and U for `_outputs`."""
+    dtype = smem.q.dtype
+    of_state, of_write = (_repeat(smem.factors.at[pl.ds(i, CHUNK)], 1) for i in (0, CHUNK))
+    values = plgpu.load(smem.v.T, layout=_MATRIX).astype(jnp.float32)
+    smem.state[...] = rounded = state.astype(dtype)
+    known = _product(rounded, smem.k.T)
+    writes = _product((values - of_state * known).astype(dtype), smem.inverse.T)
+    smem.v[...] = writes.astype(dtype)
+    left = smem.factors[CHUNK - 1] * state
+    return _add_products((left, (of_write * writes).astype(dtype), smem.k))[0]
+
+
+def _outputs(smem: _Stage) -> jax.Array:
+    """O ``[CHUNK, SLAB]``."""
+    zeros = jnp.zeros(_SQUARE, jnp.float32)
+    old, new = _add_products((zeros, smem.q, smem.state.T), (zeros, smem.scores, smem.v.T))
+    return _repeat(smem.factors.at[pl.ds(0, CHUNK)], 0) * old + new
 
 
 def _add_products(*terms: tuple[jax.Array, Any, Any]) -> list[jax.Array]:

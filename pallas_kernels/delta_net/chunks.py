@@ -10,7 +10,7 @@ A token with ``decay = beta = 0`` leaves the state as it is.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,8 @@ class Tokens(NamedTuple):
         v: ``[batch, time, value_heads, value_dim]``, in the dtype of q and k.
         decay, beta: float32 ``[batch, time, value_heads]``.
         restart: bool ``[batch, time]``: True where the state is emptied before the token.
+        snapshot: int32 ``[batch]``: a count of whole chunks, from 1 on. If given, the state after
+            so many is a third result.
     """
 
     q: jax.Array
@@ -39,9 +41,10 @@ class Tokens(NamedTuple):
     decay: jax.Array
     beta: jax.Array
     restart: jax.Array | None = None
+    snapshot: jax.Array | None = None
 
 
-def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, ...]:
     """The outputs, shaped as v, and the new state, which alone passes from chunk to chunk.
 
     Within a chunk, what each token writes, ``beta * (v - k S)``, is linear in what the earlier ones
@@ -75,14 +78,17 @@ def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
     )
     scores = einsum("...id,...jd->...ij", q, k) * of_write
 
-    def read_chunk(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        solved, scores, q, k, left = chunk
+    def read_chunk(states: list[jax.Array], chunk: Any) -> tuple[list[jax.Array], jax.Array]:
+        (state, *saved), (solved, scores, q, k, left, count) = states, chunk
         values, keys = jnp.split(solved, [state.shape[-1]], axis=-1)
         writes = values - einsum("bhtk,bhkv->bhtv", keys, state)
         outputs = einsum("bhtk,bhkv->bhtv", q, state) + einsum("bhts,bhsv->bhtv", scores, writes)
-        return left * state + einsum("bhtk,bhtv->bhkv", k, writes), outputs
+        state = left * state + einsum("bhtk,bhtv->bhkv", k, writes)
+        saved = [jax.vmap(jnp.where)(count == tokens.snapshot, state, old) for old in saved]
+        return [state, *saved], outputs
 
     chunks = solved, scores, q * of_state, k * of_write[..., -1, :, None], of_state[..., -1:, :]
-    state, outputs = lax.scan(read_chunk, state, chunks)
+    states = [state] * (1 if tokens.snapshot is None else 2)
+    states, outputs = lax.scan(read_chunk, states, (*chunks, 1 + jnp.arange(len(q))))
     outputs = lax.collapse(outputs.transpose(1, 0, 3, 2, 4), 1, 3)
-    return outputs[:, :time].astype(tokens.v.dtype), state
+    return outputs[:, :time].astype(tokens.v.dtype), *states

@@ -5,15 +5,15 @@ with the tokens just before it. The interpreter uses the jnp path.
 """
 
 import functools
-import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, math
 
 from pallas_kernels.delta_net.plan import HEAD_DIM
 from pallas_kernels.delta_net.reference import UNIT_EPSILON
@@ -61,8 +61,8 @@ def heads(qkvz: jax.Array, recent: jax.Array, conv: jax.Array, key_heads: int) -
             values = _unit(_activations(inputs[i : i + taps], weights), is_q, is_v)
             words = map(PairMath(qkvz.dtype).pair, values[::2], values[1::2])
             place = (row * time + start + i) * stride + own - skipped
-            with ptx.when((index < per_token) & (start + i < time)):
-                ptx.store_global(ptx.advance(to, place, 2 * _OWN), *words)
+            exists, at = (index < per_token) & (start + i < time), ptx.advance(to, place, 2 * _OWN)
+            ptx.effect("@$0 st.global.v4.b32 [$1], {$2, $3, $4, $5};", exists, at, *words)
 
     shapes = [jax.ShapeDtypeStruct((batch, time, n * HEAD_DIM), qkvz.dtype) for n in counts]
     blocks, smem = batch * runs * blocks_a_run, plgpu.SMEM((4,), jnp.uint32)
@@ -73,17 +73,24 @@ def heads(qkvz: jax.Array, recent: jax.Array, conv: jax.Array, key_heads: int) -
 def _activations(window: list[list[Any]], weights: list[Any]) -> list[Any]:
     """SiLU of the convolution, for each of the thread's channels."""
     taps = len(window)
-    terms = ((window[t][c] * weights[c * taps + t] for t in range(taps)) for c in range(_OWN))
-    sums = [functools.reduce(operator.add, channel) for channel in terms]
+    sums = [_dot([x[c] for x in window], weights[c * taps :][:taps]) for c in range(_OWN)]
     return [total * sigmoid(total) for total in sums]
 
 
 def _unit(values: list[Any], is_q: Any, is_v: Any) -> list[Any]:
     """q and k get unit length, and q is then scaled."""
-    [squares] = ptx.warp_sums([functools.reduce(operator.add, (x * x for x in values))], _LANES)
+    [squares] = ptx.warp_sums([_dot(values, values)], _LANES)
     factor = ptx.rsqrt(squares + UNIT_EPSILON)
     factor = select(is_q, factor * HEAD_DIM**-0.5, factor)
-    return [select(is_v, x, x * factor) for x in values]
+    factor = select(is_v, mgpu.c(1, ir.F32Type.get()), factor)
+    return [x * factor for x in values]
+
+
+def _dot(xs: list[Any], ys: list[Any]) -> Any:
+    total = xs[0] * ys[0]
+    for x, y in zip(xs[1:], ys[1:], strict=True):
+        total = ptx.floating(math.fma(*map(ptx.raw, (x, y, total))))
+    return total
 
 
 def _load(start: ir.Value, index: Any, count: int, dtype: np.dtype) -> list[Any]:

@@ -77,14 +77,17 @@ def check_rule(results, state, tokens, tolerance=None):
     """By default, within a few roundings to the tokens' dtype."""
     q, k, v, decay, beta = (np.asarray(x, np.float64) for x in tokens[:5])
     state, outputs = state.astype(np.float64), np.zeros_like(v)
+    saved = [] if tokens.snapshot is None else [np.zeros_like(state)]
     for row, t, head in np.ndindex(beta.shape):
         at, shared = (row, t, head), (row, t, head * k.shape[2] // v.shape[2])
         s = state[row, head]
         s *= np.exp(decay[at]) * (tokens.restart is None or not tokens.restart[row, t])
         s += np.outer(k[shared], beta[at] * (v[at] - k[shared] @ s))
         outputs[at] = q[shared] @ s
+        if saved and t + 1 == 64 * tokens.snapshot[row]:
+            saved[0][row, head] = s
     assert (results[0].dtype, results[1].dtype) == (tokens.v.dtype, np.float32)
-    for found, exact in zip(results, (outputs, state), strict=True):
+    for found, exact in zip(results, (outputs, state, *saved), strict=True):
         assert relative_error(found, exact) < (tolerance or 2 * jnp.finfo(tokens.v.dtype).eps)
 
 

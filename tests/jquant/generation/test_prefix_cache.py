@@ -46,12 +46,13 @@ def test_several_chats_go_on_in_one_call(paged, spy):
 
 def test_a_window_is_kept_from_before_the_tokens_that_a_template_may_drop(model, spy):
     assert model.generate(FIRST, max_new_tokens=2) == greedy(FIRST, 2)
-    assert tokens_read(spy) == 100
-    turn, other = FIRST[:96] + SECOND[:9], FIRST[:80] + SECOND[:9]
+    assert spy.read == [(100, 128)]  # In one pass.
+    spy.read.clear()
+    turn, other = FIRST[:96] + SECOND[:9], FIRST[:63] + SECOND[:9]
     assert model.generate(turn, max_new_tokens=3) == greedy(turn, 3)
-    assert tokens_read(spy) == 105 - 84
+    assert tokens_read(spy) == 105 - 64
     assert model.generate(other, max_new_tokens=3) == greedy(other, 3)
-    assert tokens_read(spy) == 89  # A window cannot be wound back.
+    assert tokens_read(spy) == 72  # A window cannot be wound back.
 
 
 def test_a_repeated_call_reads_the_same_pieces(paged, spy):
@@ -104,12 +105,13 @@ def test_the_oldest_prompt_makes_room(paged, spy, monkeypatch):
 @pytest.mark.parametrize("name", ["gemma4_per_layer_dense", "qwen3_5_ct_4bit"])
 def test_states_and_shared_caches_are_kept_too(name, spy):
     model, first = goldens.model(name), [i % 64 for i in FIRST[:85]]
-    model.generate(first, max_new_tokens=2)
+    alone = model.generate(first, max_new_tokens=4, prefix_cache=False)
+    assert model.generate(first, max_new_tokens=4) == alone
     turn = [*first[:-3], 5, 6, 7, 8]
     for n in 1, 2:  # A fixed batch, and a continuous one.
         spy.read.clear()
         found = model.complete(turn, n=n, max_new_tokens=4, stop=[])[-1]
-        assert tokens_read(spy) <= 86 - 69
+        assert tokens_read(spy) <= 86 - 64
         logprobs = jax.nn.log_softmax(model(np.array([turn + found.ids])))[0, 85:-1]
         expected = logprobs[np.arange(4), np.array(found.ids)]
         np.testing.assert_allclose(found.model_logprobs, expected, atol=1e-4)

@@ -68,7 +68,9 @@ def test_a_fused_block_is_four_products_and_attention():
     at = rope.locate(np.zeros((1, 1), np.int32), None, model.config.blocks[0].mixer.rope)
 
     def run(own, *arrays):
-        return block.run_block(own, *arrays, model.config.blocks[0], Compute("mosaic_gpu"))
+        return block.block_program(False, False)(
+            own, *arrays, model.config.blocks[0], Compute("mosaic_gpu")
+        )
 
     arguments = model.decoder.blocks[0], x, layer, at
     names = kernel_names(run, *arguments).replace("stable", "").split()

@@ -22,19 +22,22 @@ by_name = functools.partial(delta_rule, implementation="mosaic_gpu")
 def test_the_jnp_path(seed, forgetting, restarts):
     state, tokens = random_tokens(1, 135, (2, 4), "float32", (8, 4), forgetting, seed)
     tokens = tokens._replace(restart=np.random.default_rng(seed).random((1, 135)) < restarts)
+    tokens = tokens._replace(snapshot=np.int32([1 + seed % 2]))
     check_rule(delta_rule(state, tokens), state, tokens, 1e-4)
 
 
 @interpreted_and_on_gpu
 def test_pipeline(place):
     """The ring of stages wraps around, and the last chunk is not full."""
-    inputs = random_tokens(1, 200, (1, 1), "float16")
-    check_rule(by_name(*inputs), *inputs)
+    state, tokens = random_tokens(1, 200, (1, 1), "float16")
+    tokens = tokens._replace(snapshot=np.int32([2]))
+    check_rule(by_name(state, tokens), state, tokens)
 
 
 @pytest.mark.kernel
 def test_machine_code():
-    prepare, scan = compile_kernels(by_name, *random_tokens(1, 256, (2, 6), "bfloat16"))
+    state, tokens = random_tokens(1, 256, (2, 6), "bfloat16")
+    prepare, scan = compile_kernels(by_name, state, tokens._replace(snapshot=np.int32([2])))
     assert "wgmma" in check([prepare]) and "wgmma" in check([scan])
 
 
