@@ -11,10 +11,14 @@ def rms_norm(
     x: jax.Array, weight: jax.Array, epsilon: float, batch_invariant: bool = False
 ) -> jax.Array:
     """``weight * x / rms(x)`` over the last axis, in float32 and rounded once."""
+    return rescale(x, inverse_rms(x, epsilon, batch_invariant), weight)
+
+
+def inverse_rms(x: jax.Array, epsilon: float, batch_invariant: bool = False) -> jax.Array:
     wide = x.astype(jnp.float32)
     squares = wide * wide
     mean = _mean_in_fixed_order(squares) if batch_invariant else squares.mean(-1, keepdims=True)
-    return rescale(x, lax.rsqrt(mean + epsilon), weight)
+    return lax.rsqrt(mean + epsilon)
 
 
 def with_offset(weight: jax.Array, offset: float) -> jax.Array:
@@ -22,9 +26,9 @@ def with_offset(weight: jax.Array, offset: float) -> jax.Array:
     return weight.astype(jnp.float32) + offset if offset else weight
 
 
-def rescale(x: jax.Array, inverse_rms: jax.Array, weight: jax.Array) -> jax.Array:
+def rescale(x: jax.Array, factor: jax.Array, weight: jax.Array) -> jax.Array:
     """The norm's last step, which the attention kernel runs too."""
-    return (x.astype(jnp.float32) * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)
+    return (x.astype(jnp.float32) * factor * weight.astype(jnp.float32)).astype(x.dtype)
 
 
 def _mean_in_fixed_order(x: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.norm import rms_norm, with_offset
+from pallas_kernels.norm import inverse_rms, rescale, with_offset
 
 
 @jax.tree_util.register_dataclass
@@ -33,11 +33,13 @@ class HeadNorms:
 
     def __call__(self, *heads: jax.Array) -> list[jax.Array]:
         """Norms the queries, and any keys and values after them: ``[..., head_dim]`` each."""
-        pairs = zip(heads, self.weights, strict=False)
-        return [
-            x if w is None else rms_norm(x, with_offset(w, self.offset), self.epsilon)
-            for x, w in pairs
-        ]
+
+        def norm(x: jax.Array, weight: jax.Array) -> jax.Array:
+            # With the barrier, XLA scales x in rope's pass. Else it writes x out twice before that.
+            factor = jax.lax.optimization_barrier(inverse_rms(x, self.epsilon))
+            return rescale(x, factor, with_offset(weight, self.offset))
+
+        return [x if w is None else norm(x, w) for x, w in zip(heads, self.weights, strict=False)]
 
 
 NO_NORMS = HeadNorms()
