@@ -1,6 +1,7 @@
 """A fixed batch: its requests start together in contiguous rows, and run until the last ends."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -71,14 +72,17 @@ def _start(
     one: Pass,
     kept: PrefixCache | None,
 ) -> tuple[Draw, KVCache, Sampler]:
-    """The prefill is started before anything else, since the device is idle until then."""
-    x, cache = Reader(decoder, kept).run(one)
+    """The settings are sent first: a GPU would take them, one by one, only after the prefill."""
     sampler = steps.gather_settings(decoder, requests, bias_entries(requests))
-    first, history, lengths = jax.device_put(np.int32(0)), None, cache.lengths
+    history: Any = None
+    lengths: Any = None
     if sampler.edits is not None:
-        history = jax.device_put(steps.pad([r.ids for r in requests], steps.cache_size(requests)))
+        history = steps.pad([r.ids for r in requests], steps.cache_size(requests))
     if one.prefix.ids:
-        lengths = jax.device_put(np.array(list(map(len, one.endings)), np.int32))
+        lengths = np.array(list(map(len, one.endings)), np.int32)
+    first, history, lengths = jax.device_put((np.int32(0), history, lengths))
+    x, cache = Reader(decoder, kept).run(one)
+    lengths = cache.lengths if lengths is None else lengths
     scores = steps.last_logits(decoder.without_blocks(), x, lengths)
     return steps.edit_and_draw(decoder, scores, sampler, first, history, logprobs), cache, sampler
 

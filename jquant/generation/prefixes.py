@@ -37,7 +37,8 @@ NOTHING = Prefix(())
 
 def can_rewind(decoder: Decoder) -> bool:
     """Whether every layer keeps every token, so that any part of a cache can be taken out."""
-    return all(isinstance(layer, ContiguousCache) for layer in decoder.cache_shapes(1, 1))
+    caches = (mixer.cache_shapes(1, 1, decoder.dtype) for mixer in decoder.spec.mixers)
+    return all(isinstance(cache, ContiguousCache) for cache in caches)
 
 
 def families(prompts: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, list[int]]]:

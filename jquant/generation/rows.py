@@ -34,12 +34,12 @@ class Rows:
         self._layers = paging.empty(decoder, size.rows, self._length, size.pages)
         self._pool, self._steps = size.pages, size.steps
         self._started = [0] * size.rows  # The steps that each row's request has been given.
-        # The cache's counts are donated, so the two may not share their arrays.
-        (self._last, self._counts), self._fresh = self._starting_state(), self._starting_state()
+        self._last, self._counts = self._starting_state()
         # What `admit` has left for `fill` to copy.
         self._page_moves, self._row_moves = list[np.ndarray](), list[tuple[int, int]]()
         # These are None while the device's copy is out of date.
         self._sampler: Sampler | None = None
+        self._fresh: tuple[Draw, KVCache] | None = None
         self._table: jax.Array | None = None
 
     def release(self) -> None:
@@ -89,7 +89,7 @@ class Rows:
     def advance(self) -> list[Draw]:
         """Starts a call's decode steps."""
         if self._sampler is None:
-            self._sampler, self._fresh = self._settings(), self._starting_state()
+            self._sampler, self._fresh = self._settings(), None
         restart, count = self._restart(), self._steps
         for row, answer in enumerate(self.answers):
             if answer:
@@ -118,6 +118,7 @@ class Rows:
 
     def _restart(self) -> Restart:
         """Free rows start over too, so that attention reads next to nothing for them."""
+        self._fresh = self._fresh or self._starting_state()
         return Restart(jax.device_put(np.array(self._started) > 0), *self._fresh)
 
     def _cache(self) -> KVCache:

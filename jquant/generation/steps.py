@@ -249,11 +249,12 @@ def ids_and_mask(rows: Sequence[Sequence[int]], size: int) -> tuple[jax.Array, j
 def gather_settings(decoder: Decoder, requests: Sequence[Request], biases: int | None) -> Sampler:
     """For requests with the same processor. `biases` comes from `bias_entries`."""
 
-    def column(name: str, dtype: str = "float32", most: float = np.inf) -> jax.Array:
-        return jax.device_put(np.array([min(r.settings[name], most) for r in requests], dtype))
+    def column(name: str, dtype: str = "float32", most: float = np.inf) -> np.ndarray:
+        return np.array([min(r.settings[name], most) for r in requests], dtype)
 
     keys = seeds.on_device([request.key for request in requests])
     top_k = column("top_k", "int32", decoder.spec.vocab_size)
     edits = None if biases is None else gather_edits(requests, biases)
-    filters = column("temperature"), top_k, column("top_p"), column("min_p")
+    columns = column("temperature"), top_k, column("top_p"), column("min_p")
+    filters: tuple[jax.Array, jax.Array, jax.Array, jax.Array] = jax.device_put(columns)
     return Sampler(keys, *filters, edits, requests[0].processor)

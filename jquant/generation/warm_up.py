@@ -31,11 +31,7 @@ def sampling_key(requests: Sequence[Request], logprobs: steps.Logprobs) -> Hasha
 
 def known_pools(decoder: Decoder) -> set[int]:
     """The pools that this kind of model has run with. A CPU compiles quickly, and records none."""
-    return set() if steps.steps_per_call() == 1 else _pools[_kind(decoder)]
-
-
-def _kind(decoder: Decoder) -> Hashable:
-    return jax.tree.structure(decoder), decoder.dtype
+    return set() if steps.steps_per_call() == 1 else _pools[decoder.kind]
 
 
 def side_by_side(decoder: Decoder, work: Mapping[Hashable, Callable[[], object]]) -> None:
@@ -48,7 +44,7 @@ def side_by_side(decoder: Decoder, work: Mapping[Hashable, Callable[[], object]]
         return
     if decoder.norm.committed or meshes.find_mesh() is not None:
         return
-    done = _compiled[_kind(decoder)]
+    done = _compiled[decoder.kind]
     if new := [key for key in work if key not in done]:
         with programs.compiling_only():
             for key in new:

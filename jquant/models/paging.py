@@ -47,7 +47,7 @@ def skips_unused_slots(decoder: Decoder) -> bool:
         qkv: Any = jax.ShapeDtypeStruct(shape, decoder.dtype)
         return has_attention_kernel(qkv, layer.keys)
 
-    mixers = {block.mixer for block in decoder.spec.blocks}
+    mixers = decoder.spec.mixers
     return has_gpu() and decoder.implementation != "xla" and all(map(has_kernel, mixers))
 
 
@@ -92,6 +92,7 @@ def _in_fixed_counts(moves: Sequence[Any]) -> Iterator[jax.Array]:
     count = 4 if jax.default_backend() == "cpu" else 32  # A CPU pays for bytes, a GPU for calls.
     for first in range(0, len(moves), count):
         padded = np.full((count, len(moves[0])), np.iinfo(np.int32).max, np.int32)
+        padded[:, 0] -= np.arange(count, dtype=np.int32)  # No two moves have one target.
         padded[: len(moves) - first] = moves[first : first + count]
         yield jax.device_put(padded)
 
@@ -113,7 +114,8 @@ def _fill_pages(layer: PagedCache, source: ContiguousCache, moves: jax.Array) ->
     def fill(pool: jax.Array, rows: jax.Array) -> jax.Array:
         heads = np.arange(rows.shape[1])[:, None]
         pages = rows.at[moves[:, 1, None, None], heads, moves[:, None, 2:]].get(mode="clip")
-        return pool.at[moves[:, 0]].set(pages, mode="drop")
+        # With the promise of unique indices, a GPU writes the pages five times as fast.
+        return pool.at[moves[:, 0]].set(pages, mode="drop", unique_indices=True)
 
     keys, values = fill(layer.keys, source.keys), fill(layer.values, source.values)
     return PagedCache(keys, values, layer.max_length)
@@ -129,4 +131,6 @@ _fill_all_pools = program(static_from=3, donate_argnums=0)(_fill_each_pool)
 @functools.partial(jax.jit, donate_argnums=0)
 def _fill_rows(layer: LayerCache, source: LayerCache, moves: jax.Array) -> LayerCache:
     rows = jax.tree.map(lambda x: x.at[moves[:, 1]].get(mode="clip"), source).grow(layer.max_length)
-    return jax.tree.map(lambda x, new: x.at[moves[:, 0]].set(new, mode="drop"), layer, rows)
+    return jax.tree.map(
+        lambda x, new: x.at[moves[:, 0]].set(new, mode="drop", unique_indices=True), layer, rows
+    )
