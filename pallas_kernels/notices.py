@@ -35,7 +35,7 @@ def warn_of_untested_jax() -> None:
     if jax.__version__ not in target.TESTED_JAX:
         message = (
             f"jquant's kernels have been tested on a GPU under jax "
-            f"{' and '.join(target.TESTED_JAX)}, but not under {jax.__version__}, where they may "
+            f"{', '.join(target.TESTED_JAX)}, but not under {jax.__version__}, where they may "
             f"fail or hang. Install 'jax[cuda13]=={target.TESTED_JAX[-1]}', or pass "
             "implementation='xla'."
         )

@@ -14,7 +14,7 @@ HOPPER = 90
 SINCE_AMPERE = (80, 86, 87, 89, HOPPER, 100, 103, 107, 110, 120, 121)
 OLDEST_JAX = (0, 11, 2)
 # The GPU tests have passed on a card under these. The cuda extra allows no other.
-TESTED_JAX = ("0.11.2", "0.12.1")
+TESTED_JAX = ("0.11.2", "0.12.1", "0.12.2")
 TARGET_VARIABLE = "JQUANT_GPU_TARGET"
 _H100_MULTIPROCESSORS = 132
 
