@@ -50,7 +50,9 @@ def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool)
     # Two tiles share the copies of x. With 8 bits, smaller stages leave room for more blocks.
     rows = 8 * cdiv(size, 8)
     if p.layout.bits < 8:
-        return Config(rows, n_tiles=2, k_tiles=2)
+        if rows > 8:  # About half the groups need only 8.
+            return Config(rows, n_tiles=2, k_tiles=2, heights=(8,))
+        return Config(rows, n_tiles=2 - p.n_tiles % 2, k_tiles=2)  # No pair is half empty.
     return Config(rows, n_tiles=2, stages=3) if p.gated or rows > 8 else Config(rows, k_tiles=2)
 
 
@@ -70,5 +72,5 @@ def _with_headroom(p: Problem, config: Config, groups: int, sms: int) -> Config:
     rows, padded = config.rows, dataclasses.replace(p, m=groups * 2 * config.rows)
     heights = rows - 8, rows, 8 * cdiv(rows, 6)
     for taller in heuristics.scaled_configs(padded, sms, most_rows=[2 * rows], shapes=_PAIRS):
-        return dataclasses.replace(taller, heights=heights)
+        return dataclasses.replace(taller, heights=heights, stages=min(taller.stages, 4))
     return config  # Shared memory is too small.

@@ -57,7 +57,7 @@ LONG_PIPELINES = {
         1000,
         256,
         "silu",
-        Config(16, n_tiles=2, k_tiles=2),
+        Config(16, n_tiles=2, k_tiles=2, heights=(8,)),
     ),
     "tall tiles": (
         *("sm_90", 900, [1, 250, 0, 72, 500], 704, 640, "silu"),
