@@ -14,9 +14,9 @@ from pallas_kernels.sizes import cdiv
 _SHORT = 64  # Up to this many rows, unpacking the weights takes longer than multiplying them.
 _TALLEST = _SHORT, 96, 128, 144, 216
 # The shapes of workers, and the most rows for each, as in the GEMM's heuristics.
-_PAIRS = {(2, 2, 1): 144}
-_GATED_SHAPES = {(3, 2, 1): 24} | _PAIRS
-_SHORT_SHAPES, _TALL_SHAPES = {(4, 1, 1): _SHORT}, _PAIRS | {(2, 1, 1): 216}
+_PAIRS, _TRIPLES = {(2, 2, 1): 144}, {(3, 2, 1): 24}
+_GATED_SHAPES, _SHORT_SHAPES = _TRIPLES | _PAIRS, _TRIPLES | {(4, 1, 1): _SHORT}
+_TALL_SHAPES = _PAIRS | {(2, 1, 1): 216}
 
 
 def suits_gemv(rows: int, experts: int, k_tiles: int, layout: Layout) -> bool:

@@ -126,14 +126,18 @@ def choose_ordered(p: Problem, sms: int, segment: int) -> Plan | None:
 
 def choose_for_stack(p: Problem, sms: int, rows: int, teams: int) -> Plan:
     """For `rows` rows of y, each from `teams` products `p`."""
-    plan = _block_shape(p, sms, rows, teams)
-    if teams == 1 and not p.gated and _is_light(p.layout) and _MOST_WARPS < p.k_tiles <= 24:
-        plan = Plan(1, workers=p.k_tiles, blocks=1)  # With two tiles each, at most 12 would work.
+    plan, is_plain = _block_shape(p, sms, rows, teams), teams == 1 and not p.gated
+    wave, layout = plan.wave(sms), p.layout
+    has_few_extras = layout.scales_per_row == 1 and (layout.bits <= 4 or layout.encoding == "fp8")
+    if is_plain and _is_light(layout) and _MOST_WARPS < p.k_tiles <= 24:
+        plan, wave = Plan(1, p.k_tiles, blocks=1), sms  # With two tiles each, 12 warps would work.
+    elif is_plain and plan.strips == 2 and has_few_extras:
+        plan, wave = dataclasses.replace(plan, strips=1), 2 * wave  # Within 64 registers.
     jobs = plan.jobs(p)
 
     def duration(turns: int) -> int:
         """In jobs. A block is taken to spend as long as one job on starting and ending."""
-        return cdiv(rows * cdiv(jobs, turns), plan.wave(sms)) * (turns + 1)
+        return cdiv(rows * cdiv(jobs, turns), wave) * (turns + 1)
 
     turns = min(range(1, min(jobs, plan.most_turns(p)) + 1), key=duration)
     return dataclasses.replace(plan, blocks=cdiv(jobs, turns))
