@@ -68,9 +68,11 @@ def _tall_configs(p: Problem, groups: int, size: int, sms: int) -> Iterator[tupl
 
 
 def _with_headroom(p: Problem, config: Config, groups: int, sms: int) -> Config:
-    """Tiles twice as tall, so that a popular expert starts no second wave. Others multiply less."""
+    """Tiles twice as tall, so that a popular expert starts no second wave. See `Config.heights`."""
     rows, padded = config.rows, dataclasses.replace(p, m=groups * 2 * config.rows)
     heights = rows - 8, rows, 8 * cdiv(rows, 6)
     for taller in heuristics.scaled_configs(padded, sms, most_rows=[2 * rows], shapes=_PAIRS):
-        return dataclasses.replace(taller, heights=heights, stages=min(taller.stages, 4))
+        return dataclasses.replace(
+            taller, heights=heights, stages=min(taller.stages, 4), blocks=sms
+        )
     return config  # Shared memory is too small.
