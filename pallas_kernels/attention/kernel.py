@@ -21,6 +21,7 @@ from pallas_kernels.attention.share import Share
 from pallas_kernels.attention.slabs import slab_starts
 from pallas_kernels.attention.sm80 import Sm80Pipeline
 from pallas_kernels.attention.sm90 import Sm90Pipeline
+from pallas_kernels.mosaic import overlap
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, store
 from pallas_kernels.sizes import pad_to_multiple
 
@@ -61,6 +62,7 @@ def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
     ) -> None:
         if cluster:
             cluster.start(inbox_smem)
+        overlap.wait()
         gmem = jax.tree.unflatten(tree, [refs[0], *cache_gmem, *refs[1 : len(arrays)]])
         means_gmem, *log_masses_gmem = refs[len(arrays) :]
         share = Share(gmem.lengths, gmem.pages, inputs.rows_shape, plan, options)

@@ -67,10 +67,11 @@ def packed_gemm(
         from pallas_kernels.gemm.gemv import ordered
         from pallas_kernels.gemm.sm80 import kernel as sm80
         from pallas_kernels.gemm.sm90 import kernel as sm90
+        from pallas_kernels.gemm.sm90 import norm_rows
 
         problem = Problem(len(x), x.shape[1], n, x.dtype, layout)
         kernel, config, inside, outside = select(problem, fusion, batch_invariant, fp8)
-        operands = outside.before(x), tiles, layout, config
+        operands = norm_rows.before(x, outside), tiles, layout, config
         if kernel in ("sm80", "ordered"):
             unfused = sm80.gemm if kernel == "sm80" else ordered.gemm
             return outside.after(unfused(*operands)[:, :n])

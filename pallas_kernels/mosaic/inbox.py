@@ -13,9 +13,9 @@ HEADER_BYTES = 16
 
 
 def open_to_cluster(inbox: Any, expected_bytes: Any) -> None:
-    """Every thread calls this, as early as it can."""
+    """Every thread calls this, as early as it can. Only racecheck needs the warp's barrier."""
     ptx.effect(
-        """@$2 mbarrier.init.shared::cta.b64 [$0], 1;
+        """@$2 mbarrier.init.shared::cta.b64 [$0], 1; bar.warp.sync -1;
         @$2 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;
         fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;""",
         inbox,

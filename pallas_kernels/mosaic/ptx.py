@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf, vector
 
+from pallas_kernels.mosaic import overlap
 from pallas_kernels.mosaic.helpers import PER_THREAD
 
 WARPGROUP = 128
@@ -47,6 +48,7 @@ def launch(
         body(integer(block), refs[-1], *pointers[-outputs:], *pointers[:-outputs])
 
     def kernel(*refs: Any) -> None:
+        overlap.wait()
         kinds = SCALAR, *[INPUT] * (len(refs) - outputs - 1), *[REF] * (outputs + 1)
         plgpu.inline_mgpu(arg_types=kinds)(inline)(lax.axis_index("block"), *refs)
 

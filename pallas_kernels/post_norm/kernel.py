@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.mosaic import overlap
 from pallas_kernels.mosaic.helpers import store
 from pallas_kernels.mosaic.per_thread import THREADS
 from pallas_kernels.norm import rescale, with_offset
@@ -20,6 +21,7 @@ def add_normed(x: jax.Array, y: jax.Array, norm: PostNorm) -> jax.Array:
     arrays, tree = jax.tree.flatten((x, y, norm))
 
     def kernel(*refs: Any) -> None:
+        overlap.wait()
         x_gmem, y_gmem, norm = jax.tree.unflatten(tree, refs[:-1])
         stream, y, weight = (
             plgpu.load(gmem, layout=layout, optimized=False).astype("float32")

@@ -39,6 +39,7 @@ from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
 from pallas_kernels.gemm.sm90.stage_ring import InterpretedStageRing, StageRing
 from pallas_kernels.gemm.stores import PartialStore, Store, TmaStore
 from pallas_kernels.layout.tiles import Layout
+from pallas_kernels.mosaic import overlap
 from pallas_kernels.mosaic.helpers import Index, loop
 from pallas_kernels.sizes import pad_to_multiple
 
@@ -118,6 +119,8 @@ def _kernel(
         else:
             sums = initial_sums(place, fusion, products.zeros(), count)
             sums = _sum_exact(pipeline, products, first, sums)
+        if schedule.overlaps:
+            overlap.start_next()
         sums = epilogue.finish(sums, biases, fusion)
         store.write(dataclasses.replace(place, schedule=store.schedule), job, sums, y_gmem, y_smem)
 
@@ -159,6 +162,8 @@ def _kernel(
 
     pipeline.ring.open()
     store.start(place, y_smem)
+    if schedule.overlaps:
+        overlap.wait()
     if not c.producer:
         pl.when(place.worker == 0)(pipeline.fill)
         consume()
