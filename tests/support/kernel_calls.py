@@ -35,6 +35,7 @@ KERNELS = {
         ("gemm.reorder", "reorder"),
         ("gemm.sm80.kernel", "gemm"),
         ("gemm.sm90.kernel", "gemm"),
+        ("gemm.sm90.norm_rows", "norm_rows"),
         ("gptq.kernel", "gemm"),
         ("grouped_gemm.sort", "sort_choices"),
         ("grouped_gemm.token_sums", "sum_choices"),
