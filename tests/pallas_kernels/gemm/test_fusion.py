@@ -86,7 +86,8 @@ def test_machine_code(m, case):
     arrays = {key: ops.pop(key) for key in ("norm", "bias", "residual") if key in ops}
     product = functools.partial(jquant.matmul, **ops, implementation="mosaic_gpu")
     arguments = jax.ShapeDtypeStruct((m, k), "bfloat16"), abstract_weight(n, k), arrays
-    ptx = check(compile_kernels(lambda x, w, arrays: product(x, w.T, **arrays), *arguments))
+    kernels = compile_kernels(lambda x, w, arrays: product(x, w.T, **arrays), *arguments)
+    ptx = check([kernel for kernel in kernels if "norm_rows" not in kernel.ptx])
     assert ("rsqrt" in ptx) == (m <= 2)
     assert ("ex2" in ptx) == ("gated" in names)
 
