@@ -156,8 +156,6 @@ class Schedule:
         self.reuses_stages = self.persistent or self.iterations > self.stages
         # Whether the iterations pass the last tile. There, x reads as zero.
         self.overhangs_k = self.iterations * c.depth * c.split > p.k_tiles
-        # Whether it is a short kernel, for `mosaic/overlap.py`. A stack's reads its table at once.
-        self.overlaps = p.m <= FEW_ROWS and p.row_tiles is None
 
         if self.persistent and (c.sources > 1 or not c.producer):
             raise ValueError(f"A persistent grid needs a producer and a whole K: {c}.")

@@ -61,11 +61,15 @@ def abstract_weight(n, k, bits=4, group_size=128, scale_dtype="bfloat16"):
 
 
 def check(kernels, shared_kib=227):
-    """Asserts that there is one kernel, with nothing in it that costs speed; returns its PTX."""
+    """Asserts that there is one kernel, with nothing that costs speed or races; returns its PTX."""
     [kernel] = kernels
     assert kernel.spill_bytes == 0
     assert kernel.warnings == []
     assert kernel.shared_bytes <= shared_kib * 1024
+    before, waits, _ = kernel.ptx.partition("griddepcontrol.wait")
+    if waits:  # It starts early. ptxas may move a read-only load up, past the wait.
+        assert not re.search(r"(ld|st)\.global|cp\.async", before)
+        assert "ld.global.nc" not in kernel.ptx
     return kernel.ptx
 
 

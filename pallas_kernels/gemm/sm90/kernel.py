@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.gemm import epilogue
-from pallas_kernels.gemm.config import Config, Problem, Schedule
+from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem, Schedule
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.groups import Groups, in_place
 from pallas_kernels.gemm.place import HalfPlace, Place
@@ -105,6 +105,8 @@ def _kernel(
     schedule, c = place.schedule, place.schedule.config
     kind = GroupPipeline if schedule.problem.row_tiles else TmaPipeline
     kind = GatheringPipeline if ring is GatheringRing else kind
+    # Only a short kernel gains by it. With a stack, a block has read its table by now.
+    overlaps = schedule.problem.m <= FEW_ROWS and kind is TmaPipeline and ring is StageRing
     pipeline = kind(place, x_gmem, w_gmem, ring(schedule, **buffers))
 
     def run_tiles(place: Place, job: Index, count: int, rows: int = c.rows) -> None:
@@ -119,7 +121,7 @@ def _kernel(
         else:
             sums = initial_sums(place, fusion, products.zeros(), count)
             sums = _sum_exact(pipeline, products, first, sums)
-        if schedule.overlaps:
+        if overlaps:
             overlap.start_next()
         sums = epilogue.finish(sums, biases, fusion)
         store.write(dataclasses.replace(place, schedule=store.schedule), job, sums, y_gmem, y_smem)
@@ -162,7 +164,7 @@ def _kernel(
 
     pipeline.ring.open()
     store.start(place, y_smem)
-    if schedule.overlaps:
+    if overlaps:
         overlap.wait()
     if not c.producer:
         pl.when(place.worker == 0)(pipeline.fill)
