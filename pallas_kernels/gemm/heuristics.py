@@ -107,9 +107,8 @@ def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
 def fine_config(p: Problem, sms: int) -> Config | None:
     """A worker for each tile, if 65 to 128 rows meet many tiles and registers allow it."""
     is_light = p.layout.encoding == "int" and p.layout.bits <= 4 and p.layout.scales_per_row == 1
-    if p.gated or not (
-        is_light and p.can_scale_weights and 64 < p.m <= 128 and p.n_tiles > 2 * sms
-    ):
+    has_shape = 64 < p.m <= 128 and p.n_tiles > 2 * sms
+    if p.gated or not (is_light and p.can_scale_weights and has_shape):
         return None
     rows = _round_rows(p.m)
     config = Config(rows, "wgmma_scaled", 4, stages=4, producer=True, piece=32, fine=True)
@@ -220,9 +219,8 @@ def scaled_configs(
         options = [config] if s.jobs <= sms else []
         # Clusters of 2 reach every multiprocessor; larger ones reach about 120 of 132.
         splits = (n for n in (2, 4) if s.jobs * n <= sms * (1 if n == 2 else 0.9))
-        if (
-            config.n_tiles == 1 and not p.gated
-        ):  # With more, the inbox for partial sums leaves too few stages.
+        # With more tiles, the inbox for partial sums leaves too few stages.
+        if config.n_tiles == 1 and not p.gated:
             options += [dataclasses.replace(config, split=n) for n in splits if n <= s.iterations]
         if s.jobs > sms and config.k_workers == 1:
             columns = cdiv(s.jobs, sms) * sms // s.m_blocks  # As many as fill the last wave.

@@ -24,7 +24,7 @@ def before(x: jax.Array, fusion: Fusion) -> jax.Array:
     """As `Fusion.before`."""
     m, k = x.shape
     suits = m <= FEW_ROWS and k % THREADS == 0 and k <= _MOST_INPUTS and overlap.is_on()
-    if fusion.norm is None or not suits:
+    if fusion.norm is None or fusion.norm.dtype.itemsize not in (2, 4) or not suits:
         return fusion.before(x)
     return norm_rows(x, fusion.only(["norm"]))
 
