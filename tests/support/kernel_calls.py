@@ -24,6 +24,7 @@ KERNELS = {
     for path, name in [
         ("attention.kernel", "decode_attention"),
         ("delta_net.chunk_kernels", "by_chunks"),
+        ("delta_net.convolution", "heads"),
         ("delta_net.kernel", "step"),
         ("gather.kernel", "stored_rows"),
         ("gather.kernel", "tiled_rows"),

@@ -11,7 +11,7 @@ import pytest
 
 import jquant
 import pallas_kernels
-from jquant.generation import steps
+from jquant.generation import prefix_cache, steps
 from jquant.layers import rope
 from jquant.layers.linear import Compute, Linear
 from jquant.layers.module import Block
@@ -165,6 +165,25 @@ def test_families_whole_and_step_by_step(name):
     assert relative_error(goldens.step_by_step(model, ids[:1]), expected[:1]) < 2 * rounding
 
 
+def with_real_heads(name, changes, a_log=0):
+    """Gives a function from a dtype to the family's model, with random weights."""
+    config = json.loads((goldens.family(name) / "config.json").read_text())
+    config = config.get("text_config", config) | {"hidden_size": 128, "head_dim": 256} | changes
+    rng, table = np.random.default_rng(0), read_spec(config).tensors()
+
+    def draw(shape):  # Small norms keep Gemma 4's unscaled scores small.
+        return rng.normal(0, 0.3 if len(shape) == 1 else shape[-1] ** -0.5, shape).astype("f4")
+
+    tensors = [(key, draw(module.shape)) for key, module in table.items()]
+    tensors = [(key, x + a_log * key.endswith("A_log")) for key, x in tensors]
+
+    def build(dtype):
+        decoder = weights.build_decoder(read_spec(config), tensors, dtype, lambda _, x: x)
+        return jquant.LanguageModel(decoder, Assets(config, {}))
+
+    return build
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "changes", "kernel", "prompt"),
@@ -186,19 +205,7 @@ def test_families_whole_and_step_by_step(name):
 )
 def test_a_family_with_its_real_heads(name, changes, kernel, prompt):
     """The goldens' heads are too small for the kernels. They vouch for the jnp path in float32."""
-    config = json.loads((goldens.family(name) / "config.json").read_text())
-    config = config.get("text_config", config) | {"hidden_size": 128, "head_dim": 256} | changes
-    rng, table = np.random.default_rng(0), read_spec(config).tensors()
-
-    def draw(shape):  # Small norms keep Gemma 4's unscaled scores small.
-        return rng.normal(0, 0.3 if len(shape) == 1 else shape[-1] ** -0.5, shape).astype("f4")
-
-    tensors = [(key, draw(module.shape)) for key, module in table.items()]
-
-    def build(dtype):
-        decoder = weights.build_decoder(read_spec(config), tensors, dtype, lambda _, x: x)
-        return jquant.LanguageModel(decoder, Assets(config, {}))
-
+    build, rng = with_real_heads(name, changes), np.random.default_rng(0)
     model = build("f2")
     ids, cache, parts = rng.integers(100, size=(1, prompt + 11)), model.init_cache(1, 320), []
     names = kernel_names(type(model).decode, model, ids[:, :1], cache)
@@ -211,6 +218,22 @@ def test_a_family_with_its_real_heads(name, changes, kernel, prompt):
     found, rounding = np.concatenate(parts, axis=1), relative_error(narrow, exact)
     assert relative_error(found, exact) < 2 * rounding < TOLERANCE["bfloat16"]
     assert relative_error(found[:, prompt:], exact[:, prompt:]) < 2 * rounding
+
+
+@pytest.mark.gpu
+def test_a_delta_nets_next_turn_starts_from_the_state_that_was_kept():
+    """With heads that forget slowly, so that a wrong state shows."""
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    build = with_real_heads("qwen3_5_ct_4bit", sizes | {"max_position_embeddings": 1024}, -5)
+    model, first = build("f2"), np.random.default_rng(0).integers(100, size=600).tolist()
+    model.generate(first, max_new_tokens=1)
+    assert len(prefix_cache._entries[-1].ids) == 576
+    turn = [*first[:590], 1, 2, 3]
+    [found] = model.complete(turn, max_new_tokens=1, stop=[])
+    with on_the_cpu():
+        exact = np.asarray(build("f4").with_implementation("xla")(np.array([turn])))[0, -1]
+    want = exact[found.ids[0]] - np.logaddexp.reduce(exact)
+    assert abs(found.model_logprobs[0] - want) < TOLERANCE["float16"] * np.abs(exact).max()
 
 
 @pytest.mark.gpu
