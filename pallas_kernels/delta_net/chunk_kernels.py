@@ -40,8 +40,7 @@ def by_chunks(state: jax.Array, tokens: Tokens) -> tuple[jax.Array, ...]:
     q, k, v, decay, beta = (pad_to_multiple(x, CHUNK, 1) for x in tokens[:5])
     q, k, v = (lax.collapse(x, 2) for x in (q, k, v))
     decay, beta = (x.mT.reshape(batch, heads, -1, CHUNK) for x in (decay, beta))
-    # Unlike `jnp.cumsum`, XLA fuses this sum with what comes before it.
-    total = jnp.where(jnp.tri(CHUNK, dtype=bool), decay[..., None, :], 0).sum(-1)
+    total = jnp.cumsum(decay, axis=-1)
     factors = jnp.concatenate([jnp.exp(total), beta * jnp.exp(total[..., -1:] - total)], axis=-1)
     y, *states = _scan(state, tokens.snapshot, q, k, v, *_prepare(q, k, total, beta), factors)
     return y[:, :time].reshape(tokens.v.shape), *states
