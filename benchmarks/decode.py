@@ -60,7 +60,9 @@ def workload(name: str, shape: Shape | FamilyShape) -> tuple[np.ndarray, int]:
     """The prompts, and the number of new tokens."""
     batch, length, count = WORKLOADS[name]
     size = batch, length // shape.shrink
-    prompts = np.random.default_rng(0).integers(shape.config["vocab_size"], size=size, dtype="i4")
+    # With one seed, a shorter prompt would begin a longer one, and come from the prefix cache.
+    random = np.random.default_rng(length)
+    prompts = random.integers(shape.config["vocab_size"], size=size, dtype="i4")
     return prompts, -(-count // shape.shrink)
 
 
