@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -19,6 +18,7 @@ from pallas_kernels.delta_net.plan import HEAD_DIM
 from pallas_kernels.delta_net.reference import UNIT_EPSILON
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.floats import PairMath, select, sigmoid, widen_all
+from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.sizes import cdiv
 
 _OWN = 8  # A thread's channels.
@@ -46,8 +46,8 @@ def heads(qkvz: jax.Array, recent: jax.Array, conv: jax.Array, key_heads: int) -
             return ptx.load_global(ptx.advance(at, own, 2 * _OWN), 2 * _OWN)
 
         loaded = list(map(load_token, range(reach + _RUN)))
-        weights = _load(conv_gmem, own, _OWN * taps, conv.dtype)
-        before = _load(recent_gmem, row * per_token + own, _OWN * reach, recent.dtype)
+        weights = Operand(conv_gmem, conv.dtype).read(own, _OWN * taps)
+        before = Operand(recent_gmem, recent.dtype).read(row * per_token + own, _OWN * reach)
         inputs = [widen_all(words, qkvz.dtype) for words in loaded]
         for i in range(reach):
             pairs = zip(before[i::reach], inputs[i], strict=True)
@@ -91,9 +91,3 @@ def _dot(xs: list[Any], ys: list[Any]) -> Any:
     for x, y in zip(xs[1:], ys[1:], strict=True):
         total = ptx.floating(math.fma(*map(ptx.raw, (x, y, total))))
     return total
-
-
-def _load(start: ir.Value, index: Any, count: int, dtype: np.dtype) -> list[Any]:
-    """The `index`-th piece of `count` numbers."""
-    size = count * dtype.itemsize
-    return widen_all(ptx.load_global(ptx.advance(start, index, size), size), dtype)

@@ -73,7 +73,7 @@ def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False)
         if plan and not target.interpreting():
             return Selection("ordered", plan, NO_FUSION, fusion)
         return Selection("sm90", invariant_config(p, sms), NO_FUSION, fusion)
-    inside, outside = fusion.divide(p, gates_many=_gate_pays(p, sms))
+    inside, outside = fusion.divide(p, gates_many=bool(fusion.gated) and _gate_pays(p, sms))
     fused = inside.applied_to(p)
     config = fine_config(fused, sms) or sm90_config(fused, sms, False)
     return Selection("sm90", config, inside, outside)

@@ -25,10 +25,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.gemm.gemv.activations import Operand
-from pallas_kernels.gemm.gemv.block import add_up
 from pallas_kernels.mosaic import inbox, ptx
-from pallas_kernels.mosaic.floats import PairMath
+from pallas_kernels.mosaic.floats import PairMath, add_up
+from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.sizes import cdiv
 
 # A cluster's blocks, a block's warps, and the clusters that share the outputs. Tuned on an H200.

@@ -1,5 +1,8 @@
-"""16-bit floats held in 32-bit registers, in inline PTX."""
+"""Floats in 32-bit registers, in inline PTX: pairs of 16-bit ones, and float32 scalars."""
 
+import functools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -79,3 +82,10 @@ def widen_all(words: list[ir.Value], dtype: np.dtype) -> list[Any]:
 def select(condition: Any, a: Any, b: Any) -> Any:
     """One of two float32 scalars."""
     return ptx.floating(arith.select(*map(ptx.raw, (condition, a, b))))
+
+
+def add_up(terms: Sequence[Any]) -> Any:
+    """In a fixed order, by halves, so that the additions need not wait for each other."""
+    if len(terms) <= 2:
+        return functools.reduce(operator.add, terms)
+    return add_up(terms[: len(terms) // 2]) + add_up(terms[len(terms) // 2 :])

@@ -16,11 +16,12 @@ from jaxlib.mlir import ir
 
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.gemm.gemv.activations import Operand, SharedRows
-from pallas_kernels.gemm.gemv.block import Block, add_up
+from pallas_kernels.gemm.gemv.activations import SharedRows
+from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.gemm.gemv.plan import Plan
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.floats import PairMath, widen
+from pallas_kernels.mosaic.floats import PairMath, add_up, widen
+from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.router import top_k
 from pallas_kernels.router.plan import BLOCKS, CHUNK, WARPS
 from pallas_kernels.router.reference import Routed

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_kernels.gemm.gemv.block import add_up
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.floats import widen
+from pallas_kernels.mosaic.floats import add_up, widen
 from pallas_kernels.sizes import cdiv
 
 _SIGN, HALF = 0x8000, 0xFFFF  # Of a 16-bit float.

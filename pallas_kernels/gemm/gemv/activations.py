@@ -1,38 +1,19 @@
 """The rows of activations: into shared memory, normed on the way, and out as an operand."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.gemm.gemv.block import Block, add_up
+from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.floats import PairMath, widen_all
+from pallas_kernels.mosaic.floats import PairMath, add_up
+from pallas_kernels.mosaic.global_memory import Operand
 
 _PIECE = 8  # Adjacent values, which make one load of x.
 Pieces = list[list[ir.Value]]  # The words of a thread's pieces of one row.
-
-
-class Operand(NamedTuple):
-    """An array in global memory."""
-
-    start: ir.Value
-    dtype: np.dtype
-
-    def row(self, index: Any, width: int) -> "Operand":
-        """The `index`-th row, if a row has `width` values."""
-        return self._replace(start=ptx.advance(self.start, index, width * self.dtype.itemsize))
-
-    def load(self, index: Any, count: int) -> list[ir.Value]:
-        """The words of the `index`-th piece of `count` values."""
-        size = count * self.dtype.itemsize
-        return ptx.load_global(ptx.advance(self.start, index, size), size)
-
-    def values(self, words: list[ir.Value], count: int) -> list[Any]:
-        """What `load` gave, in float32."""
-        return widen_all(words, self.dtype)[:count]
 
 
 class SharedRows:

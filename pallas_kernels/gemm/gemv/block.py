@@ -6,9 +6,7 @@ a strip:       | 16 sums for each row, from worker 0 | from worker 1 | ... | bia
 If a block has several teams, each has all of that for itself, and sees itself as the whole block.
 """
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jax.experimental.mosaic import gpu as mgpu
@@ -83,10 +81,3 @@ class Block:
 
         most = cdiv(self.plan.jobs(self.problem), self.plan.blocks) * strips * outputs
         ptx.loop(cdiv(most, self.threads), one, [])
-
-
-def add_up(terms: Sequence[Any]) -> Any:
-    """In a fixed order, by halves, so that the additions need not wait for each other."""
-    if len(terms) <= 2:
-        return functools.reduce(operator.add, terms)
-    return add_up(terms[: len(terms) // 2]) + add_up(terms[len(terms) // 2 :])

@@ -18,10 +18,9 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.gemm.gemv.activations import Operand
-from pallas_kernels.gemm.gemv.block import add_up
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.floats import PairMath
+from pallas_kernels.mosaic.floats import PairMath, add_up
+from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.sizes import cdiv
 
 _PIECE = 8  # The inputs in a thread's load.

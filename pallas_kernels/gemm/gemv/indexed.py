@@ -17,12 +17,12 @@ from jaxlib.mlir import ir
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.gemv import kernel
-from pallas_kernels.gemm.gemv.activations import Operand
 from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.gemm.gemv.plan import Plan
 from pallas_kernels.gemm.group_search import find_expert
 from pallas_kernels.layout.tiles import TILE_N, Layout
 from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.sizes import pad_to_multiple
 
 

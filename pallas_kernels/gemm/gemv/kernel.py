@@ -26,13 +26,14 @@ from jaxlib.mlir.dialects import arith
 from pallas_kernels.gemm import register_gate
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
-from pallas_kernels.gemm.gemv.activations import Operand, SharedRows, divides_last, inverse_rms
-from pallas_kernels.gemm.gemv.block import Block, add_up
+from pallas_kernels.gemm.gemv.activations import SharedRows, divides_last, inverse_rms
+from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.gemm.gemv.plan import STRIP, Plan
 from pallas_kernels.gemm.gemv.weights import Strips
 from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.floats import PairMath
+from pallas_kernels.mosaic.floats import PairMath, add_up
+from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.sizes import pad_to_multiple
 
 
@@ -124,7 +125,7 @@ def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
 def _stage_addends(block: Block, fusion: Any, turn: Any, i: Any, output: Any) -> None:
     column, index = block.place_in_y(turn, i, output)
     addends = [(a, at) for a, at in ((fusion.bias, column), (fusion.residual, index)) if a]
-    total = add_up([addend.values(addend.load(at, 1), 1)[0] for addend, at in addends])
+    total = add_up([addend.read(at, 1)[0] for addend, at in addends])
     ptx.store_shared(block.sum_at(turn, i, block.plan.workers, output), total)
 
 

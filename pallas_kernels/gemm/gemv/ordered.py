@@ -21,12 +21,14 @@ from jaxlib.mlir.dialects import math
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION
 from pallas_kernels.gemm.gemv import kernel
-from pallas_kernels.gemm.gemv.activations import Operand, SharedRows
-from pallas_kernels.gemm.gemv.block import Block, add_up
+from pallas_kernels.gemm.gemv.activations import SharedRows
+from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.gemm.gemv.plan import STRIP, Plan
 from pallas_kernels.gemm.gemv.weights import Strips
 from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
 from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic.floats import add_up
+from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.sizes import pad_to_multiple
 
 
