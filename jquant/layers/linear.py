@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 
 from jquant.array import QuantizedArray
 from jquant.ops.api import matmul, take
-from jquant.ops.fusion import fused_matmul, with_rules_of
-from jquant.ops.per_device import Options
+from jquant.ops.fusion import with_rules_of
 from jquant.packed import meshes
 from pallas_kernels import (
     NO_FUSION,
@@ -59,8 +58,7 @@ class Compute(NamedTuple):
 
     def may_fuse(self, *arrays: Any) -> bool:
         """Whether a kernel may stand in for a few jnp operations on these arrays."""
-        on_one_device = jax.sharding.get_abstract_mesh().empty and meshes.find_mesh(*arrays) is None
-        return on_one_device and self.implementation != "xla"
+        return meshes.is_off_mesh(*arrays) and self.implementation != "xla"
 
 
 def linear(
@@ -68,26 +66,20 @@ def linear(
     layer: Linear | Adapted,
     compute: Compute,
     norm: jax.Array | None = None,
-    norm_offset: float = 0.0,
     **options: Any,
 ) -> jax.Array:
     """``x @ weight.T + bias`` in the dtype of x, with the ops of a `Fusion` around it."""
     if isinstance(layer, Adapted):
-        fusion = Fusion(norm, norm_offset=norm_offset, **options)
+        fusion = Fusion(norm, **options)
         if x.size == x.shape[-1] and compute.may_fuse(x, layer.a):
-            return linear(x, _as_bias(x, layer, fusion), compute, norm, norm_offset, **options)
+            return linear(x, _as_bias(x, layer, fusion), compute, norm, **options)
         [change] = dense_products(fusion.before(x), [layer.a], NO_FUSION)
         [change] = dense_products(change, [layer.b], NO_FUSION)
-        y = linear(
-            x, layer.base, compute, norm, norm_offset, epsilon=fusion.epsilon, residual=change
-        )
-        return fusion.after(y)
+        of_norm = {"epsilon": fusion.epsilon, "norm_offset": fusion.norm_offset}
+        return fusion.after(linear(x, layer.base, compute, norm, residual=change, **of_norm))
     weight, bias = layer
-    fusion = Fusion(norm, bias, norm_offset=norm_offset, **options)
     if not isinstance(weight, QuantizedArray):
-        return _dense(x, [weight], fusion, compute)[0]
-    if norm_offset:  # `matmul` has no such option.
-        return fused_matmul(x, weight.T.packed, fusion, Options(False, **compute._asdict()))
+        return _dense(x, [weight], Fusion(norm, bias, **options), compute)[0]
     return matmul(x, weight.T, norm=norm, bias=bias, **options, **compute._asdict())
 
 

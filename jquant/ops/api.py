@@ -40,6 +40,7 @@ def matmul(
     *,
     norm: ArrayLike | None = None,
     epsilon: float = 1e-6,
+    norm_offset: float = 0.0,
     bias: ArrayLike | None = None,
     gated: bool | Activation = False,
     residual: ArrayLike | None = None,
@@ -57,6 +58,7 @@ def matmul(
         w: The transpose ``[in, out]`` of a quantized weight.
         norm: ``[in]``: first replaces x by ``norm * x / sqrt(mean(x**2) + epsilon)`` (RMSNorm).
         epsilon: A Python number.
+        norm_offset: A Python number that is added to `norm`. Gemma 3 and Qwen3.5 need 1.
         bias: ``[out]``, added to the product.
         gated: Gives ``silu(first half) * second half`` of the outputs, and so half as many.
             In place of True, it may be any of `moe`'s activations: ``"gelu"`` or a `ClampedSwiGLU`.
@@ -93,11 +95,13 @@ def matmul(
         raise ValueError(f"gated={gated!r} splits the outputs in two halves, but w has {n}.")
     if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) < math.inf:
         raise ValueError(f"epsilon must be a Python number, 0 or more; got {epsilon!r}.")
+    if not isinstance(norm_offset, numbers.Real) or not math.isfinite(norm_offset):
+        raise ValueError(f"norm_offset must be a finite Python number; got {norm_offset!r}.")
     result = *x.shape[:-1], n // 2 if gated else n
     norm = check_operand("norm", norm, (k,), "a weight for each input")
     bias = check_operand("bias", bias, (n,), "one for each output of w")
     residual = check_operand("residual", residual, result, "the shape of the result")
-    fusion = Fusion(norm, bias, residual, float(epsilon), gated)
+    fusion = Fusion(norm, bias, residual, float(epsilon), gated, float(norm_offset))
     options = Options(bool(batch_invariant), check_activations(activations), implementation)
     if fusion.is_empty:
         return transforms.matmul(x, weight, options)

@@ -55,8 +55,7 @@ def can_fuse(x: jax.Array, w: PackedWeight) -> bool:
     """Whether `fused_product` applies: to a weight with no gaps, away from any mesh."""
     n, k = w.out_in
     return (
-        jax.sharding.get_abstract_mesh().empty
-        and meshes.find_mesh(x, w.tiles) is None
+        meshes.is_off_mesh(x, w.tiles)
         and not (w.packing.outputs.have_gaps(n) or w.packing.inputs.have_gaps(k))
         and not jax.export.is_symbolic_dim(x.size)
     )

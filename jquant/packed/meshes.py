@@ -44,6 +44,11 @@ def find_mesh(*arrays: Any) -> AbstractMesh | None:
     return None if mesh is None or mesh.are_all_axes_manual else mesh
 
 
+def is_off_mesh(*arrays: Any) -> bool:
+    """Whether neither the context nor any of `arrays` has a mesh, not even that of `shard_map`."""
+    return jax.sharding.get_abstract_mesh().empty and find_mesh(*arrays) is None
+
+
 def without_stale_mesh(array: Any) -> Any:
     """`jax.device_put` to one device leaves the old mesh in an array's type: this drops it."""
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, math
@@ -17,7 +16,7 @@ from jaxlib.mlir.dialects import arith, math
 from pallas_kernels.delta_net.plan import HEAD_DIM
 from pallas_kernels.delta_net.reference import UNIT_EPSILON
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.floats import PairMath, select, sigmoid, widen_all
+from pallas_kernels.mosaic.floats import PairMath, sigmoid, widen_all
 from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.sizes import cdiv
 
@@ -51,7 +50,7 @@ def heads(qkvz: jax.Array, recent: jax.Array, conv: jax.Array, key_heads: int) -
         inputs = [widen_all(words, qkvz.dtype) for words in loaded]
         for i in range(reach):
             pairs = zip(before[i::reach], inputs[i], strict=True)
-            inputs[i] = [select(start == 0, *pair) for pair in pairs]
+            inputs[i] = [(start == 0).select(*pair) for pair in pairs]
 
         is_q, is_v = own < keys, own >= 2 * keys
         to = arith.select(ptx.raw(is_v), outputs[2], arith.select(ptx.raw(is_q), *outputs[:2]))
@@ -81,8 +80,7 @@ def _unit(values: list[Any], is_q: Any, is_v: Any) -> list[Any]:
     """q and k get unit length, and q is then scaled."""
     [squares] = ptx.warp_sums([_dot(values, values)], _LANES)
     factor = ptx.rsqrt(squares + UNIT_EPSILON)
-    factor = select(is_q, factor * HEAD_DIM**-0.5, factor)
-    factor = select(is_v, mgpu.c(1, ir.F32Type.get()), factor)
+    factor = (~is_v).select(is_q.select(factor * HEAD_DIM**-0.5, factor), 1.0)
     return [x * factor for x in values]
 
 

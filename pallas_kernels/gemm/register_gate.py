@@ -15,7 +15,7 @@ from pallas_kernels import target
 from pallas_kernels.gemm.gating import Activation, gate_and_logit, gated_unit, up_factor
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.floats import sigmoid
-from pallas_kernels.mosaic.operands import fragments
+from pallas_kernels.mosaic.operands import float_pair, fragments
 
 
 def of_scalars(activation: Activation, gate: Any, up: Any) -> Any:
@@ -40,9 +40,7 @@ def of_sums(activation: Activation, gate: jax.Array, up: jax.Array) -> jax.Array
     def apply(_: Any, gate: Any, up: Any) -> Any:
         def register(j: int, hi: int) -> ir.Value:
             pairs = [x.registers.flat[2 * j + hi] for x in (gate, up)]
-            return vector.from_elements(
-                pairs[0].type, [*map(ptx.raw, of_pairs(activation, *pairs))]
-            )
+            return float_pair(of_pairs(activation, *pairs))
 
         return fragments(result, register)
 

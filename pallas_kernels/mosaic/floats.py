@@ -79,11 +79,6 @@ def widen_all(words: list[ir.Value], dtype: np.dtype) -> list[Any]:
     return [ptx.floating(widen(pattern, dtype.name)) for pattern in patterns]
 
 
-def select(condition: Any, a: Any, b: Any) -> Any:
-    """One of two float32 scalars."""
-    return ptx.floating(arith.select(*map(ptx.raw, (condition, a, b))))
-
-
 def add_up(terms: Sequence[Any]) -> Any:
     """In a fixed order, by halves, so that the additions need not wait for each other."""
     if len(terms) <= 2:

@@ -4,7 +4,7 @@ A warpgroup holds a 64-row operand so that thread ``32 warp + 4 quad + lane`` ha
 ``(j, hi)``, columns ``8 j + 2 lane`` and the next of row ``16 warp + 8 hi + quad``.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -115,3 +115,8 @@ def fragments(result: Any, register: Callable[[int, int], ir.Value]) -> Any:
     layout = result.layout.to_mgpu()
     registers = registers.reshape(layout.registers_shape(result.shape))
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+def float_pair(values: Sequence[Any]) -> ir.Value:
+    """Two float32 values, as one register of an accumulator's `fragments`."""
+    return vector.from_elements(ir.VectorType.get((2,), ir.F32Type.get()), [*map(ptx.raw, values)])

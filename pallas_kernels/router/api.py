@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from pallas_kernels import target
+from pallas_kernels.dense_product import times_dense
 from pallas_kernels.dispatch import dispatch, why_unsupported_dtype
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.router.plan import fits, fits_top_k
@@ -62,9 +62,7 @@ def route(
     """
 
     def on_xla(x: jax.Array, weight: jax.Array, fusion: Fusion) -> Routed:
-        def logits_of(normed: jax.Array) -> jax.Array:
-            return jnp.dot(normed, weight.astype(x.dtype).T, precision="highest")
-
+        logits_of = functools.partial(times_dense, weight=weight.astype(x.dtype))
         choose = functools.partial(top_experts, chosen=chosen, normalize=normalize)
         return route_by(logits_of, choose, x, fusion)
 

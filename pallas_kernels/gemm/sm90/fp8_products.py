@@ -32,7 +32,7 @@ from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, dequantize
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.decoders import Decoder
 from pallas_kernels.mosaic.helpers import SWIZZLED, Index
-from pallas_kernels.mosaic.operands import decoders, fragments, load_words
+from pallas_kernels.mosaic.operands import decoders, float_pair, fragments, load_words
 from pallas_kernels.sizes import cdiv
 
 # Warpgroup i waits for its turn at named barrier 8 + i. Mosaic's own have the lowest numbers.
@@ -137,7 +137,7 @@ def row_scales(scales_gmem: Any, first: Index, rows: int) -> jax.Array:
     def read(_: Any, scales: ir.Value, first: Any) -> Any:
         own = ptx.advance(ptx.pointer(scales), ptx.integer(first) + ptx.thread() % LANES * 2, 4)
         loads = (f"ld.global.v2.f32 {{$0, $1}}, [$2 + {4 * at}];" for at in range(0, rows, 8))
-        pairs = [wgmma.pair(ptx.effect(text, own, outs=["f32"] * 2)) for text in loads]
+        pairs = [float_pair(ptx.effect(text, own, outs=["f32"] * 2)) for text in loads]
         return fragments(wgmma.sums_type(rows), lambda j, _: pairs[j])
 
     return read(scales_gmem, jnp.int32(first))

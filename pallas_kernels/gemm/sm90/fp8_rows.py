@@ -6,7 +6,6 @@ sum is the same in any order, and so no weight has to move. The interpreter uses
 """
 
 import functools
-import operator
 from typing import Any
 
 import jax
@@ -22,7 +21,7 @@ from pallas_kernels.gemm.activations import EXPONENT_FIELD, HEADROOM, ONE_EXPONE
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.layout.tiles import LANES, TILE_K
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.floats import BOTH, PairMath, select, widen, widen_all
+from pallas_kernels.mosaic.floats import BOTH, PairMath, add_up, widen, widen_all
 from pallas_kernels.sizes import cdiv, pad_to_multiple
 
 PIECE = 32  # The inputs of one FP8 wgmma.
@@ -98,17 +97,15 @@ def _normed(
 ) -> list[list[ir.Value]]:
     """As `norm.rms_norm`, for the block's row. `inside` says which vectors are not repeats."""
     dtype, math = like.dtype, PairMath(like.dtype)
-    total = ptx.floating(widen(ptx.raw(0), "float32"))
-    for words, counts in zip(held, inside, strict=True):
-        squares = functools.reduce(operator.add, (x * x for x in widen_all(words, dtype)), total)
-        total = select(counts, squares, total)
+    squares = (add_up([x * x for x in widen_all(words, dtype)]) for words in held)
+    total = add_up([counts.select(one, 0.0) for one, counts in zip(squares, inside, strict=True)])
     first, thread = ptx.shared_address(smem) + 4 * _MOST_WARPS, ptx.thread()
     [total] = ptx.warp_sums([total])
     with ptx.when(thread % 32 == 0):
         ptx.store_shared(first + thread // 32 * 4, total)
     ptx.effect("bar.sync 0;")
     warps = range(_threads(like.shape[1] // _VECTOR) // 32)
-    total = functools.reduce(operator.add, (ptx.load_shared(first + 4 * i) for i in warps))
+    total = add_up([ptx.load_shared(first + 4 * i) for i in warps])
     mean, offset = total * (1 / like.shape[1]) + fusion.epsilon, fusion.norm_offset
     scale = ptx.rsqrt(mean)
 

@@ -10,7 +10,7 @@ from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.mosaic import ptx
-from pallas_kernels.mosaic.operands import fragments
+from pallas_kernels.mosaic.operands import float_pair, fragments
 
 # The upper word of a wgmma's descriptor of shared memory: each 8 rows start 1024 bytes after the
 # last, and bytes are swizzled in rows of 128. The lower word has the address, in units of 16 bytes.
@@ -62,8 +62,4 @@ def to_registers(sums: Any) -> list[ir.Value]:
 
 
 def from_registers(sums: Sequence[ir.Value]) -> Any:
-    return fragments(sums_type(2 * len(sums)), lambda j, hi: pair(sums[4 * j + 2 * hi :][:2]))
-
-
-def pair(values: Sequence[ir.Value]) -> ir.Value:
-    return vector.from_elements(ir.VectorType.get((2,), ir.F32Type.get()), values)
+    return fragments(sums_type(2 * len(sums)), lambda j, hi: float_pair(sums[4 * j + 2 * hi :][:2]))

@@ -27,6 +27,7 @@ def implementation(request):
     ("names", "leading", "n", "order", "dtype"),
     [
         ("norm", (), 70, None, "float32"),
+        ("norm offset", (2,), 70, None, "bfloat16"),
         ("bias residual", (2, 3), 70, None, "float16"),
         ("gated", (9,), 70, None, "bfloat16"),
         ("bias gated=gelu", (2,), 70, None, "float32"),
@@ -118,6 +119,7 @@ def test_batch_invariance_covers_the_steps(k, implementation, dtype):
         ({"gated": True}, "two halves, but w has 65"),
         ({"gated": "relu"}, "or a ClampedSwiGLU; got 'relu'"),
         ({"epsilon": -1.0}, "epsilon must be a Python number, 0 or more; got -1.0"),
+        ({"norm_offset": np.ones(1)}, "norm_offset must be a finite Python number"),
         ({"epsilon": None}, "epsilon must be a Python number"),
     ],
 )
