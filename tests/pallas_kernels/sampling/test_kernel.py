@@ -134,8 +134,9 @@ def test_machine_code_for_other_cards(capability):
     assert not re.search(r"st\.async|barrier\.cluster|cp\.async\.bulk", kernel.ptx)
 
 
+@pytest.mark.parametrize("with_histograms", [False, True])
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
-def test_every_plan_fits_its_card(target):
+def test_every_plan_fits_its_card(target, with_histograms):
     from pallas_kernels.sampling.all_reduce import AllReduce
     from pallas_kernels.sampling.histogram import Histogram
 
@@ -146,7 +147,7 @@ def test_every_plan_fits_its_card(target):
     with pallas_kernels.gpu_target(target):
         for rows in (1, 16, 128, 70_000):
             for vocab, itemsize in ((v, size) for v in vocabs for size in (2, 4)):
-                plan = plans.choose(rows, vocab, itemsize)
+                plan = plans.choose(rows, vocab, itemsize, with_histograms)
                 tiles = plan.warpgroups * plan.tiles_per_worker(vocab)
                 shared = tiles * (2048 * itemsize * plan.resident + 512 * plan.cache_maxima)
                 assert (
