@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels import notices, target
 from pallas_kernels.shard_mapping import on_current_mesh
@@ -108,4 +108,6 @@ def _raise(*_: Any, message: str) -> NoReturn:
 _refuse_p.def_impl(_raise)
 _refuse_p.def_abstract_eval(lambda aval, *, message: aval)
 batching.defvectorized(_refuse_p)
+# Derivatives are refused too, since a gradient may have no use for the value.
+ad.deflinear2(_refuse_p, lambda cotangent, _, **params: [_refuse_p.bind(cotangent, **params)])
 mlir.register_lowering(_refuse_p, _raise)

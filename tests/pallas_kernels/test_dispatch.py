@@ -9,7 +9,8 @@ import pytest
 
 import jquant
 import pallas_kernels
-from tests.support.machine_code import abstract_weight, count_kernels
+from pallas_kernels.dispatch import dispatch
+from tests.support.machine_code import abstract_weight, count_kernels, lower_for_cuda
 
 Shape = jax.ShapeDtypeStruct
 
@@ -36,6 +37,22 @@ def test_lowering_with_x64(target):
     with jax.enable_x64(), pallas_kernels.gpu_target(target):
         w, ids = abstract_weight(16384, 1024), Shape((512,), jnp.int64)
         assert count_kernels(all_kernels, w, ids, *gptq) == 5
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "transform",
+    [jax.grad, jax.jacfwd, jax.hessian, lambda f: jax.grad(jax.checkpoint(f))],
+    ids=["grad", "jacfwd", "hessian", "checkpoint"],
+)
+def test_a_named_kernel_is_differentiated_for_cuda_and_refused_on_a_cpu(transform):
+    """`sinh` stands for a kernel. The integer result has no derivative."""
+    paths = (lambda x: (jnp.exp(x), x.argmax())), (lambda x: (jnp.sinh(x), x.argmax()))
+    derivative = transform(lambda x: dispatch("f", "mosaic_gpu", *paths)(x)[0].sum())
+    text = lower_for_cuda(derivative, Shape((3,), "float32"))
+    assert ("cosh" in text or "sinh" in text) and "exponential" not in text
+    with pytest.raises(jquant.KernelUnavailableError, match="needs an NVIDIA GPU"):
+        jax.jit(derivative).trace(Shape((3,), "float32")).lower(lowering_platforms=("cpu",))
 
 
 @pytest.mark.kernel

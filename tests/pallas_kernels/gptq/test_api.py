@@ -1,5 +1,7 @@
 """`gptq_gemm` against NumPy, on the jnp path and on a GPU."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,10 +44,14 @@ def test_gptq_gemm_without_g_idx_and_with_any_batch():
     assert gptq_gemm(a[:0], *stored).shape == (0, 3, 64)
 
 
-def test_gptq_gemm_has_a_gradient():
+@pytest.mark.parametrize(
+    "implementation", [None, pytest.param("mosaic_gpu", marks=pytest.mark.gpu)]
+)
+def test_gptq_gemm_has_a_gradient(implementation):
     stored, exact = gptq_case(128, 64)
     a = random_activations(130, 128, dtype="float16")
-    gradient = jax.jit(jax.grad(lambda a: gptq_gemm(a, *stored).astype("f4").sum()))(a)
+    multiply = functools.partial(gptq_gemm, implementation=implementation)
+    gradient = jax.jit(jax.grad(lambda a: multiply(a, *stored).astype("f4").sum()))(a)
     assert relative_error(gradient, np.tile(exact.sum(1), (130, 1))) < 2e-3
 
 
