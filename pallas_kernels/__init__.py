@@ -31,7 +31,12 @@ from pallas_kernels.delta_net.chunks import Tokens as DeltaRuleTokens
 from pallas_kernels.delta_net.reference import DeltaNetWeights, decay_and_beta, gated_norm
 from pallas_kernels.delta_net.reference import Rows as DeltaNetRows
 from pallas_kernels.dense_product import weight_dtype
-from pallas_kernels.dispatch import Implementation, KernelUnavailableError, check_implementation
+from pallas_kernels.dispatch import (
+    Implementation,
+    KernelUnavailableError,
+    check_implementation,
+    with_derivative_of,
+)
 from pallas_kernels.gather.api import dequant_gather, packed_gather
 from pallas_kernels.gather.ids import as_ids, resolve_ids
 from pallas_kernels.gather.reference import tiled_rows as reference_gather

@@ -73,6 +73,15 @@ def dispatch(
     return functools.partial(lax.platform_dependent, cuda=on_kernel, default=refuse)
 
 
+def with_derivative_of(
+    plain: Callable[..., Result], fast: Callable[..., Result]
+) -> Callable[..., Result]:
+    """`fast`; but under a derivative `plain`, which computes the same. A kernel has none."""
+    differentiable = jax.custom_jvp(lambda *arrays: fast(*arrays))
+    differentiable.defjvp(functools.partial(jax.jvp, plain))
+    return differentiable
+
+
 def check_implementation(name: Any) -> Implementation | None:
     if name is not None and name not in get_args(Implementation):
         raise ValueError(f"implementation must be None, 'xla' or 'mosaic_gpu'; got {name!r}.")

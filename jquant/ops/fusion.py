@@ -9,7 +9,7 @@ from jax.custom_batching import custom_vmap
 
 from jquant.ops import per_device, transforms
 from jquant.packed.weight import PackedWeight
-from pallas_kernels import Fusion
+from pallas_kernels import Fusion, with_derivative_of
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -41,6 +41,4 @@ def with_rules_of(plain: Callable[..., Any], fast: Callable[..., Any], *args: An
         results = jax.vmap(on_leaves(plain), axes, axis_size=size)(*leaves)
         return results, jax.tree.map(lambda _: True, results)
 
-    differentiable = jax.custom_jvp(lambda *leaves: batchable(*leaves))
-    differentiable.defjvp(functools.partial(jax.jvp, on_leaves(plain)))
-    return differentiable(*leaves)
+    return with_derivative_of(on_leaves(plain), batchable)(*leaves)

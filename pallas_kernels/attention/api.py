@@ -13,7 +13,7 @@ from pallas_kernels import target
 from pallas_kernels.attention import arguments, plan, reference, xla
 from pallas_kernels.attention.head_ops import NO_NORMS, HeadNorms
 from pallas_kernels.attention.reference import Inputs, Options, Results
-from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.dispatch import Implementation, dispatch, with_derivative_of
 from pallas_kernels.shard_mapping import call_unvarying
 
 
@@ -131,10 +131,8 @@ def _decode_attention(
         return _over_mapped_axis(batchable, size, is_mapped[0], inputs), (True,) * 3
 
     # Neither the kernel nor a loop of unknown length can be differentiated, so the reference is.
-    attend = jax.custom_jvp(lambda inputs: batchable(inputs))
     differentiable = functools.partial(reference.decode_attention, options=options)
-    attend.defjvp(functools.partial(jax.jvp, differentiable))
-    return attend(inputs)[: 3 if options.append else 1]
+    return with_derivative_of(differentiable, batchable)(inputs)[: 3 if options.append else 1]
 
 
 def _on_kernel(options: Options, inputs: Inputs) -> Results:

@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from pallas_kernels import checks, notices
 from pallas_kernels.delta_net import chunks, plan, reference
 from pallas_kernels.delta_net.reference import DeltaNetWeights, Results, Rows
-from pallas_kernels.dispatch import Implementation, dispatch
+from pallas_kernels.dispatch import Implementation, dispatch, with_derivative_of
 from pallas_kernels.shard_mapping import call_unvarying
 
 
@@ -65,10 +65,7 @@ def delta_net_step(
         results = batchable(Rows(*(lax.collapse(x, 0, 2) for x in rows)), weights)
         return tuple(y.reshape(*rows.mask.shape, *y.shape[1:]) for y in results), (True,) * 3
 
-    # The kernel cannot be differentiated, so the reference is.
-    step = jax.custom_jvp(lambda rows, weights: batchable(rows, weights))
-    step.defjvp(functools.partial(jax.jvp, on_xla))
-    return step(rows, weights)
+    return with_derivative_of(on_xla, batchable)(rows, weights)
 
 
 def has_delta_net_kernel(rows: Rows, weights: DeltaNetWeights) -> bool:
@@ -135,9 +132,7 @@ def _dispatch(
 ) -> Callable[..., Any]:
     """As `dispatch`. Under `vmap` it loops, and a derivative takes the jnp path."""
     run = sequential_vmap(dispatch(name, implementation, on_xla, on_kernel))
-    differentiable = jax.custom_jvp(lambda *arrays: run(*arrays))
-    differentiable.defjvp(functools.partial(jax.jvp, on_xla))
-    return differentiable
+    return with_derivative_of(on_xla, run)
 
 
 def _check(rows: Rows, weights: DeltaNetWeights) -> None:
