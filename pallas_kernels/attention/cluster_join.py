@@ -24,7 +24,7 @@ from pallas_kernels.attention.share import Share
 from pallas_kernels.attention.slabs import slab_starts
 from pallas_kernels.attention.softmax import MATRIX
 from pallas_kernels.mosaic import inbox, ptx
-from pallas_kernels.mosaic.floats import PairMath, sigmoid, widen
+from pallas_kernels.mosaic.floats import PairMath, add_up, sigmoid, widen
 from pallas_kernels.mosaic.helpers import SLAB
 
 _QUAD = 4  # The lanes that share a row of an accumulator. Each holds two of eight heads.
@@ -128,9 +128,9 @@ class ClusterJoin:
         )
         peak = functools.reduce(lambda a, b: a.max(b), logs)
         masses = [(log - peak).exp2(approx=True) for log in logs]
-        inverse = ptx.pure("rcp.approx.f32 $0, $1;", sum(masses[1:], masses[0]), out="f32")
+        inverse = ptx.pure("rcp.approx.f32 $0, $1;", add_up(masses), out="f32")
         terms = [mass * mean for mass, mean in zip(masses, means, strict=True)]
-        return sum(terms[1:], terms[0]) * ptx.floating(inverse)
+        return add_up(terms) * ptx.floating(inverse)
 
     def _address(self, smem: Any, source: Any, entry: Any, head: Any) -> Any:
         index = (source * (1 + self._owned) + entry) * padded(self.group) + head

@@ -13,9 +13,8 @@ PAIRS_STEP = 16  # The kernel's rope turns a multiple of this many pairs.
 
 _MOST_SPLITS = 32  # Each one lengthens the kernel that joins them.
 _LARGEST_CLUSTER = 8  # The largest that CUDA promises.
-_JOIN_FEATURES = (
-    128  # A further tile of so many features in each block takes less than that kernel.
-)
+# A further tile of so many features in each block takes less time than that kernel.
+_JOIN_FEATURES = 128
 _UNSPLIT_TILES = 4  # A row this short should take no longer than that kernel's launch.
 # Rows in pages differ in length, and all wait for the longest. So they are split up to this many
 # ways, in as many waves. On an H200, that halves the time for 16 rows of 280 tokens on average.

@@ -75,7 +75,7 @@ def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False)
         return Selection("sm90", invariant_config(p, sms), NO_FUSION, fusion)
     inside, outside = fusion.divide(p, gates_many=bool(fusion.gated) and _gate_pays(p, sms))
     fused = inside.applied_to(p)
-    config = fine_config(fused, sms) or sm90_config(fused, sms, False)
+    config = fine_config(fused, sms) or sm90_config(fused, sms)
     return Selection("sm90", config, inside, outside)
 
 
@@ -88,19 +88,20 @@ def _gate_pays(p: Problem, sms: int) -> bool:
     if p.m <= FEW_ROWS or not (is_quick and p.can_scale_weights):
         return False
     problems = dataclasses.replace(p, gated=True), p
-    fused, apart = (estimate(each, sm90_config(each, sms, False), sms) for each in problems)
+    fused, apart = (estimate(each, sm90_config(each, sms), sms) for each in problems)
     return fused < apart + p.m * p.n * _GATE_NS
 
 
 @functools.cache
-def sm90_config(p: Problem, sms: int, batch_invariant: bool) -> Config:
-    if batch_invariant or (p.m > FEW_ROWS and not p.can_scale_weights):
-        return _exact_config(p, sms)
+def sm90_config(p: Problem, sms: int) -> Config:
     if p.m <= FEW_ROWS:
         return _decode_config(p, sms)
+    if not p.can_scale_weights:
+        return exact_config(p, sms)
     candidates = list(scaled_configs(p, sms))
     if p.layout.encoding == "fp8":  # It is slow to decode, so its blocks are as tall as can be.
-        candidates += _tall_configs(p, sms, "wgmma_scaled", {208: 3, 256: 2})
+        for config in _tall_configs(p, sms, "wgmma_scaled", {208: 3, 256: 2}):
+            candidates += _with_room_for_stages(p, config)
     return min(candidates, key=lambda config: estimate(p, config, sms))
 
 
@@ -113,7 +114,7 @@ def fine_config(p: Problem, sms: int) -> Config | None:
     rows = _round_rows(p.m)
     config = Config(rows, "wgmma_scaled", 4, stages=4, producer=True, piece=32, fine=True)
     if p.n_tiles > 4 * sms:
-        best = sm90_config(p, sms, False)
+        best = sm90_config(p, sms)
         is_alike = best.width == config.width and best.rows == config.rows
         persistent = dataclasses.replace(config, blocks=best.blocks, columns=best.columns)
         return persistent if is_alike else None
@@ -124,11 +125,11 @@ def fine_config(p: Problem, sms: int) -> Config | None:
 
 @functools.cache
 def invariant_config(p: Problem, sms: int) -> Config:
-    """The fastest with the bits of `_exact_config`, which `mma` and `wgmma` both give.
+    """The fastest with the bits of `exact_config`, which `mma` and `wgmma` both give.
 
     Where that splits K in two, a block may also sum the two segments one after the other.
     """
-    exact, segment = _exact_config(p, sms), _first_segment(p, sms)
+    exact, segment = exact_config(p, sms), _first_segment(p, sms)
     if p.m <= FEW_ROWS:
         if (config := _decode_config(p, sms)).sources == exact.split == 1:
             return config
@@ -149,8 +150,8 @@ def invariant_config(p: Problem, sms: int) -> Config:
 
 
 def _first_segment(p: Problem, sms: int) -> int:
-    """The tiles along K that the first block of `_exact_config` takes."""
-    s = Schedule(p, _exact_config(p, sms))
+    """The tiles along K that the first block of `exact_config` takes."""
+    s = Schedule(p, exact_config(p, sms))
     return s.iterations * s.config.depth
 
 
@@ -190,7 +191,7 @@ def _decode_config(p: Problem, sms: int) -> Config:
     return Config(rows, k_tiles=k_tiles, stages=share if is_at_once else 2, split=split)
 
 
-def _exact_config(p: Problem, sms: int) -> Config:
+def exact_config(p: Problem, sms: int) -> Config:
     """No weight is rounded, and M changes neither the instructions nor the order of the sums."""
     by_wgmma = p.layout.scale_block >= 64  # A wgmma takes 64 inputs.
     rows = min(_round_rows(p.m), 64 if by_wgmma else 16)
@@ -237,12 +238,14 @@ def scaled_configs(
 def _tall_configs(p: Problem, sms: int, math: Math, stages: Mapping[int, int]) -> Iterator[Config]:
     """Candidates of over 128 rows. `stages` gives their number for each greatest height."""
     for most, count in stages.items():
-        if (rows := _even_rows(p.m, most)) <= 128:
-            continue
-        config = Config(rows, math, n_workers=2, stages=count, producer=True, blocks=sms)
-        options = (dataclasses.replace(config, piece=16 * cdiv(rows, 16 * n)) for n in (2, 3, 4))
-        fitting = (c for c in options if _fit_stages(p, c, _SM90_SHARED_BYTES) == c)
-        yield from itertools.islice(fitting, 1)
+        if (rows := _even_rows(p.m, most)) > 128:
+            yield Config(rows, math, n_workers=2, stages=count, producer=True, blocks=sms)
+
+
+def _with_room_for_stages(p: Problem, c: Config) -> list[Config]:
+    """With the largest `piece` beside which all its stages fit, if there is one."""
+    options = (dataclasses.replace(c, piece=16 * cdiv(c.rows, 16 * n)) for n in (2, 3, 4))
+    return [one for one in options if _fit_stages(p, one, _SM90_SHARED_BYTES) == one][:1]
 
 
 def estimate(p: Problem, c: Config, sms: int) -> float:

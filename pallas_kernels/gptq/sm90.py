@@ -50,7 +50,7 @@ def gemm(a: jax.Array, weight: Weight) -> jax.Array:
     (m, k), (qweight, qzeros, scales, g_idx) = a.shape, weight
     layout = StoredLayout(4, scale_block(expected_group_size(k, scales)), scales.dtype.name)
     problem = Problem(m, k, scales.shape[1], a.dtype, layout)
-    config = sm90_config(problem, target.multiprocessors(), False)
+    config = sm90_config(problem, target.multiprocessors())
     weight = lax.bitcast_convert_type(qweight, jnp.uint32), qzeros, scales, g_idx
     return kernel.gemm(a, weight, layout, config, ring=_StoredRing)
 

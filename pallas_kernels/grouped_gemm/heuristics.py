@@ -40,13 +40,13 @@ def choose(p: Problem, experts: int, rows_per_group: int, batch_invariant: bool)
     if target.compute_capability() != target.HOPPER:
         return heuristics.sm80_config(wide, sms, batch_invariant=True)  # That does not split K.
     if batch_invariant or (size > FEW_ROWS and not p.can_scale_weights):
-        return heuristics.sm90_config(wide, sms, batch_invariant)
+        return heuristics.exact_config(wide, sms)
     if size > FEW_ROWS:
         config = min(_tall_configs(p, groups, size, sms), key=lambda pair: pair[0])[1]
         fills_one_wave = is_one_wave and groups * p.n_tiles > 3 * sms and config.rows <= _SHORT
         return _with_headroom(p, config, groups, sms) if fills_one_wave else config
     if wide.n_tiles < 3 * sms:
-        return heuristics.sm90_config(wide, sms, batch_invariant)
+        return heuristics.sm90_config(wide, sms)
     # Two tiles share the copies of x. With 8 bits, smaller stages leave room for more blocks.
     rows = 8 * cdiv(size, 8)
     if p.layout.bits < 8:

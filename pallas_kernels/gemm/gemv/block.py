@@ -43,6 +43,10 @@ class Block:
     def job(self, turn: Any) -> Any:
         return self.index + turn * self.plan.blocks
 
+    def k_tile(self, step: Any) -> Any:
+        """Where this warp's tile number `step` of a job lies along K."""
+        return self.warp + step * self.plan.workers
+
     def strip(self, turn: Any, i: Any) -> Any:
         """Where a job's i-th strip lies along N."""
         if self.problem.gated:

@@ -5,7 +5,7 @@ the work after the last. So the weights pass through no shared memory and no bar
 sums are added inside a block, with no cluster.
 
     plan.py, block.py   who does what        activations.py   x and its norm
-    weights.py          loads, products      this file        the loop and the epilogue
+    weights.py          loads, products      this file        the sums and the epilogue
     indexed.py          a weight from a stack for each row
     ordered.py          the sums in the order of the sm90 kernel
 
@@ -79,27 +79,16 @@ def partial_sums(block: Block, x: Operand, tiles: Operand, fusion: Any, wanted: 
 
 
 def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Value]) -> None:
-    """A worker's share of all the block's jobs, starting with the first tile's `words`."""
-    per_job, workers = block.plan.iterations(block.problem), block.plan.workers
-    zero, count = mgpu.c(0, ir.F32Type.get()), 2 * block.plan.strips
+    zero = mgpu.c(0, ir.F32Type.get())
 
-    def load(i: Any) -> list[ir.Value]:
-        return strips.load(i // per_job, block.warp + i % per_job * workers)
-
-    def add(i: Any, sums: Sequence[ir.Value], words: Sequence[ir.Value]) -> list[ir.Value]:
-        """Every iteration stores its job's sums so far, so that the last needs no branch."""
-        sums = [arith.select(ptx.raw(i % per_job == 0), zero, total) for total in sums]
-        sums = strips.add(sums, words, rows.operand(block.warp + i % per_job * workers))
-        _share_sums(block, i // per_job, sums)
+    def add(turn: Any, step: Any, words: list[ir.Value], sums: list[ir.Value]) -> list[ir.Value]:
+        """Every step stores its job's sums so far, so that the last needs no branch."""
+        sums = [arith.select(ptx.raw(step == 0), zero, total) for total in sums]
+        sums = strips.add(sums, words, rows.operand(block.k_tile(step)))
+        _share_sums(block, turn, sums)
         return sums
 
-    def iterate(i: Any, carry: list[ir.Value]) -> list[ir.Value]:
-        next_words = load(i + 1)
-        return add(i, carry[:count], carry[count:]) + next_words
-
-    last = block.turns * per_job - 1
-    carry = ptx.loop(last, iterate, [zero] * count + words)
-    add(last, carry[:count], carry[count:])
+    strips.stream(words, add, [zero] * 2 * block.plan.strips)
 
 
 def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:

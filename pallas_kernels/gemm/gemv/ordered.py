@@ -8,7 +8,6 @@ shared memory beside its scale. Then a thread goes through them in order, for on
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -54,28 +53,19 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, plan: Plan) -> jax.Arra
 
 
 def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Value]) -> None:
-    """A worker's share of all the block's jobs, starting with the first tile's `words`."""
-    p, per_job = block.problem, block.plan.iterations(block.problem)
+    p = block.problem
     # Spare lanes repeat the last row's store.
     output = (block.lane % LANES).min(p.m - 1) * STRIP + block.lane // LANES
 
-    def place(i: Any) -> tuple[Any, Any]:
-        return i // per_job, block.warp + i % per_job * block.plan.workers
-
-    def leave(i: Any, words: Sequence[ir.Value]) -> None:
-        turn, k_tile = place(i)
+    def leave(turn: Any, step: Any, words: list[ir.Value], _: Any) -> list[ir.Value]:
+        k_tile = block.k_tile(step)
         for row, scale_block, *term in strips.terms(words, rows.operand(k_tile)):
             index = k_tile * p.layout.scales_per_row + scale_block
             at = _term_at(block, turn, row // 2, index, output + row % 2 * 8)
             ptx.effect("st.shared.v2.f32 [$0], {$1, $2};", at, *term)
+        return []
 
-    def iterate(i: Any, words: list[ir.Value]) -> list[ir.Value]:
-        next_words = strips.load(*place(i + 1))
-        leave(i, words)
-        return next_words
-
-    last = block.turns * per_job - 1
-    leave(last, ptx.loop(last, iterate, words))
+    strips.stream(words, leave, [])
 
 
 def _total(block: Block, turn: Any, i: Any, output: Any) -> Any:

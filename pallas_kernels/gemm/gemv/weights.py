@@ -1,6 +1,6 @@
 """A warp's weights: from global memory straight into registers, and through the tensor cores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,25 @@ class Strips:
                 start = ptx.advance(firsts[part], offset)
                 words += ptx.load_global(start, sizes[part], reused=part > 0)
         return words
+
+    def stream(
+        self, words: list[ir.Value], use: Callable[..., list[ir.Value]], carry: list[ir.Value]
+    ) -> None:
+        """Goes through a worker's share of all the block's jobs, loading one tile ahead.
+
+        `words` are the first tile's. Each tile calls ``carry = use(turn, step, words, carry)``,
+        where `step` counts the worker's tiles in that job.
+        """
+        block, count = self.block, len(carry)
+        steps = block.plan.iterations(block.problem)
+
+        def iterate(i: Any, state: list[ir.Value]) -> list[ir.Value]:
+            next_words = self.load((i + 1) // steps, block.k_tile((i + 1) % steps))
+            return use(i // steps, i % steps, state[count:], state[:count]) + next_words
+
+        last = block.turns * steps - 1
+        state = ptx.loop(last, iterate, carry + words)
+        use(last // steps, last % steps, state[count:], state[:count])
 
     def add(
         self, sums: Sequence[ir.Value], words: Sequence[ir.Value], x: Sequence[ir.Value]

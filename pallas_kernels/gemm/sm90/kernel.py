@@ -4,18 +4,15 @@
            pipeline.py      mosaic/operands.py   products.py     stores.py
 
 Each block takes `config.rows` rows of x and `config.width` tiles of outputs through all of K, or
-through its share of K where a cluster splits it.
+through its share of K where a cluster splits it. `main_loop.py` has that loop.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -25,9 +22,9 @@ from pallas_kernels.gemm.config import FEW_ROWS, Config, Problem, Schedule
 from pallas_kernels.gemm.fusion import NO_FUSION, Fusion
 from pallas_kernels.gemm.groups import Groups, in_place
 from pallas_kernels.gemm.place import HalfPlace, Place
-from pallas_kernels.gemm.products import Products, Sums
+from pallas_kernels.gemm.products import Products
 from pallas_kernels.gemm.register_store import RegisterStore
-from pallas_kernels.gemm.sm90 import fine_products, fp8_gate, fp8_products, fp8_rows
+from pallas_kernels.gemm.sm90 import fp8_gate, fp8_products, fp8_rows
 from pallas_kernels.gemm.sm90.addends import initial_sums
 from pallas_kernels.gemm.sm90.group_copies import (
     GatheringPipeline,
@@ -35,6 +32,7 @@ from pallas_kernels.gemm.sm90.group_copies import (
     GroupPipeline,
     GroupStore,
 )
+from pallas_kernels.gemm.sm90.main_loop import sum_exact, sum_scaled
 from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
 from pallas_kernels.gemm.sm90.stage_ring import InterpretedStageRing, StageRing
 from pallas_kernels.gemm.stores import PartialStore, Store, TmaStore
@@ -113,14 +111,14 @@ def _kernel(
         products = pipeline.ring.products(place, pipeline.ring.x_slab, pipeline.ring.w_smem, rows)
         first, biases = job * schedule.iterations, epilogue.load_bias(place, job, bias_gmem)
         if c.math == "wgmma_scaled":
-            sums = _sum_scaled(pipeline, products, first, count)
+            sums = sum_scaled(pipeline, products, first, count)
         elif c.math == "fp8":
-            sums = _sum_exact(pipeline, products, first, [products.zeros()] * count)
+            sums = sum_exact(pipeline, products, first, [products.zeros()] * count)
             scales = fp8_products.row_scales(x_scales_gmem, place.corner(job)[0], c.rows)
             sums = [total * scales for total in sums]
         else:
             sums = initial_sums(place, fusion, products.zeros(), count)
-            sums = _sum_exact(pipeline, products, first, sums)
+            sums = sum_exact(pipeline, products, first, sums)
         if overlaps:
             overlap.start_next()
         sums = epilogue.finish(sums, biases, fusion)
@@ -134,7 +132,7 @@ def _kernel(
             return pipeline.ring.x_slab(*at).at[pl.ds(half.skipped, rows)]
 
         halves = Products(place, x_slab, pipeline.ring.w_smem, rows)
-        sums = _sum_scaled(pipeline, halves, job * schedule.iterations, 1)
+        sums = sum_scaled(pipeline, halves, job * schedule.iterations, 1)
         store.write(half, job, sums, y_gmem, y_smem)
 
     def run_job(job: Index) -> None:
@@ -182,72 +180,3 @@ def _kernel(
         if c.registers:
             plgpu.set_max_registers(c.registers[1], action="increase")
         pipeline.ring.run_worker(consume, place, w_gmem)
-
-
-def _sum_exact(pipeline: TmaPipeline, products: Products, first: Index, initial: Sums) -> Sums:
-    """A job's sums, added to `initial`, for the kinds of math that take unscaled weights."""
-    adders: dict[str, Callable[[Index, Sums], Sums]] = {
-        "mma": products.add_by_mma,
-        "wgmma": products.add_by_wgmma,
-        "fp8": functools.partial(fp8_products.add, products),
-    }
-    add = adders[products.config.math]
-
-    def iterate(i: Index, sums: Sums) -> Sums:
-        stage = pipeline.acquire(i)
-        if sums:
-            sums = add(stage, sums)
-        pipeline.release(i)
-        pipeline.top_up(i)
-        return sums
-
-    c, stop = products.config, jnp.int32(first + pipeline.schedule.iterations)
-    if c.segment is None:
-        return lax.fori_loop(jnp.int32(first), stop, iterate, initial)
-    middle = jnp.int32(first + c.segment // c.depth)
-    before = lax.fori_loop(jnp.int32(first), middle, iterate, initial)
-    after = lax.fori_loop(middle, stop, iterate, [products.zeros()] * len(initial))
-    return list(map(jnp.add, before, after))
-
-
-def _sum_scaled(pipeline: TmaPipeline, products: Products, first: Index, count: int) -> Sums:
-    """Sums from scaled weights. A stage is in use until the next iteration's first wgmma."""
-    stop, c = first + pipeline.schedule.iterations, products.config
-    if c.fine and count and not target.interpreting():
-        return [_sum_finely(pipeline, products, first)]
-    # Of two stages, one must be refilled at once, so each iteration waits for its last wgmma. Row
-    # scales are read from the last stage after the loop, which rules that out.
-    drains = c.producer and c.stages == 2 and not products.problem.layout.has_row_scales
-
-    def drain(sum_refs: Sequence[Any], i: Index) -> None:
-        products.add_scaled(pipeline.acquire(i), sum_refs, lambda: None)
-        plgpu.wgmma_wait(0)
-        pipeline.release(i)
-
-    def iterate(sum_refs: Sequence[Any], i: Index) -> None:
-        release_previous = functools.partial(pipeline.release, i - 1, when=i > first)
-        products.add_scaled(pipeline.acquire(i), sum_refs, release_previous)
-        pipeline.top_up(i)
-
-    def total(*sum_refs: Any) -> Sums:
-        loop(first, stop, functools.partial(drain if drains else iterate, sum_refs))
-        sums = products.finish_scaled(pipeline.stage(stop - 1), [ref[...] for ref in sum_refs])
-        if pipeline.schedule.persistent and not drains:
-            pipeline.release(stop - 1)
-        return sums
-
-    return products.with_accumulators(total, count)
-
-
-def _sum_finely(pipeline: TmaPipeline, products: Products, first: Index) -> jax.Array:
-    stop = first + pipeline.schedule.iterations
-
-    def iterate(i: Index, total: jax.Array) -> jax.Array:
-        release_previous = functools.partial(pipeline.release, i - 1, when=i > first)
-        return fine_products.add(products, pipeline.acquire(i), total, release_previous)
-
-    total = lax.fori_loop(jnp.int32(first), jnp.int32(stop), iterate, products.zeros())
-    total = fine_products.finish(total)
-    if pipeline.schedule.persistent:
-        pipeline.release(stop - 1)
-    return total

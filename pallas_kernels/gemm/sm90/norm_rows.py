@@ -3,7 +3,6 @@
 XLA's own kernel takes as long, but lets the product start only when it has ended.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -12,10 +11,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gemm.config import FEW_ROWS
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.mosaic import overlap
+from pallas_kernels.mosaic import overlap, whole_rows
 from pallas_kernels.mosaic.helpers import store
 from pallas_kernels.mosaic.per_thread import THREADS
-from pallas_kernels.norm import rescale, with_offset
 
 _MOST_INPUTS = 8192  # A warpgroup holds a row in registers.
 
@@ -31,23 +29,16 @@ def before(x: jax.Array, fusion: Fusion) -> jax.Array:
 
 @jax.jit
 def norm_rows(x: jax.Array, fusion: Fusion) -> jax.Array:
-    m, k = x.shape
-    layout = plgpu.Layout.WG_STRIDED((k,), vec_size=math.gcd(k // THREADS, 4))
-
     def kernel(x_gmem: Any, weight_gmem: Any, y_gmem: Any) -> None:
         overlap.wait()
         overlap.start_next()
         row = lax.axis_index("row")
-        values, weight = (
-            plgpu.load(gmem, layout=layout, optimized=False).astype("float32")
-            for gmem in (x_gmem.at[row], weight_gmem)
-        )
-        inverse_rms = lax.rsqrt((values * values).sum() / k + fusion.epsilon)
-        normed = rescale(values, inverse_rms, with_offset(weight, fusion.norm_offset))
+        values, weight = map(whole_rows.load, (x_gmem.at[row], weight_gmem))
+        normed = whole_rows.rms_norm(values, weight, fusion.epsilon, fusion.norm_offset)
         store(y_gmem.at[row], normed.astype(x.dtype))
 
     y = jax.ShapeDtypeStruct(x.shape, x.dtype)
     launch = plgpu.kernel(
-        kernel, out_type=y, grid=(m,), grid_names=("row",), kernel_name="norm_rows"
+        kernel, out_type=y, grid=(len(x),), grid_names=("row",), kernel_name="norm_rows"
     )
     return launch(x, fusion.norm)

@@ -28,6 +28,11 @@ from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index, RefUnion, divid
 X_FULL, W_FULL, EMPTY = range(3)
 # With so few rows to an expert, its weights are read about once, and should leave L2 first.
 _SHORT_ROWS = 96
+_EVICT_FIRST = (
+    ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
+    ".L2::cache_hint",
+    ", policy",
+)
 Indices = tuple[Index, ...]  # A tile's place along N and K; in the ring, its stage comes first.
 
 
@@ -109,15 +114,14 @@ class StageRing:
         tile_bytes = 4 * s.problem.layout.words
         size = tiles_per_copy(s) * tile_bytes
         is_read_once = s.problem.row_tiles and c.rows <= _SHORT_ROWS
-        hint, policy = (".L2::cache_hint", ", policy") if is_read_once else ("", "")
+        create, hint, policy = _EVICT_FIRST if is_read_once else ("", "", "")
 
         @plgpu.inline_mgpu(arg_types=(ptx.INPUT, ptx.REF, *[ptx.SCALAR] * 4))
         def copy(_: Any, w: ir.Value, words: ir.Value, when: Any, *at: Any) -> None:
             n_tile, k_tile, stage = map(ptx.integer, at)
             place = (stage * c.width + to[1]) * c.depth + to[2]
             ptx.effect(
-                f"""{{ .reg .pred go; .reg .b32 size; .reg .b64 policy;
-                createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+                f"""{{ .reg .pred go; .reg .b32 size; {create}
                 selp.b32 size, {size}, 0, $4; and.pred go, $3, $4;
                 @$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$2], size;
                 @go cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes{hint}

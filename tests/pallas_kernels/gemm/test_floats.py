@@ -116,7 +116,7 @@ def test_tall_blocks_that_store_in_short_pieces():
     weight, x = random_floats(4224, 1024, "nvfp4"), random_activations(2040, 1024, dtype="bfloat16")
     w = weight.pack()
     problem = Problem(2040, 1024, 4224, x.dtype, w.packed.packing.layout)
-    assert sm90_config(problem, 132, False).piece == 16
+    assert sm90_config(problem, 132).piece == 16
     assert relative_error(product(x, w), x.astype("f8") @ weight.exact().T) < TOLERANCE["bfloat16"]
 
 

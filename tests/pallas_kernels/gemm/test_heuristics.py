@@ -11,6 +11,7 @@ from pallas_kernels.gemm.config import Problem, Schedule
 from pallas_kernels.gemm.fusion import Fusion
 from pallas_kernels.gemm.gemv import plan as gemv_plan
 from pallas_kernels.gemm.heuristics import (
+    exact_config,
     fine_config,
     fp8_config,
     invariant_config,
@@ -35,8 +36,8 @@ problems = st.builds(
 @settings(max_examples=300)
 @given(problems, st.sampled_from([28, 114, 132]), st.booleans())
 def test_a_configuration_covers_its_problem_and_fits(p, sms, batch_invariant):
-    for choose, kib in (sm90_config, 227), (sm80_config, 99):
-        c = choose(p, sms, batch_invariant)
+    hopper = exact_config(p, sms) if batch_invariant else sm90_config(p, sms)
+    for c, kib in (hopper, 227), (sm80_config(p, sms, batch_invariant), 99):
         s = Schedule(p, c)
         assert s.m_blocks * c.rows >= p.m
         assert s.iterations * c.depth * c.split * 128 >= p.k
@@ -63,7 +64,7 @@ def test_the_choices_for_fp8_can_be_launched(p, scale_dtype):
     )
     assert_can_be_launched(integers, fp8_config(integers, 132))
     assert_can_be_launched(floats, fp8_config(floats, 132))
-    assert_can_be_launched(floats, sm90_config(floats, 132, False))
+    assert_can_be_launched(floats, sm90_config(floats, 132))
 
 
 @settings(max_examples=200)
@@ -76,7 +77,7 @@ def test_batch_invariance_cuts_k_in_the_same_place_at_every_m(p, sms):
 
     config = invariant_config(p, sms)
     assert_can_be_launched(p, config)
-    assert cut(config) == cut(sm90_config(dataclasses.replace(p, m=1), sms, True))
+    assert cut(config) == cut(exact_config(dataclasses.replace(p, m=1), sms))
 
 
 @settings(max_examples=100)
@@ -106,7 +107,7 @@ def test_the_kernel_has_a_configuration_for_the_ops_it_takes(data, m, k_tiles, n
     assert sorted(jax.tree.leaves((inside, outside))) == ["bias", "norm", "residual"]
     assert inside.gated + outside.gated == gated
     fused = inside.applied_to(p)
-    s = Schedule(fused, c := sm90_config(fused, 132, False))  # It refuses what it cannot do.
+    s = Schedule(fused, c := sm90_config(fused, 132))  # It refuses what it cannot do.
     assert inside.is_empty or (c.math == "mma" and not s.persistent and s.m_blocks == 1)
     assert c.stages * c.stage_bytes(p.layout) < 227 * 1024
 
