@@ -99,11 +99,16 @@ class StageRing:
         wait(self._words, *map(jnp.int32, divide(i, self.schedule.stages)))
 
     def release(self, stage: Index, when: Any) -> None:
-        """Uses a predicate, since a branch between wgmmas in flight makes ptxas serialize them."""
+        """The fence orders this thread's loads from the stage before the copy that refills it.
+
+        A branch between wgmmas in flight makes ptxas serialize them. So the arrival has a
+        predicate; the fence has none, since ptxas would make a branch of that.
+        """
 
         @plgpu.inline_mgpu(arg_types=(ptx.REF, ptx.SCALAR, ptx.SCALAR))
         def arrive(_: Any, words: ir.Value, stage: Any, when: Any) -> None:
             barrier = self._barrier(words, EMPTY, ptx.integer(stage))
+            ptx.effect("fence.proxy.async.shared::cta;")
             ptx.effect("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when)
 
         arrive(self._words, jnp.int32(stage), jnp.asarray(when))
