@@ -94,7 +94,6 @@ def _gptq_gemm(
     if g_idx is None:
         g_idx = np.arange(k, dtype=np.int32) // (k // groups)
 
-    @jax.custom_jvp
     def on_kernel(a: jax.Array, weight: reference.Weight) -> jax.Array:
         from pallas_kernels.gptq import kernel, sm90
 
@@ -105,10 +104,12 @@ def _gptq_gemm(
         expected = jnp.arange(k, dtype=jnp.int32) // plan.expected_group_size(k, weight[2])
         return lax.cond((weight[3] == expected).all(), gemm, on_xla, a, weight)
 
-    on_kernel.defjvp(lambda primals, tangents: jax.jvp(on_xla, primals, tangents))
     reason = why_unsupported_dtype(a) or _why_unsupported(a, scales)
     worthwhile = m <= _PORTABLE_UP_TO_ROWS or (on_sm90 and reason is None)
     gemm = dispatch("gptq_gemm", implementation, on_xla, on_kernel, reason, worthwhile)
+    if gemm is not on_xla:
+        gemm = jax.custom_jvp(gemm)
+        gemm.defjvp(lambda x, tangents: (gemm(*x), jax.jvp(on_xla, x, tangents)[1]))
     return gemm(a.reshape(m, k), (qweight, qzeros, scales, g_idx)).reshape(*a.shape[:-1], n)
 
 

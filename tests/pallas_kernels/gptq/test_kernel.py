@@ -9,6 +9,7 @@ import pallas_kernels
 from tests.support.machine_code import (
     check,
     compile_kernels,
+    count_kernels,
 )
 from tests.support.stored import gptq_case
 from tests.support.weights import TOLERANCE, random_activations, relative_error
@@ -24,6 +25,19 @@ def test_interpreted(bits, m):
     a = random_activations(m, 64, dtype="float16")
     y = pallas_kernels.gptq_gemm(a, *stored, bits, implementation="mosaic_gpu")
     assert relative_error(y, a.astype("f8") @ exact) < TOLERANCE["float16"]
+
+
+@pytest.mark.kernel
+def test_a_gradient_lowers_inside_shard_map_for_another_card():
+    stored, mesh = gptq_case(64, 64, 4, 32)[0], jax.sharding.AbstractMesh((2,), ("x",))
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    def product(a):
+        return pallas_kernels.gptq_gemm(a, *stored, implementation="mosaic_gpu")
+
+    a = Shape((4, 64), "float16", sharding=jax.NamedSharding(mesh, jax.P("x")))
+    with pallas_kernels.gpu_target("sm_80"):
+        assert count_kernels(jax.value_and_grad(lambda a: product(a).sum()), a) == 1
 
 
 @pytest.mark.kernel
