@@ -25,7 +25,7 @@ from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.decoders import IntegerDecoder
 from pallas_kernels.mosaic.floats import BOTH, PairMath, widen
-from pallas_kernels.mosaic.operands import fragments
+from pallas_kernels.mosaic.operands import fragments, own_rows
 from pallas_kernels.sizes import cdiv
 
 _PER_WORD = 8
@@ -82,7 +82,7 @@ class ExpectedTile:
 
     def _decode(self, tile: ir.Value, rows: range, *inputs: ir.Value) -> Register:
         layout, size, decoders = self.problem.layout, self.problem.layout.dtype.itemsize, []
-        for output in _outputs():
+        for output in own_rows():
             scales, zeros = [], []
             for scales_at, zeros_at in map(layout.starts, range(layout.scales_per_row)):
                 scales += ptx.load(tile, output * size + scales_at, 1, 8 * size)
@@ -96,7 +96,7 @@ class LookedUpTile(ExpectedTile):
     """Reads each input's scale and zero point from a `reference.Weight` in global memory."""
 
     def _decode(self, tile: ir.Value, rows: range, *inputs: ir.Value) -> Register:
-        (qzeros, scales, g_idx), p, outputs = inputs, self.problem, _outputs()
+        (qzeros, scales, g_idx), p, outputs = inputs, self.problem, own_rows()
         size, last = p.layout.dtype.itemsize, ptx.raw(self.weight[2].shape[0] - 1)
         n_tile, k_tile = map(ptx.integer, ptx.load(tile, ptx.integer(p.layout.corner), 2, 32))
         column, first = n_tile * TILE_N + outputs[0], k_tile * TILE_K + ptx.thread() % LANES * 2
@@ -139,12 +139,6 @@ class _ByteDecoder(IntegerDecoder):
         bias = and_a_sixteenth(2.0**10)
         biased = ptx.pure(f"lop3.b32 $0, $1, {mask}, {bias}, 0xEA;", word)
         return math.sub(biased, zero * 0x00100001 + bias)
-
-
-def _outputs() -> list[Any]:
-    """This thread's two outputs of a tile."""
-    thread = ptx.thread() % ptx.WARPGROUP
-    return [thread // 32 * 16 + thread % 32 // LANES + 8 * hi for hi in range(2)]
 
 
 def _load_codes(tile: ir.Value, output: Any) -> list[ir.Value]:

@@ -84,11 +84,16 @@ class InterpretedTile:
         return jnp.broadcast_to(self._scales[:, block, None], (TILE_N, width))
 
 
+def own_rows() -> list[Any]:
+    """This thread's two rows of an operand."""
+    thread = ptx.thread() % ptx.WARPGROUP
+    first = thread // 32 * 16 + thread % 32 // LANES
+    return [first + 8 * hi for hi in range(2)]
+
+
 def load_words(tile: ir.Value, layout: Layout) -> list[ir.Value]:
     """This thread's words of a tile in shared memory: those of one row, then of the other."""
-    thread = ptx.thread() % ptx.WARPGROUP
-    first_row = thread // 32 * 16 + thread % 32 // LANES
-    return [word for hi in range(2) for word in load_row(tile, first_row + 8 * hi, layout)]
+    return [word for row in own_rows() for word in load_row(tile, row, layout)]
 
 
 def load_row(tile: ir.Value, row: Any, layout: Layout) -> list[ir.Value]:
