@@ -28,7 +28,8 @@ from pallas_kernels.gptq.reference import Weight
 from pallas_kernels.layout.encodings import INTEGER
 from pallas_kernels.layout.tiles import TILE_K
 from pallas_kernels.mosaic import cp_async, per_thread
-from pallas_kernels.mosaic.bit_fields import divide, field, join, load_bits, u32
+from pallas_kernels.mosaic.bit_fields import divide, field, field_bias, join, load_bits, u32
+from pallas_kernels.mosaic.floats import add_up
 from pallas_kernels.mosaic.helpers import PER_THREAD
 from pallas_kernels.mosaic.per_thread import THREADS
 from pallas_kernels.sizes import cdiv
@@ -99,7 +100,7 @@ def _look_up(
     count: int,
 ) -> Sums:
     """The sums over `count` inputs. Past the end of K it rereads the last, and adds nothing."""
-    a_gmem, weight = inputs[0], _Reader(bits, column, *inputs[1:])
+    a_gmem, weight = inputs[0], _Reader(bits, len(rows) == 1, column, *inputs[1:])
     k, first = a_gmem.shape[1], first + (per_thread.lane_ids() & u32(3)) * u32(_INPUTS)
 
     def iterate(i: jax.Array, sums: Sums) -> Sums:
@@ -145,7 +146,7 @@ def _add_and_store(
             per_thread.gather(sums_smem, place + (group * plan.rows * _PITCH + thread))
             for group, thread in sources
         ]
-        per_thread.store(y_gmem, top + row, left + column, [sum(shares[1:], shares[0])], inside)
+        per_thread.store(y_gmem, top + row, left + column, [add_up(shares)], inside)
 
 
 @dataclasses.dataclass
@@ -153,6 +154,7 @@ class _Reader:
     """A thread's view of the stored weight."""
 
     bits: int
+    keeps_bias: bool  # It saves a subtraction, but on an H200 slows wide products of 16 rows.
     column: jax.Array
     qweight: Any
     qzeros: Any
@@ -169,7 +171,7 @@ class _Reader:
             for i in range(first, first + per_word, 4):
                 groups += per_thread.load(self.g_idx, 0, k + u32(i), 4)
             for i, group in enumerate(groups):
-                by_input.append(self._dequantize([field(w, i * bits, bits) for w in words], group))
+                by_input.append(self._dequantize(words, i * bits, group))
         return [list(weights) for weights in zip(*by_input, strict=True)]
 
     def _code_words(self, first_bit: jax.Array) -> list[jax.Array]:
@@ -183,13 +185,16 @@ class _Reader:
         after = words(jnp.minimum(row + u32(1), u32(self.qweight.shape[0] - 1)))
         return [join(low, high, shift) for low, high in zip(words(row), after, strict=True)]
 
-    def _dequantize(self, codes: list[jax.Array], group: jax.Array) -> list[jax.Array]:
+    def _dequantize(self, words: list[jax.Array], shift: int, group: jax.Array) -> list[jax.Array]:
+        # The bias stays in both the code and its zero point, and so cancels.
+        bias = field_bias(shift, self.bits) if self.keeps_bias else 0
+        codes = [field(word, shift, self.bits, minus=-bias) for word in words]
         group = jnp.minimum(jnp.maximum(group, np.int32(0)), np.int32(self.scales.shape[0] - 1))
         group = group.astype(u32)
         zeros = load_bits(self.qzeros, group, self.column * u32(self.bits), OUTPUTS * self.bits)
         loaded = per_thread.load(self.scales, group, self.column, OUTPUTS)
         scales = [scale.astype(jnp.float32) for scale in loaded]
         return [
-            INTEGER.decode(code, scale, field(zeros, i * self.bits, self.bits, minus=-1))
+            INTEGER.decode(code, scale, field(zeros, i * self.bits, self.bits, minus=-1 - bias))
             for i, (code, scale) in enumerate(zip(codes, scales, strict=True))
         ]

@@ -42,8 +42,13 @@ def field(word: jax.Array, shift: int, bits: int, minus: int = 0) -> jax.Array:
     A conversion instruction is slow. So the field stays where it is, in the mantissa of a power of
     two whose exponent makes the field's last place worth 1. Subtracting that power is exact.
     """
+    bias = np.float32(field_bias(shift, bits))
     if shift + bits > _MANTISSA:
         word, shift = word >> u32(16), shift - 16
-    bias = np.float32(2 ** (_MANTISSA - shift))
     pattern = word & u32((2**bits - 1) << shift) | bias.view(u32)
     return lax.bitcast_convert_type(pattern, jnp.float32) - (bias + np.float32(minus))
+
+
+def field_bias(shift: int, bits: int) -> int:
+    """The power of two that `field` subtracts. With `minus` its negative, nothing is."""
+    return 2 ** (_MANTISSA - shift + 16 * (shift + bits > _MANTISSA))
