@@ -53,6 +53,13 @@ def grid_ids(per_block: int = THREADS) -> jax.Array:
     return lax.axis_index("block").astype(jnp.uint32) * np.uint32(per_block) + lane_ids()
 
 
+def cluster_rank(axis: str) -> jax.Array:
+    """`lax.axis_index` of a cluster's only axis, without the division that ptxas makes of that."""
+    if target.interpreting():
+        return lax.axis_index(axis)
+    return run_ptx("mov.u32 $0, %cluster_ctarank;", results=1)[0]
+
+
 def spread(value: Any, dtype: Any = None) -> jax.Array:
     """Gives every thread a scalar. An array with one value for each thread is left as it is."""
     return plgpu.layout_cast(jnp.broadcast_to(jnp.asarray(value, dtype), (THREADS,)), _LAYOUT)

@@ -19,16 +19,15 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import per_thread
+from pallas_kernels.sampling.bins import BINS
 from pallas_kernels.sampling.plan import Plan
-from pallas_kernels.sampling.row import BINS
 
 # "tiebreak" is the least value among the threads that won the reduction before it.
 Operation = Literal["add", "max", "min", "tiebreak"]
 Reductions = Sequence[tuple[Operation, jax.Array]]
 
-# Words travel in vectors of these widths. With two more, one block fewer would fit on an SM.
-_WIDTHS = (4, 4, 2)
-MAX_WORDS = sum(_WIDTHS)
+# With two more, one block fewer would fit on an SM.
+MAX_WORDS = 10
 _INT_MAX = 2**31 - 1
 _NEUTRAL = {"add": 0, "max": -(2**31), "min": _INT_MAX, "tiebreak": _INT_MAX}
 
@@ -89,6 +88,22 @@ class AllReduce:
                 fence.mbarrier_init.release.cluster;
                 barrier.cluster.arrive.relaxed.aligned;"""
         per_thread.run_ptx(text, scratch=self._scratch)
+
+    def after_start(self, words: Any) -> Any:
+        """The same 32-bit scalars, whose uses ptxas cannot move to before `start`.
+
+        They are combined with the warp's count of reductions, which must still be 0.
+        """
+        text = f"""
+            .reg .b32 a; mov.u32 a, %tid.x; shr.u32 a, a, 5; mad.lo.u32 a, a, 4, $1;
+            ld.volatile.shared.b32 $0, [a + {self._turns}];"""
+        [zero] = per_thread.run_ptx(text, results=1, scratch=self._scratch)
+
+        def tie(word: jax.Array) -> jax.Array:
+            bits = lax.bitcast_convert_type(word, jnp.int32)
+            return lax.bitcast_convert_type(bits ^ zero, word.dtype)
+
+        return jax.tree.map(tie, words)
 
     def await_start(self) -> None:
         if self._blocks > 1:
@@ -158,8 +173,8 @@ class AllReduce:
 
 
 def _vectors(operations: Sequence[Operation]) -> list[_Vector]:
-    vectors = [_Vector(sum(_WIDTHS[:i]), width) for i, width in enumerate(_WIDTHS)]
-    return [vector for vector in vectors if vector.first < len(operations)]
+    count = len(operations)
+    return [_Vector(first, 4 if count - first > 2 else 2) for first in range(0, count, 4)]
 
 
 def _across_lanes(operations: Sequence[Operation]) -> list[str]:
@@ -201,6 +216,9 @@ class InterpretedAllReduce(AllReduce):
     def start(self, row: jax.Array, worker: jax.Array, scratch_smem: Any, *refs: Any) -> None:
         self._row, self._worker = row, worker
         self._board, self._written, self._read = refs
+
+    def after_start(self, words: Any) -> Any:
+        return words
 
     def await_start(self) -> None:
         pass

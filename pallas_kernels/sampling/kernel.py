@@ -13,14 +13,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
+from pallas_kernels.mosaic import per_thread
 from pallas_kernels.mosaic.helpers import PER_THREAD
 from pallas_kernels.sampling import search
 from pallas_kernels.sampling.all_reduce import AllReduce, InterpretedAllReduce
+from pallas_kernels.sampling.bins import BINS
+from pallas_kernels.sampling.census import sample_tokens
 from pallas_kernels.sampling.histogram import Histogram, InterpretedHistogram
+from pallas_kernels.sampling.histogram_passes import HistogramPasses
 from pallas_kernels.sampling.noise import LANES, TILE
 from pallas_kernels.sampling.passes import Passes
 from pallas_kernels.sampling.plan import Plan, choose
-from pallas_kernels.sampling.row import BINS
 from pallas_kernels.sampling.settings import Draw, Extra, Scale, Settings
 from pallas_kernels.sampling.tiles import GlobalTiles, SharedTiles
 from pallas_kernels.shard_mapping import vary_alike
@@ -59,29 +62,36 @@ def sample_rows(
     block_tiles = plan.warpgroups * plan.tiles_per_worker(vocab)
     maxima_words = block_tiles * LANES if plan.cache_maxima else 0
     histogram_words = Histogram.WORDS if extra else 0
-    shared_words = maxima_words + histogram_words
+    histogram_start = 0 if plan.resident else maxima_words  # See `HistogramPasses`.
+    shared_words = max(maxima_words, histogram_start + histogram_words)
 
     def sample(values_gmem: Any, *refs: Any, scratch: _Scratch) -> None:
         split = len(Settings._fields)
         results_gmem, *boards = refs[split:]
         row, worker, warpgroup = _position(plan)
+        # These loads would else wait behind the row's. Their first use must not delay its copies.
+        own = _read_settings(Settings(*refs[:split]), row, off)
+        if extra:
+            tokens = sample_tokens(per_thread.lane_ids(jnp.int32), vocab)
+            samples = per_thread.gather(values_gmem.at[row], tokens)
         share = plan, values_gmem.at[row], worker, warpgroup
         tiles = SharedTiles(*share, *scratch.copy) if plan.resident else GlobalTiles(*share)
         reduce_smem = scratch.words.at[pl.ds(shared_words, all_reduce.scratch_words)]
         all_reduce.start(row, worker, reduce_smem, *boards, *scratch.barriers)
-        own = _read_settings(Settings(*refs[:split]), row, off)
+        early = {name: getattr(own, name) for name in ("temperature", "step", "stream", "seed")}
+        own = own._replace(**all_reduce.after_start(early))
         key = lax.optimization_barrier(own.key())  # Computed while the row loads.
         all_reduce.await_start()
-        histogram: Any = None
+        common = tiles, scratch.words if plan.cache_maxima else None, all_reduce, key
+        passes = Passes(*common)
         if extra:
-            histogram_smem = scratch.words.at[pl.ds(maxima_words, histogram_words)]
-            histogram = (
+            histogram_smem = scratch.words.at[pl.ds(histogram_start, histogram_words)]
+            histogram: Any = (
                 InterpretedHistogram(all_reduce.exchange, scratch.bins[0].at[warpgroup])
                 if target.interpreting()
-                else Histogram(plan, histogram_smem)
+                else Histogram(plan, vocab, histogram_smem)
             )
-        maxima_smem = scratch.words if plan.cache_maxima else None
-        passes = Passes(tiles, maxima_smem, all_reduce, histogram, key)
+            passes = HistogramPasses(*common, histogram=histogram, samples=samples, settings=own)
         draw = search.sample_row(passes, own, scale, extra)
 
         @pl.when(worker == 0)
@@ -123,7 +133,7 @@ def _launch_shape(plan: Plan, rows: int) -> dict[str, Any]:
 
 def _position(plan: Plan) -> tuple[jax.Array, jax.Array, jax.Array]:
     """This warpgroup's row, its number among the row's workers, and its number in its block."""
-    block = lax.axis_index("block") if plan.blocks > 1 else jnp.int32(0)
+    block = per_thread.cluster_rank("block") if plan.blocks > 1 else jnp.int32(0)
     warpgroup = lax.axis_index("warpgroup") if plan.warpgroups > 1 else jnp.int32(0)
     return lax.axis_index("row"), warpgroup * plan.blocks + block, warpgroup
 

@@ -11,14 +11,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_kernels.sampling.noise import SLOTS
 
-f32 = np.float32
+f32, i32 = np.float32, np.int32
 
 # After `carried`, 2^14 low limbs can be added in an int32; a row never has more lanes than that.
 _LOW_BITS = 17
 MAX_VOCAB = 2**24
+OFFSET = f32(1.5 * 2**23)  # Within 2^22 of this, float32 numbers are whole, and their bits count.
 
 
 class Limbs(NamedTuple):
@@ -40,7 +42,8 @@ class FixedPoint:
 
     @property
     def _high_unit(self) -> float:
-        return 2.0 ** (self.vocab.bit_length() - 31)
+        """Large enough that a row's sum fits an int32, and a group's is at most 2^22."""
+        return 2.0 ** (max(self.vocab.bit_length(), 13) - 31)
 
     @property
     def error(self) -> float:
@@ -50,10 +53,14 @@ class FixedPoint:
 
     def encode(self, group_sums: jax.Array) -> Limbs:
         scaled = group_sums * f32(1 / self._high_unit)
-        high = scaled.astype(jnp.int32)
-        low = (scaled - high.astype(f32)) * f32(2**_LOW_BITS) + f32(0.5)
-        return Limbs(high, low.astype(jnp.int32))
+        high = nearest(scaled)
+        return Limbs(high, nearest((scaled - high.astype(f32)) * f32(2**_LOW_BITS)))
 
     def decode(self, total: Limbs) -> jax.Array:
         high, low = total.carried()
         return (high.astype(f32) + low.astype(f32) * f32(2.0**-_LOW_BITS)) * f32(self._high_unit)
+
+
+def nearest(x: jax.Array) -> jax.Array:
+    """The nearest int32. The conversion instruction would wait for the unit that computes exp2."""
+    return lax.bitcast_convert_type(x + OFFSET, jnp.int32) - OFFSET.view(i32)

@@ -5,7 +5,7 @@ on a score, with which later passes skip the groups that cannot matter.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,17 +18,17 @@ from pallas_kernels.mosaic import per_thread
 from pallas_kernels.mosaic.per_thread import spread
 from pallas_kernels.sampling import noise
 from pallas_kernels.sampling.all_reduce import AllReduce, Operation, Reductions
-from pallas_kernels.sampling.histogram import Histogram
 from pallas_kernels.sampling.levels import level_of, top_level, value_of
 from pallas_kernels.sampling.mass import FixedPoint, Limbs
 from pallas_kernels.sampling.noise import LANES, SLOTS
-from pallas_kernels.sampling.row import Bins, Finder, Point, Summary, Survey, Winner, round_small
+from pallas_kernels.sampling.row import Point, Summary, Winner, select
 from pallas_kernels.sampling.settings import Scale
 from pallas_kernels.sampling.tiles import SharedTiles, Tiles
 
 f32, i32 = np.float32, np.int32
 _INF = f32(np.inf)
 _NO_ID = i32(2**31 - 1)
+_LANE_BITS = LANES.bit_length() - 1
 
 
 class _Tally(NamedTuple):
@@ -40,62 +40,62 @@ class _Tally(NamedTuple):
 
 
 class _Leaders(NamedTuple):
-    """Of each lane's groups, the two highest bounds on a score, and the tile that has the first."""
+    """Of each lane's groups, the two highest bounds on a score, and the group with the first."""
 
     first: jax.Array
     second: jax.Array
-    tile: jax.Array
+    tile: jax.Array  # As a bit.
+    maximum: jax.Array
 
-    def including(self, bound: jax.Array, tile: Any) -> "_Leaders":
+    def including(self, bound: jax.Array, tile: Any, maximum: jax.Array) -> "_Leaders":
         second = jnp.maximum(self.second, jnp.minimum(self.first, bound))
-        tile = lax.select(bound > self.first, spread(tile, jnp.int32), self.tile)
-        return _Leaders(jnp.maximum(self.first, bound), second, tile)
+        group = select(bound > self.first, (_bit(tile), maximum), (self.tile, self.maximum))
+        return _Leaders(jnp.maximum(self.first, bound), second, *group)
 
     def raised(self, amount: jax.Array) -> "_Leaders":
-        return _Leaders(self.first + amount, self.second + amount, self.tile)
-
-    def may_reach(self, threshold: jax.Array, tile: Any) -> jax.Array:
-        """Whether a group of the tile may, in this warp. A bound that is NaN may."""
-        bound = lax.select(self.tile == tile, self.first, self.second)
-        return per_thread.warp_any(~(bound < threshold))
+        return self._replace(first=self.first + amount, second=self.second + amount)
 
 
 class Passes:
     """Implements `row.Row`."""
 
-    def __init__(
-        self,
-        tiles: Tiles,
-        maxima_smem: Any,
-        all_reduce: AllReduce,
-        histogram: Histogram,
-        key: noise.RowKey,
-    ):
-        self.vocab = tiles.vocab
+    def __init__(self, tiles: Tiles, maxima_smem: Any, all_reduce: AllReduce, key: noise.RowKey):
+        self.vocab, self._is_resident = tiles.vocab, isinstance(tiles, SharedTiles)
         self._tiles, self._maxima_smem, self._all_reduce = tiles, maxima_smem, all_reduce
-        self._histogram, self._key, self._fixed = histogram, key, FixedPoint(tiles.vocab)
+        self._key, self._fixed = key, FixedPoint(tiles.vocab)
 
     def summarize(self, scale: Scale) -> Summary:
-        """The first pass. `scale` only serves to compare scores, so its top may be anything."""
+        return self._summary(
+            scale, self._own_summary(scale, lambda tile, _, maxima: self._cache(tile, maxima))
+        )
+
+    def _cache(self, tile: Any, maxima: jax.Array) -> None:
+        if self._maxima_smem is not None:
+            self._maxima_ref(tile)[...] = maxima
+
+    def _own_summary(self, scale: Scale, record: Callable[..., None]) -> tuple[Any, ...]:
+        """It calls ``record(tile, values, maxima)`` for each tile."""
 
         def visit(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             top, low, score, best, leaders = carry
             least, holder = self._group_minimum(tile)
             gumbel = lax.optimization_barrier(-jnp.log2(least))  # Computed while the tile loads.
             self._tiles.await_tile(tile)
-            maxima = _tree_max(self._tiles.read(tile))
-            if self._maxima_smem is not None:
-                self._maxima_ref(tile)[...] = maxima
+            x, xs = self._tiles.gather(tile, holder), self._tiles.read(tile)
+            maxima = tree_max(xs)
+            record(tile, xs, maxima)
             low = jnp.where(maxima > -_INF, jnp.minimum(low, maxima), low)
-            x = self._tiles.gather(tile, holder)
             own = scale.log2_weight(x) + gumbel
             best = lax.select(own > score, x, best)
-            leaders = leaders.including(scale.log2_weight(maxima) + gumbel, tile)
+            leaders = leaders.including(scale.log2_weight(maxima) + gumbel, tile, maxima)
             return jnp.maximum(top, maxima), low, jnp.maximum(score, own), best, leaders
 
         none = spread(-_INF)
-        start = none, spread(_INF), none, none, _Leaders(none, none, spread(i32(0)))
-        top, low, score, best, leaders = self._tiles.fold(visit, start)
+        start = none, spread(_INF), none, none, _Leaders(none, none, spread(i32(0)), none)
+        return self._tiles.fold(visit, start)
+
+    def _summary(self, scale: Scale, own: tuple[Any, ...]) -> Summary:
+        top, low, score, best, leaders = own
         extremes: Reductions = [("max", top_level(top)), ("min", level_of(low))]
         top, low, score, best = self._all_reduce(
             [*extremes, ("max", level_of(score)), ("tiebreak", level_of(best))]
@@ -103,8 +103,7 @@ class Passes:
         shift = scale.log2_weight(value_of(top))
         margin = jnp.abs(shift) * f32(1e-6) + f32(1e-3)  # For rounding, which grows with the shift.
         # Reading from global memory leaves no registers for them.
-        is_resident = isinstance(self._tiles, SharedTiles)
-        self._leaders = leaders.raised(margin - shift) if is_resident else None
+        self._leaders = leaders.raised(margin - shift) if self._is_resident else None
         return Summary(top, value_of(low), value_of(score) - shift, best)
 
     def first_above(self, level: jax.Array) -> jax.Array:
@@ -133,33 +132,51 @@ class Passes:
     def _own_winner(self, scale: Scale, floor: jax.Array, threshold: jax.Array) -> Reductions:
         cut, lane = value_of(floor), per_thread.lane_ids(jnp.int32)
 
-        def score_group(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            """The whole warp scores one lane's group: each of its lanes takes one slot."""
-            chosen, waiting, best = carry
-            tokens = (lane & (SLOTS - 1)) * LANES + (self._tiles.first_token(tile) + chosen)
-            x = self._tiles.gather(tile, tokens)
-            score = scale.log2_weight(x) + noise.gumbel(self._key, tokens)
-            wins = (x > cut) & (score > best[0])
-            best = jax.tree.map(functools.partial(lax.select, wins), (score, tokens, x), best)
-            waiting = jnp.where(lane != chosen, waiting, LANES)
-            return per_thread.warp_min(waiting), waiting, best
+        def score_groups(first_tile: Any, waiting: jax.Array, best: Any) -> Any:
+            """Each lane has a bit in `waiting` for each of its groups, from `first_tile` on."""
 
-        def visit(tile: Any, best: tuple[Any, ...]) -> tuple[Any, ...]:
+            def choose(waiting: jax.Array) -> jax.Array:
+                return per_thread.warp_min(
+                    jnp.where(waiting != 0, lowest_bit(waiting) * LANES + lane, _NO_ID)
+                )
+
+            def score_one(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+                """The whole warp scores one lane's group: each of its lanes takes one slot."""
+                chosen, waiting, best = carry
+                tile, owner = first_tile + (chosen >> _LANE_BITS), chosen & (LANES - 1)
+                waiting = jnp.where(lane == owner, waiting & (waiting - 1), waiting)
+                following = choose(waiting)
+                tokens = (lane & (SLOTS - 1)) * LANES + (self._tiles.first_token(tile) + owner)
+                x = self._tiles.gather(tile, tokens)
+                score = scale.log2_weight(x) + noise.gumbel(self._key, tokens)
+                best = select((x > cut) & (score > best[0]), (score, tokens, x), best)
+                return following, waiting, best
+
+            start = choose(waiting), waiting, best
+            return lax.while_loop(lambda carry: carry[0] < _NO_ID, score_one, start)[2]
+
+        def may_win(tile: Any) -> jax.Array:
             maxima = self._maxima(tile)
             bound = scale.log2_weight(maxima) - jnp.log2(self._group_minimum(tile)[0])
-            waiting = jnp.where((maxima > cut) & (bound >= threshold), lane, LANES)
-            start = per_thread.warp_min(waiting), waiting, best
-            body = functools.partial(score_group, tile)
-            return lax.while_loop(lambda carry: carry[0] < LANES, body, start)[2]
+            return (maxima > cut) & (bound >= threshold)
 
-        def visit_if_needed(tile: Any, best: tuple[Any, ...]) -> tuple[Any, ...]:
-            if self._leaders is None:
-                return visit(tile, best)
-            needed = self._leaders.may_reach(threshold, tile)
-            return lax.cond(needed, lambda: visit(tile, best), lambda: best)
+        def mark(tile: Any, waiting: jax.Array) -> jax.Array:
+            return jnp.where(may_win(tile), waiting | _bit(tile), waiting)
 
-        start = spread(-_INF), spread(_NO_ID), spread(-_INF)
-        score, token, x = self._tiles.fold(visit_if_needed, start)
+        best = spread(-_INF), spread(_NO_ID), spread(-_INF)
+        if (leaders := self._leaders) is None:
+            score, token, x = self._tiles.fold(
+                lambda tile, best: score_groups(tile, may_win(tile).astype(i32), best), best
+            )
+        else:
+            # Under a high threshold, only a lane's leading group may win. A bound that is NaN may.
+            leads = ~(leaders.first < threshold) & (leaders.maximum > cut)
+            waiting = lax.cond(
+                per_thread.warp_any(~(leaders.second < threshold)),
+                lambda: self._tiles.fold(mark, spread(i32(0))),
+                lambda: jnp.where(leads, leaders.tile, 0),
+            )
+            score, token, x = score_groups(0, waiting, best)
         return [("max", level_of(score)), ("tiebreak", token), ("tiebreak", level_of(x))]
 
     def count_groups(self, cuts: Sequence[jax.Array]) -> list[jax.Array]:
@@ -185,73 +202,10 @@ class Passes:
             encode = self._fixed.encode
             return carry[0].plus(encode(above)), carry[1].plus(encode(total))
 
-        return _sums(self._tiles.fold(visit, (_no_mass(), _no_mass())))
+        return summands(self._tiles.fold(visit, (no_mass(), no_mass())))
 
     def _masses(self, limbs: Sequence[jax.Array]) -> list[jax.Array]:
         return list(map(self._fixed.decode, map(Limbs, limbs[::2], limbs[1::2])))
-
-    def sketch(self, scale: Scale, bins: Bins) -> tuple[jax.Array, Finder]:
-        place, histogram = bins.placer(), self._histogram.open(jnp.int32(0))
-
-        def visit(tile: Any, mass: Limbs) -> Limbs:
-            total = spread(f32(0))
-            for x in self._tiles.read(tile):
-                weight = scale.weight(x)
-                total = total + weight
-                histogram.add(place(x), round_small(weight * bins.units))
-            return mass.plus(self._fixed.encode(total))
-
-        mass = self._tiles.fold(visit, _no_mass())
-        histogram.close()
-        return self._masses(self._all_reduce(_sums([mass])))[0], histogram.find
-
-    def gumbel_max_and_survey(
-        self, scale: Scale, threshold: jax.Array, bins: Bins, turn: jax.Array
-    ) -> tuple[Winner, Survey]:
-        low, high, histogram = value_of(bins.low), value_of(bins.high), self._histogram.open(turn)
-        place = bins.placer()
-
-        def count_one(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            """Each lane takes one of its slots that are still `waiting`, a bit for each."""
-            waiting, least, most = carry
-            bit, inside = waiting & -waiting, waiting != 0
-            exponent = lax.bitcast_convert_type(bit.astype(f32), i32) >> 23
-            x = self._tiles.gather(
-                tile, self._slot_zero(tile) + ((exponent + 1) & (SLOTS - 1)) * LANES
-            )
-            histogram.add(
-                jnp.where(inside, place(x), -_INF),
-                (scale.weight(x) * bins.units + f32(0.5)).astype(i32),
-            )
-            least = lax.select(inside, jnp.minimum(least, x), least)
-            return waiting ^ bit, least, lax.select(inside, jnp.maximum(most, x), most)
-
-        def visit(tile: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            masses, *extremes = carry
-            sums, slots = [spread(f32(0))] * 2, [spread(f32(0))] * 2
-            for slot, x in enumerate(self._tiles.read(tile)):
-                weight = scale.weight(x)
-                for j, cut in enumerate((low, high)):
-                    sums[j] = lax.select(x > cut, sums[j] + weight, sums[j])
-                    slots[j] = lax.select(x > cut, slots[j] + f32(2**slot), slots[j])
-            # Else the sums would move past the loop, and all their conditions would be kept for it.
-            sums = lax.optimization_barrier(sums)
-            _, *extremes = lax.while_loop(
-                lambda carry: per_thread.warp_any(carry[0] != 0),
-                functools.partial(count_one, tile),
-                (round_small(slots[0] - slots[1]), *extremes),
-            )
-            return list(map(Limbs.plus, masses, map(self._fixed.encode, sums))), *extremes
-
-        start = [_no_mass()] * 2, spread(_INF), spread(-_INF)
-        masses, least, most = self._fold_above(low, visit, start)
-        extremes: Reductions = [("min", level_of(least)), ("max", level_of(most))]
-        own = [*self._own_winner(scale, bins.low, threshold), *extremes, *_sums(masses)]
-        histogram.close()
-        score, token, level, least, most, *limbs = self._all_reduce(own)
-        over_low, over_high = self._masses(limbs)
-        survey = Survey(over_low, over_high, least, most, histogram.find)
-        return Winner(value_of(score), token, level), survey
 
     def probe(self, scale: Scale, levels: Sequence[jax.Array]) -> tuple[list[Point], jax.Array]:
         cuts, n = [value_of(level) for level in levels], len(levels)
@@ -269,7 +223,7 @@ class Passes:
                 lambda: self._add(tally, scale, [self._maxima(tile)], cuts),
             )
 
-        start = _Tally([_no_mass()] * n, [spread(f32(0))] * n, spread(_INF))
+        start = _Tally([no_mass()] * n, [spread(f32(0))] * n, spread(_INF))
         tally = self._fold_above(lowest, visit, start)
         reductions: list[tuple[Operation, jax.Array]] = [("min", level_of(tally.least))]
         for mass, count in zip(tally.masses, tally.counts, strict=True):
@@ -311,19 +265,29 @@ class Passes:
 
     def _maxima(self, tile: Any) -> jax.Array:
         if self._maxima_smem is None:
-            return _tree_max(self._tiles.read(tile))
+            return tree_max(self._tiles.read(tile))
         return per_thread.load_consecutive(self._maxima_ref(tile))
 
 
-def _no_mass() -> Limbs:
+def _bit(place: Any) -> jax.Array:
+    return spread(jnp.int32(1) << place)
+
+
+def lowest_bit(words: jax.Array) -> jax.Array:
+    """The place of each int32's lowest set bit, read from its exponent as a float32."""
+    exponent = lax.bitcast_convert_type((words & -words).astype(f32), i32) >> 23
+    return (exponent + 1) & 31
+
+
+def no_mass() -> Limbs:
     return Limbs(spread(i32(0)), spread(i32(0)))
 
 
-def _sums(masses: Sequence[Limbs]) -> Reductions:
+def summands(masses: Sequence[Limbs]) -> Reductions:
     return [("add", limb) for mass in masses for limb in mass.carried()]
 
 
-def _tree_max(xs: list[jax.Array]) -> jax.Array:
+def tree_max(xs: list[jax.Array]) -> jax.Array:
     """The maximum, NaN if any is. In a tree, the comparisons can overlap."""
     while len(xs) > 1:
         xs = list(map(jnp.maximum, xs[::2], xs[1::2]))

@@ -8,6 +8,7 @@ from pallas_kernels.sizes import cdiv
 
 # CUDA promises clusters of 8. Those of 16 fit a whole H100 SXM or H200, not a smaller Hopper card.
 _SURE_CLUSTER, _MAX_CLUSTER, _WHOLE_CARD = 8, 16, 132
+_LARGEST_GPC = 18  # A cluster lies within one group of processors, which has up to this many.
 _MAX_RESIDENT_TILES = 32  # Each has a barrier, and Mosaic allows only this many in an array.
 _MAX_CLUSTER_ROWS = 65535  # The cluster takes the grid's x axis, and the y axis ends here.
 _MAX_WARPGROUPS = 5  # A thread needs 96 registers. With more warpgroups, ptxas 13.5 spills them.
@@ -51,6 +52,9 @@ def choose(rows: int, vocab: int, itemsize: int, with_histograms: bool = False) 
     blocks = cdiv(tiles, per_block)
     # While blocks are few, latency is all that counts: give each tile its own warpgroup.
     most = _WARPGROUPS_WITH_HISTOGRAMS if with_histograms else _TILES_PER_BLOCK
+    # Clusters cannot reach all processors. With two warpgroups, two blocks can share one.
+    if rows > processors // _LARGEST_GPC * (_MAX_CLUSTER // blocks) and blocks > 2:
+        most = 2
     warpgroups = min(per_block, most) if rows * blocks <= processors else 1
     slots = warpgroups * cdiv(per_block, warpgroups)
     fits = slots * (TILE * itemsize + LANES * 4) <= _HOPPER_SHARED_BYTES

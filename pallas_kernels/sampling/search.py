@@ -18,14 +18,16 @@ Where to look next is a guess, which affects only the time. The test rests on ex
 the sums of `mass.py`. All of this is scalar code, which every thread runs alike.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.sampling.census import Census
 from pallas_kernels.sampling.levels import level_of, midpoint, value_of
 from pallas_kernels.sampling.mass import FixedPoint
 from pallas_kernels.sampling.nucleus import NucleusSearch
@@ -33,6 +35,7 @@ from pallas_kernels.sampling.row import (
     SCORE_ERROR,
     THRESHOLD_MARGIN,
     UNKNOWN_COUNT,
+    HistogramRow,
     Point,
     Row,
     Summary,
@@ -89,11 +92,17 @@ class _State(NamedTuple):
 
 
 def sample_row(row: Row, settings: Settings, scale_type: type[Scale], extra: Extra) -> Draw:
-    """The row's token, and its cut or log-probability if `extra` asks for one."""
-    summary = row.summarize(scale_type(jnp.float32(1), settings.temperature))
+    """The row's token, and its cut or log-probability if `extra` asks a `HistogramRow` for one."""
+    scale, census = scale_type(jnp.float32(1), settings.temperature), None
+    if extra is None:
+        summary = row.summarize(scale)
+    else:
+        summary, census = cast(HistogramRow, row).summarize_and_count(scale)
     top = summary.top
 
     def greedy() -> Draw:
+        if census is not None:
+            cast(HistogramRow, row).drop_histogram()
         valid = has_token(scale_type, top)
         return Draw(
             jnp.where(valid, row.first_above(top - 1), NO_TOKEN),
@@ -103,7 +112,7 @@ def sample_row(row: Row, settings: Settings, scale_type: type[Scale], extra: Ext
 
     return lax.cond(
         has_token(scale_type, top) & ~settings.is_greedy(top),
-        lambda: _Search(row, settings, scale_type, summary, extra).run(),
+        lambda: _Search(row, settings, scale_type, summary, extra).run(census),
         greedy,
     )
 
@@ -119,32 +128,46 @@ class _Search:
         self.uses_k, self.uses_p = settings.uses_top_k(row.vocab), settings.uses_top_p()
         self.top_k = jnp.where(self.uses_k, settings.top_k, UNKNOWN_COUNT)
 
-    def run(self) -> Draw:
-        def unfinished(s: _State) -> jax.Array:
-            return (~s.has_candidate | self._needs_narrowing(s)) & (s.iterations < _MAX_ITERATIONS)
-
-        s, top_p_alone = self._start(), self.uses_p & ~self.uses_k
-        if self.extra is None:
+    def run(self, census: Census | None) -> Draw:
+        s, top_p_alone = self._start(), self.settings.uses_top_p_alone(self.row.vocab)
+        if census is None:
             s = _when(top_p_alone & self._can_guess_winner(s), self._draw_and_weigh, s)
-            return Draw(lax.while_loop(unfinished, self._iterate, s).token)
+            return Draw(lax.while_loop(self._is_unfinished, self._iterate, s).token)
 
-        s, mass = lax.cond(top_p_alone, self._find_nucleus, lambda s: (s, f32(0)), s)
-        s = lax.while_loop(unfinished, self._iterate, s)
+        row = cast(HistogramRow, self.row)
+        find_nucleus = functools.partial(self._find_nucleus, row, census)
+        s, mass = lax.cond(top_p_alone, find_nucleus, lambda s: (s, f32(0)), s)
+
+        def finish() -> Draw:
+            row.drop_histogram()
+            end = lax.while_loop(self._is_unfinished, self._iterate, s)
+            if self.extra == "cut":
+                return self._result(end, mass)
+            weigh = functools.partial(self.row.weigh, self.scale, end.out.level)
+            return self._result(end, lax.cond(mass > 0, lambda: mass, lambda: weigh()[0]))
+
+        return lax.cond((mass > 0) & ~self._is_unfinished(s), lambda: self._result(s, mass), finish)
+
+    def _is_unfinished(self, s: _State) -> jax.Array:
+        return (~s.has_candidate | self._needs_narrowing(s)) & (s.iterations < _MAX_ITERATIONS)
+
+    def _result(self, s: _State, mass: jax.Array) -> Draw:
         if self.extra == "cut":
             return Draw(s.token, s.out.level)
-        mass = lax.cond(mass > 0, lambda: mass, lambda: self.row.weigh(self.scale, s.out.level)[0])
         log2_weight = self.scale.log2_weight(value_of(s.candidate.level))
         return Draw(s.token, logprob=(log2_weight - jnp.log2(mass)) * f32(np.log(2)))
 
-    def _find_nucleus(self, s: _State) -> tuple[_State, jax.Array]:
+    def _find_nucleus(
+        self, row: HistogramRow, census: Census, s: _State
+    ) -> tuple[_State, jax.Array]:
         """Brackets top_p's cut, and draws. Also returns the kept mass, or 0 if it was not found."""
         nucleus = NucleusSearch(
-            self.row, self.scale, self.summary, self.settings.top_p, s.out.level
+            row, self.scale, self.summary, self.settings.top_p, s.out.level, census, s.threshold
         )
-        found = nucleus.run(s.threshold, exact=self.extra == "cut")
+        found = nucleus.run(exact=self.extra == "cut")
         return s._replace(
-            candidate=Point(found.winner.level),
-            token=found.winner.token,
+            candidate=Point(nucleus.winner.level),
+            token=nucleus.winner.token,
             k_low=Point(s.k_low.level, i32(0), nucleus.total),
             out=found.out,
             sure=found.sure,

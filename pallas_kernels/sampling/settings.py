@@ -42,6 +42,10 @@ class Settings(NamedTuple):
     def uses_top_p(self) -> jax.Array:
         return self.top_p < 1
 
+    def uses_top_p_alone(self, vocab: int) -> jax.Array:
+        """Without top_k. min_p only moves the lowest level that may be kept."""
+        return self.uses_top_p() & ~self.uses_top_k(vocab)
+
     def is_greedy(self, top: jax.Array) -> jax.Array:
         """Whether a row whose maximum is at level `top` takes its first largest value."""
         return ~(self.temperature >= _COLDEST) | (top >= levels.INFINITY)

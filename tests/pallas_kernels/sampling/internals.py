@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.sampling import arguments, noise, search, xla
+from pallas_kernels.sampling import arguments, bins, census, noise, search, xla
 from pallas_kernels.sampling.levels import level_of, top_level, value_of
-from pallas_kernels.sampling.mass import FixedPoint
-from pallas_kernels.sampling.row import Point, Summary, Survey, Winner, bin_sums, find_bin
+from pallas_kernels.sampling.mass import OFFSET, FixedPoint
+from pallas_kernels.sampling.row import Point, Summary, Survey, Winner
 from pallas_kernels.sampling.settings import Logits, Settings
 
 
@@ -37,11 +37,12 @@ def kept(values, cut):
 
 
 class DenseRow:
-    """`row.Row` in jnp, so that a CPU can run the kernel's search thousands of times."""
+    """`row.HistogramRow` in jnp, so that a CPU can run the kernel's search thousands of times."""
 
     PASSES = ("gumbel_max", "count_groups", "weigh", "probe", "survey")
 
-    def __init__(self, x, key):
+    def __init__(self, x, settings):
+        self.temperature, key = settings.temperature, settings.key()
         self.x, self.vocab, self.tiles = x, x.size, xla._as_tiles(x)
         self.ids = jnp.arange(x.size, dtype=jnp.int32)
         self.gumbel, self.holders = (
@@ -89,23 +90,35 @@ class DenseRow:
         masses = self._mass(scale, level), self._mass(scale, jnp.int32(scale.bottom))
         return self.gumbel_max(scale, floor, threshold), *masses
 
-    def sketch(self, scale, bins):
-        return self._mass(scale, jnp.int32(scale.bottom)), self._survey(scale, bins).find
+    def summarize_and_count(self, scale):
+        samples = self.x[census.sample_tokens(jnp.arange(census.SAMPLES), self.vocab)]
+        grid = census.Grid.around(samples.min(), samples.max(), self.temperature)
+        places = jnp.clip(grid.fraction(self.tiles.ravel()), 0, 1) * (bins.BINS - 1) + OFFSET
+        find_share = functools.partial(census.find_share, bins.bin_sums(places, 1))
+        return self.summarize(scale), census.Census(grid, find_share)
 
-    def gumbel_max_and_survey(self, scale, threshold, bins, turn):
-        return self.gumbel_max(scale, bins.low, threshold), self._survey(scale, bins)
+    def drop_histogram(self):
+        pass
 
-    def _survey(self, scale, bins):
+    def gumbel_max_and_survey(self, scale, threshold, within):
+        winner, survey = self.gumbel_max(scale, within.low, threshold), self.survey(scale, within)
+        survey = survey._replace(least=within.low + 1, most=within.high)
+        return winner, survey, self._mass(scale, jnp.int32(scale.bottom))
+
+    def survey(self, scale, within):
         self.passes[4] += 1
         x, levels = self.x, level_of(self.x)
-        inside = (levels > bins.low) & (levels <= bins.high)
-        amounts = jnp.where(inside, jnp.rint(scale.weight(x) * bins.units), 0).astype(jnp.int32)
+        inside = (levels > within.low) & (levels <= within.high)
+        amounts = jnp.where(inside, jnp.rint(scale.weight(x) * within.units), 0).astype(jnp.int32)
         return Survey(
-            self._mass(scale, bins.low),
-            self._mass(scale, bins.high),
+            self._mass(scale, within.low),
+            self._mass(scale, within.high),
             level_of(jnp.where(inside, x, jnp.inf).min()),
             level_of(jnp.where(inside, x, -jnp.inf).max()),
-            functools.partial(find_bin, bin_sums(bins.placer()(x), amounts)),
+            jnp.where(inside, bins.grain_of(x), jnp.inf).min(),
+            lambda wanted, _: bins.find_bin(
+                bins.bin_sums(within.place(x, OFFSET), amounts), wanted
+            ),
         )
 
     def _mass(self, scale, level):
@@ -118,7 +131,7 @@ def on_search(values, settings, scale=Logits, extra=None):
 
     def one_row(args):
         x, own = args
-        row = DenseRow(x, own.key())
+        row = DenseRow(x, own)
         return search.sample_row(row, own, scale, extra), row.passes[...]
 
     return jax.lax.map(one_row, (values, settings))

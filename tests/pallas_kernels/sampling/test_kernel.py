@@ -110,9 +110,9 @@ def test_each_device_runs_the_kernel_on_its_own_rows(case):
     assert "(tensor<3x300xf32>" in call
 
 
-@pytest.mark.parametrize("rows", [1, 128])
-def test_machine_code_for_hopper(rows):
-    draw = functools.partial(sample, seed=0, top_k=50, min_p=0.1)
+@pytest.mark.parametrize(("rows", "logprobs"), [(1, False), (128, False), (128, True)])
+def test_machine_code_for_hopper(rows, logprobs):
+    draw = functools.partial(sample, seed=0, top_k=50, min_p=0.1, return_logprobs=logprobs)
     [kernel] = machine_code.compile_kernels(draw, Shape((rows, VOCAB), "float32"))
     assert (kernel.spill_bytes, kernel.warnings) == (0, [])
     assert "st.async" in kernel.ptx

@@ -39,11 +39,22 @@ def test_all_agree_on_hard_rows(seed):
 
 
 def test_log_probabilities_at_a_model_s_vocabulary():
-    """The first row is standard normal, and takes one Gumbel-max and two histograms."""
+    """The first rows, flat, peaked and tied, each take one survey."""
     logits, settings = oracle.awkward_rows(16, 151936), as_settings(16, range(16), top_p=0.953)
     draw, counts = jax.device_get(on_search(logits, settings, extra="logprob"))
     oracle.check_logprobs(logits, draw.token, draw.logprob, top_p=0.953)
-    assert counts[0].tolist() == [1, 0, 0, 0, 2]
+    assert counts[0].tolist() == [1, 0, 0, 0, 1] and counts[1:3, -1].tolist() == [1, 1]
+
+
+def test_log_probabilities_leave_the_tokens_of_short_nuclei_alone():
+    """There the winner is often the last token kept, or the first rejected."""
+    logits = 4 * np.random.default_rng(0).standard_normal((ROWS, VOCAB), np.float32)
+    logits[::2], top_p = oracle.bfloat16_values(logits[::2]), np.linspace(0.01, 0.99, ROWS)
+    for step in range(8):
+        settings = as_settings(ROWS, range(ROWS), step, top_p=top_p)
+        draw = jax.device_get(on_search(logits, settings, extra="logprob")[0])
+        np.testing.assert_array_equal(draw.token, on_jnp_path(logits, settings).token)
+    oracle.check_logprobs(logits, draw.token, draw.logprob, top_p=settings.top_p)
 
 
 @pytest.mark.parametrize(
