@@ -102,6 +102,7 @@ from pallas_kernels.sizes import cdiv, nbytes, next_power_of_2, pad_to_multiple
 from pallas_kernels.target import (
     SINCE_AMPERE,
     compute_capability,
+    constant_weights,
     gpu_target,
     has_gpu,
     interpret,
@@ -115,6 +116,7 @@ __all__ = [
     "KernelUnavailableError",
     "SlowPathWarning",
     "UntestedJaxWarning",
+    "constant_weights",
     "decode_attention",
     "dequant_gather",
     "gptq_gemm",

@@ -18,9 +18,10 @@ TESTED_JAX = ("0.11.2", "0.12.1", "0.12.2")
 TARGET_VARIABLE = "JQUANT_GPU_TARGET"
 _H100_MULTIPROCESSORS = 132
 
-# User contexts are part of jit's cache key, so a change of either one traces afresh.
+# User contexts are part of jit's cache key, so a change of any one traces afresh.
 _forced_target = jax.make_user_context(None)
 _interpreting = jax.make_user_context(False)
+_constant_weights = jax.make_user_context(False)
 
 
 def jax_has_kernels() -> bool:
@@ -102,6 +103,19 @@ def interpret() -> Iterator[None]:
 def interpreting() -> bool:
     """True inside `interpret`, where code below Pallas is replaced by its fallback in jnp."""
     return bool(_interpreting.value)
+
+
+def constant_weights(promised: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Lets the kernels of a decoding step start on their reads while the one before still runs.
+
+    It promises that XLA neither computes nor copies packed weights or norms' weights in the
+    program being traced: they are its arguments.
+    """
+    return _constant_weights(promised)
+
+
+def has_constant_weights() -> bool:
+    return bool(_constant_weights.value)
 
 
 def _parse(name: str) -> int:

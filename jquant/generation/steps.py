@@ -23,9 +23,10 @@ from jquant.models import parallel
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder, hidden_states, logits
 from jquant.models.programs import program
+from jquant.packed import meshes
 from jquant.sampling import sample
 from jquant.text.generation_config import SETTINGS
-from pallas_kernels import Implementation, next_power_of_2
+from pallas_kernels import Implementation, constant_weights, next_power_of_2
 
 # Which log-probabilities to compute: none, those of the draw, or the model's own too.
 Logprobs = Literal[None, "drawn", "both"]
@@ -134,8 +135,10 @@ def decode_step(
     decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler
 ) -> tuple[Draw, KVCache]:
     """Reads the last tokens and draws the next. `cache` is updated in place."""
-    x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
-    scores = last_logits(decoder.without_blocks(), x, None)
+    # On a mesh, XLA may move a weight between devices just before it is read.
+    with constant_weights(meshes.is_off_mesh(decoder.norm)):
+        x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
+        scores = last_logits(decoder.without_blocks(), x, None)
     drawn: Logprobs = None if last.logprobs is None else "drawn"
     logprobs: Logprobs = drawn if last.model_logprobs is None else "both"
     return edit_and_draw(decoder, scores, sampler, last.drawn, last.history, logprobs), cache

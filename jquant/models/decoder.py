@@ -25,6 +25,7 @@ from jquant.models.block import block_program
 from jquant.models.cache import KVCache, empty_cache
 from jquant.models.programs import program
 from jquant.models.spec import ModelSpec
+from jquant.packed import meshes
 from pallas_kernels import Activations, Implementation, suits_fp8
 
 
@@ -212,9 +213,13 @@ def embed_tokens(
 def logits(decoder: Decoder, x: jax.Array) -> jax.Array:
     """``[..., vocab]`` from the last block's output ``[..., hidden]``."""
     head, spec = decoder.embedding if decoder.head is None else decoder.head, decoder.spec
-    x = spec.norm.apply(decoder.norm, x)
     compute = Compute(decoder.implementation)  # The head's input is never rounded.
-    y = parallel.to_logits(x, head, lambda x, w: linear(x, Linear(w), compute))
+    if meshes.is_off_mesh(x, *jax.tree.leaves(head)):
+        of_norm = {"epsilon": spec.norm.epsilon, "norm_offset": spec.norm.offset}
+        y = linear(x, Linear(head), compute, decoder.norm, **of_norm)
+    else:
+        x = spec.norm.apply(decoder.norm, x)
+        y = parallel.to_logits(x, head, lambda x, w: linear(x, Linear(w), compute))
     y = y if spec.logits_divisor == 1 else y / spec.logits_divisor
     if spec.logits_cap is None:
         return y

@@ -26,6 +26,7 @@ from pallas_kernels.attention.reference import Inputs, Options
 from pallas_kernels.attention.share import Share
 from pallas_kernels.attention.slabs import slab_starts, slabs
 from pallas_kernels.attention.softmax import LOG2_E, MATRIX, Sums
+from pallas_kernels.mosaic import overlap
 from pallas_kernels.mosaic.helpers import SLAB, Index, store
 
 
@@ -48,6 +49,8 @@ class Block:
         for slab, queries in enumerate(token.query_slabs()):
             self.queries_smem[slab] = queries
         pipeline.publish()
+        if overlap.is_early():
+            overlap.start_next()
         add_tile = functools.partial(self._add_tile, token.key(), token.value())
         sums = Sums.empty(heads, slab_count)
         if self.gmem.sinks is not None:

@@ -15,7 +15,7 @@ from pallas_kernels.attention.cluster_join import ClusterJoin
 from pallas_kernels.attention.join import join
 from pallas_kernels.attention.new_token import padded
 from pallas_kernels.attention.pipeline import Pipeline
-from pallas_kernels.attention.plan import Plan
+from pallas_kernels.attention.plan import TILE, Plan
 from pallas_kernels.attention.reference import Inputs, Options, Results, count_heads
 from pallas_kernels.attention.share import Share
 from pallas_kernels.attention.slabs import slab_starts
@@ -53,6 +53,9 @@ def decode_attention(inputs: Inputs, plan: Plan, options: Options) -> Results:
         "queries_smem": plgpu.SMEM(queries_shape, qkv.dtype, transforms=SWIZZLED),
         "inbox_smem": cluster and cluster.scratch(),
     }
+    ring_bytes = 2 * plan.stages * slab_count * SLAB * TILE * keys.dtype.itemsize
+    if (spare := overlap.least_shared_bytes(math.prod(blocks)) - ring_bytes) > 0:
+        scratch["spare_smem"] = plgpu.SMEM((spare,), jnp.uint8)
     arrays, tree = jax.tree.flatten(inputs)
     # A cache that is only read is an input like the others: else jax 0.11 would copy it.
     updated = [arrays.pop(1), arrays.pop(1)] if options.append else []

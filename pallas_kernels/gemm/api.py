@@ -64,7 +64,7 @@ def packed_gemm(
 
     def on_kernel(x: jax.Array, tiles: jax.Array, fusion: Fusion) -> jax.Array:
         from pallas_kernels.gemm.gemv import kernel as gemv
-        from pallas_kernels.gemm.gemv import ordered
+        from pallas_kernels.gemm.gemv import ordered, resident
         from pallas_kernels.gemm.sm80 import kernel as sm80
         from pallas_kernels.gemm.sm90 import kernel as sm90
         from pallas_kernels.gemm.sm90 import norm_rows
@@ -75,7 +75,7 @@ def packed_gemm(
         if kernel in ("sm80", "ordered"):
             unfused = sm80.gemm if kernel == "sm80" else ordered.gemm
             return outside.after(unfused(*operands)[:, :n])
-        gemm = gemv.gemm if kernel == "gemv" else sm90.gemm
+        gemm = {"gemv": gemv.gemm, "resident": resident.gemm, "sm90": sm90.gemm}[kernel]
         return outside.after(gemm(*operands, inside)[:, :n])
 
     unsupported = why_unsupported_dtype(x)

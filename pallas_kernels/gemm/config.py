@@ -71,8 +71,8 @@ class Config:
             That gives the bits of a `split` in two.
         shares_tile: Whether two neighbouring blocks take the tile between them, each for half the
             rows. Blocks of 3½ tiles may fill a card that blocks of 4 do not.
-        fine: Whether scaled weights are decoded for one wgmma at a time, which takes fewer
-            registers: see `sm90/fine_products.py`.
+        fine: Whether the wgmmas are started one by one, and not by Pallas a slab at a time: see
+            `sm90/fine_products.py` and `sm90/exact_products.py`.
     """
 
     rows: int = 8
@@ -118,7 +118,9 @@ class Config:
 
     @property
     def takes_turns(self) -> bool:
-        """Whether the workers use the tensor cores in strict turns: see `sm90/fp8_products.py`."""
+        """Whether the workers use the tensor cores in strict turns: see `sm90/turns.py`."""
+        if self.math == "wgmma":
+            return self.fine and self.workers == 2
         return self.math == "fp8" and self.rows > 128
 
     @property
@@ -170,8 +172,10 @@ class Schedule:
             raise ValueError(f"Turns need a producer, two workers and full columns: {c}.")
         if c.shares_tile and (c.n_tiles * c.sources > 1 or c.rows % 16 or c.columns):
             raise ValueError(f"To share a tile, a worker needs one, and halves of 8 rows: {c}.")
-        if c.fine and (c.n_tiles * c.k_tiles > 1 or not c.producer or p.layout.has_row_scales):
-            raise ValueError(f"Fine products need a producer, one tile, and scaled weights: {c}.")
+        if c.fine and (c.n_tiles * c.k_workers > 1 or not c.producer):
+            raise ValueError(f"Fine products need a producer, and one tile for each worker: {c}.")
+        if c.fine and c.math == "wgmma_scaled" and (c.k_tiles > 1 or p.layout.has_row_scales):
+            raise ValueError(f"Scaled fine products take one tile, and no row scales: {c}.")
         if c.segment and (c.sources > 1 or c.segment % c.depth):
             raise ValueError(f"A segment needs a whole K, and whole iterations: {c}.")
         if c.stages < 2 and self.reuses_stages:

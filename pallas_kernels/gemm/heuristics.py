@@ -51,7 +51,7 @@ _GATE_NS = 1e-3  # On the whole card: a gate's own kernel, for each of its input
 class Selection(NamedTuple):
     """A kernel, its configuration, and the fused ops that are done inside and outside it."""
 
-    kernel: Literal["gemv", "ordered", "sm90", "sm80"]
+    kernel: Literal["gemv", "resident", "ordered", "sm90", "sm80"]
     config: Config | gemv_plan.Plan
     inside: Fusion
     outside: Fusion
@@ -73,6 +73,12 @@ def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False)
         if plan and not target.interpreting():
             return Selection("ordered", plan, NO_FUSION, fusion)
         return Selection("sm90", invariant_config(p, sms), NO_FUSION, fusion)
+    is_like_x = fusion.norm is None or fusion.norm.dtype == p.dtype
+    inside, outside = fusion.divide(p, can_norm=is_like_x and fusion.norm_offset in (0, 1))
+    resident = not target.interpreting() and gemv_plan.choose_resident(inside.applied_to(p), sms)
+    # Every block reads all of x, which a narrow weight repays only if the norm's launch is saved.
+    if resident and (inside.norm is not None or p.m <= 8 or p.n >= p.k):
+        return Selection("resident", resident, inside, outside)
     inside, outside = fusion.divide(p, gates_many=bool(fusion.gated) and _gate_pays(p, sms))
     fused = inside.applied_to(p)
     config = fine_config(fused, sms) or sm90_config(fused, sms)
@@ -106,11 +112,19 @@ def sm90_config(p: Problem, sms: int) -> Config:
 
 
 def fine_config(p: Problem, sms: int) -> Config | None:
-    """A worker for each tile, if 65 to 128 rows meet many tiles and registers allow it."""
+    """One with `Config.fine`, where registers allow it and it is faster than `sm90_config`."""
     is_light = p.layout.encoding == "int" and p.layout.bits <= 4 and p.layout.scales_per_row == 1
-    has_shape = 64 < p.m <= 128 and p.n_tiles > 2 * sms
-    if p.gated or not (is_light and p.can_scale_weights and has_shape):
+    if p.gated or p.m <= 64 or not (is_light and p.can_scale_weights):
         return None
+    if p.m <= 128 and p.n_tiles > 2 * sms:
+        return _wide_config(p, sms)
+    best = sm90_config(p, sms)
+    suits = 64 < best.rows <= 128 and best.n_tiles == 1 and best.workers <= 2 and not best.columns
+    return dataclasses.replace(best, stages=min(best.stages, 4), fine=True) if suits else None
+
+
+def _wide_config(p: Problem, sms: int) -> Config | None:
+    """A worker for each tile, where one block of rows meets many tiles."""
     rows = _round_rows(p.m)
     config = Config(rows, "wgmma_scaled", 4, stages=4, producer=True, piece=32, fine=True)
     if p.n_tiles > 4 * sms:
@@ -135,17 +149,24 @@ def invariant_config(p: Problem, sms: int) -> Config:
             return config
         config = Config(exact.rows, k_tiles=2, stages=4, split=exact.split, producer=True)
         return _fit_stages(p, config, _SM90_SHARED_BYTES)
-    if exact.math == "mma":
-        return exact
-    most = 128 if p.layout.bits < 8 and p.layout.scales_per_row == 1 else 96
-    shapes = {(1, 1, 1): most, (2, 1, 1): most, (2, 2, 1): 64}
+    is_light = p.layout.bits < 8 and p.layout.scales_per_row * p.layout.scale_bits <= 64
+    most = 128 if is_light else 96
+    shapes = {(1, 1, 1): most, (2, 1, 1): most} | ({(2, 2, 1): 64} if exact.math == "wgmma" else {})
     candidates = scaled_configs(p, sms, "wgmma", (32, 64, 96, 128), shapes)
     ordered = (c for c in candidates if c.split in (1, exact.split))
     best = min(ordered, key=lambda config: estimate(p, config, sms))
     if best.split < exact.split:
         best = dataclasses.replace(best, segment=segment)
-    if best.workers == 1 or best.split > 1:  # One tile is decoded while the other is multiplied.
-        best = _fit_stages(p, dataclasses.replace(best, k_tiles=2), _SM90_SHARED_BYTES)
+    can_take_turns = best.workers == 2 and best.rows > 64 and best.split == 1
+    if exact.math == "mma" or can_take_turns:
+        is_halved = best.rows > 64 and p.layout.scales_per_row > 1  # See `sm90/exact_products.py`.
+        rows = 16 * cdiv(best.rows, 16) if is_halved else best.rows
+        best = dataclasses.replace(best, rows=rows, columns=None, fine=True)
+        best = _with_fewest_blocks(p, best, sms) if best.blocks else best
+    # A split must cut K where `exact` does. A lone worker decodes one tile beside the other.
+    if best.split > 1 or (best.workers == 1 and not best.fine):
+        best = dataclasses.replace(best, k_tiles=2)
+    best = _fit_stages(p, best, _SM90_SHARED_BYTES)
     return best if best.stages > 1 else exact
 
 
@@ -163,12 +184,17 @@ def fp8_config(p: Problem, sms: int) -> Config:
     best = min(candidates, key=lambda config: estimate(p, config, sms))
     if not best.takes_turns:
         return best
-    # Each gained about 1.5% on an H200: the fewest blocks that need no further wave, and room for
-    # all of a job's outputs, even at the cost of a stage.
-    jobs = Schedule(p, best).jobs
-    best = dataclasses.replace(best, blocks=cdiv(jobs, cdiv(jobs, sms)))
+    # Each gained about 1.5% on an H200: fewer blocks, and room for all of a job's outputs, even at
+    # the cost of a stage.
+    best = _with_fewest_blocks(p, best, sms)
     piece = 8 * cdiv(best.rows, 16) if p.gated else best.rows
     return _fit_stages(p, dataclasses.replace(best, piece=piece), _SM90_SHARED_BYTES)
+
+
+def _with_fewest_blocks(p: Problem, c: Config, sms: int) -> Config:
+    """A persistent grid that is just large enough to need no further wave."""
+    jobs = Schedule(p, c).jobs
+    return dataclasses.replace(c, blocks=cdiv(jobs, cdiv(jobs, sms)))
 
 
 def _decode_config(p: Problem, sms: int) -> Config:
@@ -180,7 +206,7 @@ def _decode_config(p: Problem, sms: int) -> Config:
         halves = p.layout.bits < 4 and p.n_tiles > 6 * sms and p.k_tiles >= 4 and not p.gated
         return Config(rows, n_tiles=2, k_tiles=2, split=2 if halves else 1)
     if 7 * sms // 16 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block on each SM.
-        config = Config(rows, k_workers=2, k_tiles=2, stages=3, split=2, producer=True)
+        config = Config(rows, k_workers=2, k_tiles=2, stages=3 + (rows > 8), split=2, producer=True)
         return _fit_stages(p, config, _SM90_SHARED_BYTES)
     # Otherwise, about four small blocks on each multiprocessor.
     share = cdiv(p.k_tiles, min(max(4 * sms // p.n_tiles, 1), 8))

@@ -1,6 +1,7 @@
 """Programmatic dependent launch: a kernel starts while the one before it is still ending.
 
-A kernel that calls `wait` is launched that way, and must not touch global memory before the call.
+A kernel that calls `wait` is launched that way, and must not touch global memory before the call,
+but for what `target.constant_weights` covers.
 Under jax 0.11 this gains nothing: XLA's command buffers hold each kernel in a graph of its own.
 """
 
@@ -9,10 +10,25 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 
+_HALF_SHARED_BYTES = 114 * 1024  # Of a Hopper multiprocessor's. Each block takes a kilobyte more.
+
 
 def is_on() -> bool:
     is_hopper = target.compute_capability() == target.HOPPER and not target.interpreting()
     return is_hopper and jax.__version_info__ >= (0, 12)
+
+
+def is_early() -> bool:
+    """Whether GEMVs and attention start the next kernel at once, which loads its first weights."""
+    return is_on() and target.has_constant_weights()
+
+
+def least_shared_bytes(blocks: int) -> int:
+    """What a block should take, to have a multiprocessor to itself where there are enough.
+
+    Blocks that start early go to the first ones that fall free, as many to each as fit.
+    """
+    return _HALF_SHARED_BYTES if is_early() and blocks <= target.multiprocessors() else 0
 
 
 def wait() -> None:

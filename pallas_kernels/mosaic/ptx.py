@@ -36,10 +36,12 @@ def launch(
     threads: int,
     name: str,
     cluster: int = 1,
+    waits: bool = True,
 ) -> Callable[..., Any]:
     """A kernel that is all inline code: ``body(block index, smem, *outputs, *inputs)``.
 
     The outputs and the inputs come as pointers. With a `cluster`, `blocks` counts clusters.
+    Unless the kernel `waits` first, `body` must call `wait_for_last_kernel`.
     """
     outputs = len(jax.tree.leaves(out_type))
 
@@ -48,9 +50,12 @@ def launch(
         body(integer(block), refs[-1], *pointers[-outputs:], *pointers[:-outputs])
 
     def kernel(*refs: Any) -> None:
-        overlap.wait()
+        if waits:
+            overlap.wait()
         kinds = SCALAR, *[INPUT] * (len(refs) - outputs - 1), *[REF] * (outputs + 1)
         plgpu.inline_mgpu(arg_types=kinds)(inline)(lax.axis_index("block"), *refs)
+        if not waits:  # Pallas asks for a dependent launch only if it sees the wait.
+            overlap.wait()
 
     return plgpu.kernel(
         kernel,
@@ -65,6 +70,18 @@ def launch(
         compiler_params=PER_THREAD,
         kernel_name=name,
     )
+
+
+def wait_for_last_kernel() -> None:
+    """As `overlap.wait`."""
+    if overlap.is_on():
+        effect("griddepcontrol.wait;")
+
+
+def start_next_kernel() -> None:
+    """As `overlap.start_next`."""
+    if overlap.is_on():
+        effect("griddepcontrol.launch_dependents;")
 
 
 def run(text: str) -> None:
@@ -165,11 +182,17 @@ def rsqrt(x: Any) -> Any:
     return floating(pure("rsqrt.approx.f32 $0, $1;", x, out="f32"))
 
 
+def exchange(value: Any, distance: int) -> Any:
+    """The float32 scalar of the lane whose number differs from this one's in the bit `distance`."""
+    return floating(
+        effect(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", value, outs=["f32"])[0]
+    )
+
+
 def warp_sums(values: list[Any], lanes: int = 32) -> list[Any]:
     """The sum of each float32 scalar over each group of adjacent `lanes`, a power of two."""
     for distance in (d for d in (16, 8, 4, 2, 1) if d < lanes):
-        text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-        values = [value + floating(effect(text, value, outs=["f32"])[0]) for value in values]
+        values = [value + exchange(value, distance) for value in values]
     return values
 
 
@@ -239,6 +262,13 @@ def fields(words: Sequence[ir.Value], count: int, bits: int) -> list[ir.Value]:
     places = (divmod(i * bits, 32) for i in range(count))
     shifted = (arith.shrui(words[index], raw(shift)) for index, shift in places)
     return [arith.andi(word, raw(2**bits - 1)) for word in shifted]
+
+
+def load_matrices(address: Any, offset: int, count: int) -> list[ir.Value]:
+    """`ldmatrix`: each eight lanes give the rows of one of `count` matrices in shared memory."""
+    registers = ", ".join(f"${i}" for i in range(count))
+    text = f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16 {{{registers}}}, [${count} + {offset}];"
+    return effect(text, address, outs=["i32"] * count)
 
 
 def load_shared(address: Any) -> Any:

@@ -10,6 +10,7 @@ import itertools
 import json
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 import jquant
@@ -82,7 +83,8 @@ def kind_of(case):
     """What decides a kernel's branches, barriers and stores. Mere sizes are left out."""
     layout = Layout(case.bits, case.group_size, "bfloat16")
     problem = Problem(case.m, case.k, case.n, jnp.dtype(case.dtype), layout)
-    arrays = [name in case.ops or None for name in ("norm", "bias", "residual")]
+    array = jax.ShapeDtypeStruct((), case.dtype)
+    arrays = [array if name in case.ops else None for name in ("norm", "bias", "residual")]
     with jquant.gpu_target(case.target):
         kernel, c, inside, _ = select(
             problem,
@@ -91,7 +93,7 @@ def kind_of(case):
             bool(case.activations),
         )
     problem = inside.applied_to(problem)
-    if kernel in ("gemv", "ordered"):
+    if kernel in ("gemv", "resident", "ordered"):
         loops = c.iterations(problem) > 1 or c.jobs(problem) > c.blocks
         return kernel, inside, case.m > 1, c.strips, c.workers < c.warps, loops
     s, height = Schedule(problem, c), (c.rows > 32) + (c.rows > 128)

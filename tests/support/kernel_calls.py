@@ -32,6 +32,7 @@ KERNELS = {
         ("gemm.gemv.indexed", "gemm"),
         ("gemm.gemv.kernel", "gemm"),
         ("gemm.gemv.ordered", "gemm"),
+        ("gemm.gemv.resident", "gemm"),
         ("gemm.group_search", "tile_table"),
         ("gemm.reorder", "reorder"),
         ("gemm.sm80.kernel", "gemm"),

@@ -12,21 +12,33 @@ from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.floats import PairMath, add_up
 from pallas_kernels.mosaic.global_memory import Operand
 
-_PIECE = 8  # Adjacent values, which make one load of x.
+PIECE = 8  # Adjacent values, which make one load of x.
 Pieces = list[list[ir.Value]]  # The words of a thread's pieces of one row.
 
 
 class SharedRows:
-    """The constructor starts the loads. `finish` waits for them, so others can start between."""
+    """The constructor starts the loads. `finish` waits for them, so others can start between.
 
-    def __init__(self, block: Block, x: Operand, norm: Operand | None) -> None:
+    If it `is_early`, it waits for the kernel before, once the norm's weight is on its way.
+    """
+
+    def __init__(
+        self, block: Block, x: Operand, norm: Operand | None, is_early: bool = False
+    ) -> None:
         self.block, self.x, self.norm = block, x, norm
-        self.count = block.plan.row_bytes(block.problem) // (2 * _PIECE)
+        self.count = block.plan.row_bytes(block.problem) // (2 * PIECE)
         self.pieces = [block.thread + first for first in range(0, self.count, block.threads)]
-        inside = [piece.min(block.problem.k // _PIECE - 1) for piece in self.pieces]
-        starts = (row * block.problem.k // _PIECE for row in range(block.problem.m))
-        self.x_words = [[x.load(piece + start, _PIECE) for piece in inside] for start in starts]
-        self.norm_words = [norm.load(piece, _PIECE) for piece in inside] if norm else []
+        inside = [piece.min(block.problem.k // PIECE - 1) for piece in self.pieces]
+        starts = (row * block.problem.k // PIECE for row in range(block.problem.m))
+
+        def load_norm() -> Pieces:
+            return [norm.load(piece, PIECE) for piece in inside] if norm else []
+
+        early_words = load_norm() if is_early else []
+        if is_early:
+            ptx.wait_for_last_kernel()
+        self.x_words = [[x.load(piece + start, PIECE) for piece in inside] for start in starts]
+        self.norm_words = early_words or load_norm()
 
     def finish(self, fusion: Any, divides: bool = True) -> None:
         """All threads call this, and afterwards any may read the rows. Past K, they hold zeros.
@@ -51,12 +63,10 @@ class SharedRows:
         block = self.block
         row = (block.lane % 8 // 2).min(block.problem.m - 1)
         at = block.row_at(row) + k_tile * (2 * TILE_K) + block.lane // 8 * 16
-        text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{$0, $1, $2, $3}}, [$4 + {}];"
-        offsets = range(0, 2 * TILE_K, 64)
-        return [r for i in offsets for r in ptx.effect(text.format(i), at, outs=["i32"] * 4)]
+        return [word for i in range(0, 2 * TILE_K, 64) for word in ptx.load_matrices(at, i, 4)]
 
     def _zero_past_k(self, pieces: Pieces) -> Pieces:
-        inside = (ptx.raw(piece < self.block.problem.k // _PIECE) for piece in self.pieces)
+        inside = (ptx.raw(piece < self.block.problem.k // PIECE) for piece in self.pieces)
         return [
             [arith.select(keep, word, ptx.raw(0)) for word in words]
             for keep, words in zip(inside, pieces, strict=True)
@@ -66,7 +76,7 @@ class SharedRows:
         self, rows: list[Pieces], norm: Operand, fusion: Any, divides: bool
     ) -> list[Pieces]:
         """As `norm.rms_norm`."""
-        wide = [[self.x.values(words, _PIECE) for words in pieces] for pieces in rows]
+        wide = [[self.x.values(words, PIECE) for words in pieces] for pieces in rows]
         self._share([add_up([x * x for piece in xs for x in piece]) for xs in wide])
         math, offset = PairMath(self.x.dtype), fusion.norm_offset
         if divides:
@@ -78,7 +88,7 @@ class SharedRows:
                 scale = inverse_rms(self.block, row, fusion.epsilon)
                 xs = [[x * scale for x in piece] for piece in xs]
             for piece, words in zip(xs, self.norm_words, strict=True):
-                factors = [g + offset if offset else g for g in norm.values(words, _PIECE)]
+                factors = [g + offset if offset else g for g in norm.values(words, PIECE)]
                 values = [x * g for x, g in zip(piece, factors, strict=True)]
                 normed.append(list(map(math.pair, values[::2], values[1::2])))
             return normed
@@ -103,5 +113,5 @@ def divides_last(block: Block) -> bool:
 
 def inverse_rms(block: Block, row: Any, epsilon: float) -> Any:
     """Of a row of x, once a barrier has followed `SharedRows._share`."""
-    sums = [ptx.load_shared(block.squares_at(row, warp)) for warp in range(block.plan.warps)]
+    sums = [ptx.load_shared(block.squares_at(row, i)) for i in range(block.plan.square_sums)]
     return ptx.rsqrt(add_up(sums) * (1 / block.problem.k) + epsilon)

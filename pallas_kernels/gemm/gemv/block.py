@@ -13,7 +13,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 
 from pallas_kernels.gemm.config import Problem
-from pallas_kernels.gemm.gemv.plan import STRIP, Plan
+from pallas_kernels.gemm.gemv.plan import MOST_ROWS, STRIP, Plan, source_words
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.sizes import cdiv
@@ -70,7 +70,9 @@ class Block:
         """The address of one partial sum of a job's i-th strip; `output` runs through all rows."""
         p, plan = self.problem, self.plan
         strip = self._smem + plan.input_bytes(p) + (turn * plan.strips + i) * plan.strip_bytes(p)
-        return strip + (source * (STRIP * p.m) + output) * 4
+        if p.m > MOST_ROWS:  # A quad's lanes store every other row, which would share their banks.
+            output ^= output // 32 % 4 * 8
+        return strip + (source * source_words(p) + output) * 4
 
     def for_outputs(self, strips: int, body: Callable[[Any, Any, Any], None]) -> None:
         """The threads share the calls ``body(turn, i, output)``, for every i below `strips`."""

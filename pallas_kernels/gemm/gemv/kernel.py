@@ -7,6 +7,7 @@ sums are added inside a block, with no cluster.
     plan.py, block.py   who does what        activations.py   x and its norm
     weights.py          loads, products      this file        the sums and the epilogue
     indexed.py          a weight from a stack for each row
+    resident.py         5 to 16 rows, on Hopper
     ordered.py          the sums in the order of the sm90 kernel
 
 It has no interpreter fallback: the interpreter gives these rows to the sm90 or sm80 kernel.
@@ -31,7 +32,7 @@ from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.gemm.gemv.plan import STRIP, Plan
 from pallas_kernels.gemm.gemv.weights import Strips
 from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
-from pallas_kernels.mosaic import ptx
+from pallas_kernels.mosaic import overlap, ptx
 from pallas_kernels.mosaic.floats import PairMath, add_up
 from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.sizes import pad_to_multiple
@@ -45,40 +46,67 @@ def gemm(
 
     `fusion` holds only ops that `Fusion.divide` gives to the kernel.
     """
-    x = pad_to_multiple(x, 8)  # It is read 16 bytes at a time.
+    return launch(partial_sums, "dequant_gemv", pad_to_multiple(x, 8), tiles, layout, plan, fusion)
+
+
+def launch(
+    multiply: Callable[..., None],
+    name: str,
+    x: jax.Array,
+    tiles: jax.Array,
+    layout: Layout,
+    plan: Plan,
+    fusion: Fusion,
+) -> jax.Array:
+    """A kernel that calls `multiply`, which is as `partial_sums`, and then stores the `result`.
+
+    x is read 16 bytes at a time.
+    """
     problem = fusion.applied_to(Problem(len(x), x.shape[1], len(tiles) * TILE_N, x.dtype, layout))
     arrays, tree = jax.tree.flatten((x, tiles, fusion))
-    dtypes = [array.dtype for array in arrays]
+    dtypes, is_early = [array.dtype for array in arrays], overlap.is_early()
 
     def body(index: Any, smem: ir.Value, y: ir.Value, *inputs: ir.Value) -> None:
         x, tiles, fusion = jax.tree.unflatten(tree, map(Operand, inputs, dtypes))
         block = Block(problem, plan, index, smem)
-        partial_sums(block, x, tiles, fusion)
+        multiply(block, x, tiles, fusion, is_early=is_early)
         store(block, y, functools.partial(result, block, fusion))
 
     y = jax.ShapeDtypeStruct((len(x), problem.n // (1 + problem.gated)), x.dtype)
-    smem = plgpu.SMEM((plan.shared_bytes(problem) // 4,), jnp.float32)
-    return ptx.launch(body, y, smem, plan.blocks, 32 * plan.warps, "dequant_gemv")(*arrays)
+    size = max(plan.shared_bytes(problem), overlap.least_shared_bytes(plan.blocks))
+    smem, threads = plgpu.SMEM((size // 4,), jnp.float32), 32 * plan.warps
+    return ptx.launch(body, y, smem, plan.blocks, threads, name, waits=not is_early)(*arrays)
 
 
-def partial_sums(block: Block, x: Operand, tiles: Operand, fusion: Any, wanted: Any = None) -> None:
+def partial_sums(
+    block: Block,
+    x: Operand,
+    tiles: Operand,
+    fusion: Any,
+    wanted: Any = None,
+    is_early: bool = False,
+) -> None:
     """Leaves them in shared memory. All first loads start before any is awaited.
 
     `fusion` is a `Fusion` of `Operand`s. Where the scalar `wanted` is false, the sums are
-    undefined, and only the first weights are read.
+    undefined, and only the first weights are read. If it `is_early`, the kernel has yet to wait.
     """
-    rows, strips = SharedRows(block, x, fusion.norm), Strips(block, tiles.start)
-    words = strips.load(0, block.warp)
+    strips = Strips(block, tiles.start)
+    ahead = strips.load_early(fusion.norm is None) if is_early else []
+    rows = SharedRows(block, x, fusion.norm, is_early)
+    ahead = ahead or [strips.load(0, block.warp)]
     if fusion.has_addends:
-        block.for_outputs(block.plan.strips, functools.partial(_stage_addends, block, fusion))
+        block.for_outputs(block.plan.strips, functools.partial(stage_addends, block, fusion))
     rows.finish(fusion, divides=not divides_last(block))
+    if is_early:
+        ptx.start_next_kernel()
     is_worker = block.warp < block.plan.workers
     with ptx.when(is_worker if wanted is None else is_worker & wanted):
-        _multiply(block, rows, strips, words)
+        _multiply(block, rows, strips, ahead)
     ptx.effect("bar.sync 0;")
 
 
-def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Value]) -> None:
+def _multiply(block: Block, rows: SharedRows, strips: Strips, ahead: list[list[ir.Value]]) -> None:
     zero = mgpu.c(0, ir.F32Type.get())
 
     def add(turn: Any, step: Any, words: list[ir.Value], sums: list[ir.Value]) -> list[ir.Value]:
@@ -88,7 +116,7 @@ def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Val
         _share_sums(block, turn, sums)
         return sums
 
-    strips.stream(words, add, [zero] * 2 * block.plan.strips)
+    strips.stream(ahead, add, [zero] * 2 * block.plan.strips)
 
 
 def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
@@ -111,7 +139,8 @@ def _share_sums(block: Block, turn: Any, sums: Sequence[ir.Value]) -> None:
         ptx.effect("bar.warp.sync -1;")
 
 
-def _stage_addends(block: Block, fusion: Any, turn: Any, i: Any, output: Any) -> None:
+def stage_addends(block: Block, fusion: Any, turn: Any, i: Any, output: Any) -> None:
+    """Leaves the bias plus the residual beside the workers' partial sums."""
     column, index = block.place_in_y(turn, i, output)
     addends = [(a, at) for a, at in ((fusion.bias, column), (fusion.residual, index)) if a]
     total = add_up([addend.read(at, 1)[0] for addend, at in addends])

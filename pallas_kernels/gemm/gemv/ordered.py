@@ -65,7 +65,7 @@ def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Val
             ptx.effect("st.shared.v2.f32 [$0], {$1, $2};", at, *term)
         return []
 
-    strips.stream(words, leave, [])
+    strips.stream([words], leave, [])
 
 
 def _total(block: Block, turn: Any, i: Any, output: Any) -> Any:

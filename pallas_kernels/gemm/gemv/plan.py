@@ -10,7 +10,9 @@ experts, a block has a team of warps for each of them.
 import dataclasses
 import math
 
-from pallas_kernels.gemm.config import Problem
+import jax.numpy as jnp
+
+from pallas_kernels.gemm.config import FEW_ROWS, Problem
 from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, Layout
 from pallas_kernels.sizes import cdiv
 
@@ -21,6 +23,8 @@ MOST_VALUES, _MOST_NORMED_VALUES = 32768, 8192
 _VALUES_A_LOAD = 4096  # For a full block. A partial load takes as many registers.
 _MOST_WARPS = 16  # On a multiprocessor. More loads in flight make an H200 slower.
 _SHARED_BYTES = 96 * 1024  # What a block can have on every supported card.
+_FEWEST_BUSY_WARPS = 10
+INPUTS_A_WARP = 256  # In one load of a row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +39,11 @@ class Plan:
     def warps(self) -> int:
         return cdiv(self.workers, _warp_step(self.teams)) * _warp_step(self.teams)
 
+    @property
+    def square_sums(self) -> int:
+        """The sums of a row's squares that are left for the epilogue."""
+        return self.warps
+
     def wave(self, sms: int) -> int:
         """The blocks that are meant to run at once."""
         return sms * max(_MOST_WARPS // (self.teams * self.warps), 1)
@@ -43,7 +52,7 @@ class Plan:
         """A strip's partial sums: one from each worker, and one for the bias and the residual."""
         if self.segment:  # Or else a product and a scale from each scale block.
             return 8 * STRIP * p.m * self.workers * self.iterations(p) * p.layout.scales_per_row
-        return 4 * STRIP * p.m * (self.workers + 1)
+        return 4 * source_words(p) * (self.workers + 1)
 
     def iterations(self, p: Problem) -> int:
         """The tiles of a job for each worker."""
@@ -76,6 +85,24 @@ class Plan:
         """The jobs whose partial sums a block has room for."""
         spare = _SHARED_BYTES // self.teams // 16 * 16 - self.input_bytes(p)
         return spare // (self.strips * self.strip_bytes(p))
+
+
+@dataclasses.dataclass(frozen=True)
+class ResidentPlan(Plan):
+    """For `resident.py`, in which each of a block's jobs has `workers` warps of its own."""
+
+    @property
+    def warps(self) -> int:
+        return _MOST_WARPS
+
+    @property
+    def square_sums(self) -> int:
+        return 1
+
+
+def source_words(p: Problem) -> int:
+    """The room for one worker's sums of a strip. See `Block.sum_at`."""
+    return STRIP * (p.m if p.m <= MOST_ROWS else p.m + p.m % 2)
 
 
 def _warp_step(teams: int) -> int:
@@ -122,6 +149,26 @@ def choose_ordered(p: Problem, sms: int, segment: int) -> Plan | None:
         return None
     plan = dataclasses.replace(choose(p, sms), segment=segment)
     return plan if plan.shared_bytes(p) <= _SHARED_BYTES else None
+
+
+def choose_resident(p: Problem, sms: int) -> ResidentPlan | None:
+    """One block on each multiprocessor, if that kernel suits. A job's workers divide K evenly."""
+    is_light = _is_light(p.layout) and p.layout.scales_per_row == 1 and p.layout.encoding == "int"
+    fits = p.k % INPUTS_A_WARP == 0 and p.k <= _VALUES_A_LOAD and MOST_ROWS < p.m <= FEW_ROWS
+    # float16 lacks the range for x times the norm's weight.
+    if not (is_light and fits and p.dtype == jnp.bfloat16):
+        return None
+    in_row, plans = p.n_tiles * (TILE_N // STRIP), []
+    for strips in (2,) if p.gated else (3, 2, 1):
+        turns = cdiv(in_row // strips, sms)
+        if in_row % strips == 0 and turns <= _MOST_WARPS:
+            workers = max(n for n in range(1, _MOST_WARPS // turns + 1) if p.k_tiles % n == 0)
+            plan = ResidentPlan(strips, workers, blocks=cdiv(in_row // strips, turns))
+            # A loop needs enough loads in flight, and leaves no registers for a third strip.
+            if plan.iterations(p) <= 2 or (turns * workers >= _FEWEST_BUSY_WARPS and strips < 3):
+                plans.append(plan)
+    # Reading a tile of x takes about half as long as decoding a strip.
+    return min(plans, key=lambda plan: plan.iterations(p) * (plan.strips + 0.5), default=None)
 
 
 def choose_for_stack(p: Problem, sms: int, rows: int, teams: int) -> Plan:

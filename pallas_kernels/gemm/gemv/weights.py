@@ -46,23 +46,36 @@ class Strips:
                 words += ptx.load_global(start, sizes[part], reused=part > 0)
         return words
 
+    def load_early(self, may_take_all: bool) -> list[list[ir.Value]]:
+        """What a warp loads before the kernel before has ended: its first tile, or its only two.
+
+        The second pays after attention, which leaves memory idle. Elsewhere it delays x.
+        """
+        block, p, plan = self.block, self.block.problem, self.block.plan
+        has_two = plan.iterations(p) == 2 and plan.jobs(p) == plan.blocks
+        return [self.load(0, block.k_tile(step)) for step in range(1 + (may_take_all and has_two))]
+
     def stream(
-        self, words: list[ir.Value], use: Callable[..., list[ir.Value]], carry: list[ir.Value]
+        self, ahead: list[list[ir.Value]], use: Callable[..., list[ir.Value]], carry: list[ir.Value]
     ) -> None:
         """Goes through a worker's share of all the block's jobs, loading one tile ahead.
 
-        `words` are the first tile's. Each tile calls ``carry = use(turn, step, words, carry)``,
-        where `step` counts the worker's tiles in that job.
+        `ahead` has the words of the first tile, or of all. Each tile calls
+        ``carry = use(turn, step, words, carry)``; `step` counts the worker's tiles in that job.
         """
         block, count = self.block, len(carry)
         steps = block.plan.iterations(block.problem)
+        if len(ahead) > 1:
+            for step, words in enumerate(ahead):
+                carry = use(ptx.integer(0), ptx.integer(step), words, carry)
+            return
 
         def iterate(i: Any, state: list[ir.Value]) -> list[ir.Value]:
             next_words = self.load((i + 1) // steps, block.k_tile((i + 1) % steps))
             return use(i // steps, i % steps, state[count:], state[:count]) + next_words
 
         last = block.turns * steps - 1
-        state = ptx.loop(last, iterate, carry + words)
+        state = ptx.loop(last, iterate, carry + ahead[0])
         use(last // steps, last % steps, state[count:], state[:count])
 
     def add(
@@ -78,7 +91,7 @@ class Strips:
         self, words: Sequence[ir.Value], x: Sequence[ir.Value]
     ) -> Iterator[tuple[int, int, ir.Value, ir.Value]]:
         """For each of the thread's rows and scale blocks: those two, its product and its scale."""
-        rows = self._rows(words)
+        rows = self.decoders(words)
         zero, registers = mgpu.c(0, ir.F32Type.get()), self.layout.scale_block // 8
         for strip, scale_block in np.ndindex(len(rows) // 2, self.layout.scales_per_row):
             pair, part = rows[2 * strip : 2 * strip + 2], [zero] * 4
@@ -88,7 +101,7 @@ class Strips:
             for hi, row in enumerate(pair):
                 yield 2 * strip + hi, scale_block, part[2 * hi], row.scale(scale_block)
 
-    def _rows(self, words: Sequence[ir.Value]) -> list[Decoder]:
+    def decoders(self, words: Sequence[ir.Value]) -> list[Decoder]:
         """Takes the words apart. Doing that in `load` would make it wait for them to arrive."""
         remaining, rows = iter(words), []
         for _ in range(2 * self.block.plan.strips):

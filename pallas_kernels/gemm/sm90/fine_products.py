@@ -1,7 +1,8 @@
-"""One warpgroup's products with scaled weights, decoded for one wgmma at a time. Below Pallas.
+"""One warpgroup's products with scaled weights, decoded a little at a time. Below Pallas.
 
 Pallas's wgmma takes a whole slab of weights, so `Products.add_scaled` holds two slabs in 32
-registers. Four workers with 128 rows each have no room for that. Here, 12 registers do.
+registers. Four workers with 128 rows each have no room for that. Here, 12 registers do. A lone
+worker gains too: it has wgmmas in flight while it waits for the next stage.
 
 The bits are those of `Products.add_scaled`, which the interpreter uses.
 """
@@ -20,8 +21,7 @@ from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index
 from pallas_kernels.mosaic.operands import Tile, decoders
 
-_DEPTH = 16  # The inputs in one wgmma.
-_PENDING = 2  # The wgmmas that are in flight while the next one's weights are decoded.
+_PENDING = 2  # The groups of wgmmas that are in flight while the next one's weights are decoded.
 
 
 def add(
@@ -30,10 +30,12 @@ def add(
     """As `Products.add_scaled`, for one tile. The result is in flight until `finish`."""
     tile = Tile(products.tile_ref(stage, 0, 0), products.problem.layout, products.problem.dtype)
     first, second = (products.x_slab(stage, slab) for slab in range(2))
-    total = _multiply(tile, first, total, range(0, _PENDING * _DEPTH, _DEPTH))
+    group = wgmma.DEPTH * (1 if products.config.workers > 2 else 2)  # In inputs.
+    total = _multiply(tile, first, total, range(0, _PENDING * group, group))
     release_previous()
-    total = _multiply(tile, first, total, range(_PENDING * _DEPTH, SLAB, _DEPTH))
-    return _multiply(tile, second, total, range(SLAB, TILE_K, _DEPTH))
+    if _PENDING * group < SLAB:
+        total = _multiply(tile, first, total, range(_PENDING * group, SLAB, group))
+    return _multiply(tile, second, total, range(SLAB, TILE_K, group))
 
 
 def finish(total: jax.Array) -> jax.Array:
@@ -47,7 +49,7 @@ def finish(total: jax.Array) -> jax.Array:
 
 
 def _multiply(tile: Tile, x_slab: Any, total: jax.Array, starts: range) -> jax.Array:
-    """A wgmma from each of the tile's inputs in `starts`, which all lie in `x_slab`."""
+    """A group from each of the tile's inputs in `starts`, which all lie in `x_slab`."""
     result = wgmma.sums_type(total.shape[1])
     kinds = plgpu.RefType(SWIZZLED), tile.type.layout, result.layout
 
@@ -56,9 +58,12 @@ def _multiply(tile: Tile, x_slab: Any, total: jax.Array, starts: range) -> jax.A
         rows = decoders(ptx.from_private(words), tile.layout, tile.dtype)
         sums, name = wgmma.to_registers(total), rows[0].math.name
         for start in starts:
-            weights = [row.weights(start // 8 + j) for j in range(2) for row in rows]
-            x_at = wgmma.address(x) + 2 * (start % SLAB) // 16
-            sums = wgmma.start(name, len(sums), sums, *weights, x_at, adds=True, fence=True)
+            weights = [row.weights(start // 8 + j) for j in range(starts.step // 8) for row in rows]
+            if starts.step > wgmma.DEPTH:  # The one fence must follow all the group's decoding.
+                ptx.effect("", *weights)
+            for k in range(0, starts.step, wgmma.DEPTH):
+                operands = *weights[k // 4 :][:4], wgmma.address(x) + 2 * (start % SLAB + k) // 16
+                sums = wgmma.start(name, len(sums), sums, *operands, adds=True, fence=k == 0)
             wgmma.commit()
             wgmma.wait(_PENDING)
         return wgmma.from_registers(sums)

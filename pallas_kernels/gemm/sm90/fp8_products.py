@@ -11,8 +11,7 @@ one chunk while the next is multiplied. Its two warpgroups take turns, a tile ea
     warpgroup 1   | decode              | multiply c0, c1, c2 | promote c2, decode  |
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,12 +20,10 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import math
 
 from pallas_kernels import target
-from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.products import Products, Sums
-from pallas_kernels.gemm.sm90 import fp8_gate, wgmma
+from pallas_kernels.gemm.sm90 import fp8_gate, turns, wgmma
 from pallas_kernels.gemm.sm90.fp8_rows import PIECE, in_operand_order
 from pallas_kernels.layout.tiles import LANES, TILE_K, TILE_N, dequantize
 from pallas_kernels.mosaic import ptx
@@ -34,26 +31,6 @@ from pallas_kernels.mosaic.decoders import Decoder
 from pallas_kernels.mosaic.helpers import SWIZZLED, Index
 from pallas_kernels.mosaic.operands import decoders, float_pair, fragments, load_words
 from pallas_kernels.sizes import cdiv
-
-# Warpgroup i waits for its turn at named barrier 8 + i. Mosaic's own have the lowest numbers.
-_TURN, _BOTH = 8, 2 * ptx.WARPGROUP
-
-
-@contextlib.contextmanager
-def taking_turns(config: Config) -> Iterator[None]:
-    """Encloses all that a worker does. Warpgroup 0 is given the first turn, and ends the last."""
-
-    def in_warpgroup(index: int, action: str) -> None:
-        @plgpu.inline_mgpu()
-        def run(_: Any) -> None:
-            ptx.effect(f"@$0 bar.{action} {_TURN}, {_BOTH};", _warpgroup() == index)
-
-        if config.takes_turns and not target.interpreting():
-            run()
-
-    in_warpgroup(1, "arrive")
-    yield
-    in_warpgroup(0, "sync")
 
 
 def add(products: Products, stage: Index, totals: Sums) -> Sums:
@@ -102,10 +79,10 @@ class _TileProduct:
         """
         every, size = range(len(self.totals)), 4 * cdiv(3 * len(self.totals), 32)
         first, middle, last = every[:size], every[size:-size], every[-size:]
-        ptx.effect(f"bar.sync $0, {_BOTH};", _warpgroup() + _TURN, *self.weights)
+        turns.begin(self.weights)
         outer, inner = self._start(first, []), self._start(middle, [])
         outer = self._start(last, self._promote(first, outer, pending=1))
-        ptx.effect(f"bar.arrive $0, {_BOTH};", (_warpgroup() ^ 1) + _TURN)
+        turns.end()
         self._promote(middle, inner, pending=1)
         self._promote(last, outer, pending=0)
 
@@ -119,13 +96,7 @@ class _TileProduct:
         return sums
 
     def _promote(self, chunk: range, sums: list[ir.Value], pending: int) -> list[ir.Value]:
-        """Waits for all but `pending` later chunks. Returns the registers that are then free."""
-        sums = wgmma.wait(pending, sums)
-        terms = zip(chunk, sums, strict=True)
-        totals = [math.fma(term, self.scales[i // 2 % 2], self.totals[i]) for i, term in terms]
-        # The empty snippet keeps these additions ahead of the wgmmas that overwrite their terms.
-        self.totals[chunk.start : chunk.stop] = ptx.update("", totals)
-        return sums
+        return wgmma.promote(self.totals, chunk, sums, self.scales, pending)
 
 
 def row_scales(scales_gmem: Any, first: Index, rows: int) -> jax.Array:
@@ -141,7 +112,3 @@ def row_scales(scales_gmem: Any, first: Index, rows: int) -> jax.Array:
         return fragments(wgmma.sums_type(rows), lambda j, _: pairs[j])
 
     return read(scales_gmem, jnp.int32(first))
-
-
-def _warpgroup() -> Any:
-    return ptx.thread() // ptx.WARPGROUP

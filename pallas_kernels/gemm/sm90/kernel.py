@@ -24,7 +24,7 @@ from pallas_kernels.gemm.groups import Groups, in_place
 from pallas_kernels.gemm.place import HalfPlace, Place
 from pallas_kernels.gemm.products import Products
 from pallas_kernels.gemm.register_store import RegisterStore
-from pallas_kernels.gemm.sm90 import fp8_gate, fp8_products, fp8_rows
+from pallas_kernels.gemm.sm90 import fp8_gate, fp8_products, fp8_rows, turns
 from pallas_kernels.gemm.sm90.addends import initial_sums
 from pallas_kernels.gemm.sm90.group_copies import (
     GatheringPipeline,
@@ -153,7 +153,7 @@ def _kernel(
             run(c.n_tiles)
 
     def consume() -> None:
-        with fp8_products.taking_turns(c):
+        with turns.taking_turns(c):
             if schedule.persistent:
                 loop(0, place.job_count(), run_job)
             else:

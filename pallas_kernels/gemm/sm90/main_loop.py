@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.gemm.products import Products, Sums
-from pallas_kernels.gemm.sm90 import fine_products, fp8_products
+from pallas_kernels.gemm.sm90 import exact_products, fine_products, fp8_products
 from pallas_kernels.gemm.sm90.pipeline import TmaPipeline
 from pallas_kernels.mosaic.helpers import Index, loop
 
@@ -23,6 +23,8 @@ def sum_exact(pipeline: TmaPipeline, products: Products, first: Index, initial: 
         "wgmma": products.add_by_wgmma,
         "fp8": functools.partial(fp8_products.add, products),
     }
+    if products.config.fine:
+        adders["wgmma"] = functools.partial(exact_products.add, products)
     add = adders[products.config.math]
 
     def iterate(i: Index, sums: Sums) -> Sums:

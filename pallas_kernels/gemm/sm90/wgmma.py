@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import vector
+from jaxlib.mlir.dialects import math, vector
 
 from pallas_kernels.layout.tiles import TILE_N
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.operands import float_pair, fragments
 
+DEPTH = 16  # The 16-bit inputs in one wgmma.
 # The upper word of a wgmma's descriptor of shared memory: each 8 rows start 1024 bytes after the
 # last, and bytes are swizzled in rows of 128. The lower word has the address, in units of 16 bytes.
 _DESCRIPTOR = 1024 // 16 | 1 << 30
@@ -51,6 +52,21 @@ def commit() -> None:
 def wait(pending: int, sums: Sequence[ir.Value] = ()) -> list[ir.Value]:
     """Waits for all but the last `pending` groups, after which `sums` may be read."""
     return ptx.update(f"wgmma.wait_group.sync.aligned {pending};", sums)
+
+
+def promote(
+    totals: list[ir.Value], chunk: range, sums: list[ir.Value], scales: Any, pending: int
+) -> list[ir.Value]:
+    """Adds `sums`, times the `scales` of a thread's two outputs, to a `chunk` of the `totals`.
+
+    It first waits for all but `pending` later groups. Returns the registers that are then free.
+    """
+    sums = wait(pending, sums)
+    terms = zip(chunk, sums, strict=True)
+    updated = [math.fma(term, scales[i // 2 % 2], totals[i]) for i, term in terms]
+    # The empty snippet keeps these additions ahead of the wgmmas that overwrite their terms.
+    totals[chunk.start : chunk.stop] = ptx.update("", updated)
+    return sums
 
 
 def sums_type(rows: int) -> Any:

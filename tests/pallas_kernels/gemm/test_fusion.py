@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import jquant
+from pallas_kernels import constant_weights
 from pallas_kernels.gemm.config import Config
 from pallas_kernels.gemm.fusion import Fusion
-from pallas_kernels.gemm.gemv.plan import Plan
+from pallas_kernels.gemm.gemv.plan import Plan, ResidentPlan
 from tests.pallas_kernels.conftest import interpreted_and_on_gpu
 from tests.support.fusion import TOLERANCE, exact, random_steps
 from tests.support.machine_code import abstract_weight, check, compile_kernels
@@ -30,6 +31,12 @@ FEW_ROWS = {
     "uneven turns": ("norm offset bias gated", 512, 640, 3, 32, "bfloat16", Plan(2, 4, 3)),
     "more outputs than threads": ("residual", 100, 768, 8, 64, "float16", Plan(3, 1, 2)),
     "a full block": ("norm", 4224, 64, 2, 128, "float16", Plan(1, 32, 4)),
+}
+# (ops, M, K, N, bits, plan)
+RESIDENT = {
+    "one step": ("norm bias residual", 16, 512, 192, 4, ResidentPlan(3, 4, 2)),
+    "uneven turns": ("norm offset bias gated", 13, 1280, 640, 3, ResidentPlan(2, 2, 3)),
+    "eight rows or fewer": ("norm", 5, 4096, 64, 2, ResidentPlan(1, 16, 4)),
 }
 # A decoder's four products: (ops, K, N).
 LLAMA = [
@@ -70,6 +77,39 @@ def test_pipeline_for_a_few_rows(name, m):
     assert relative_error(y, exact(x, weight.exact(), **ops)) < TOLERANCE[x_dtype]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RESIDENT)
+def test_pipeline_with_resident_rows(name):
+    from pallas_kernels.gemm.gemv import resident
+
+    names, m, k, n, bits, plan = RESIDENT[name]
+    weight, x = random_weight(n, k, bits), random_activations(m, k, dtype="bfloat16")
+    x *= np.arange(1, m + 1, dtype=x.dtype)[:, None]  # Each row has a norm of its own.
+    w, ops = weight.pack(), random_steps(names, (m,), k, n, "bfloat16")
+    y = resident.gemm(x, w._tiles_v1, w._packing.layout, plan, Fusion(**ops))
+    assert relative_error(y, exact(x, weight.exact(), **ops)) < TOLERANCE["bfloat16"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 16])
+def test_kernels_that_start_early_wait_for_their_inputs(m):
+    shapes = (4096, 4096), (8192, 4096), (4096, 8192)
+    w, norm = [random_weight(*shape).pack() for shape in shapes], np.ones(4096, "bfloat16")
+    product = functools.partial(jquant.matmul, implementation="mosaic_gpu")
+
+    @jax.jit
+    def chain(x, w, norm):
+        for _ in range(8):
+            x = product(product(product(x, w[0].T), w[1].T, norm=norm), w[2].T, residual=x)
+        return x
+
+    x = random_activations(m, 4096, dtype="bfloat16")
+    with constant_weights():
+        early = np.asarray(chain(x, w, norm))
+    assert np.isfinite(early).all()
+    np.testing.assert_array_equal(early, chain(x, w, norm))
+
+
 @pytest.mark.kernel
 def test_the_ops_that_the_kernel_leaves_are_done_around_it(interpreted):
     weight, x = random_weight(128, 128), random_activations(2, 128, dtype="bfloat16")
@@ -88,8 +128,26 @@ def test_machine_code(m, case):
     arguments = jax.ShapeDtypeStruct((m, k), "bfloat16"), abstract_weight(n, k), arrays
     kernels = compile_kernels(lambda x, w, arrays: product(x, w.T, **arrays), *arguments)
     ptx = check([kernel for kernel in kernels if "norm_rows" not in kernel.ptx])
-    assert ("rsqrt" in ptx) == (m <= 2)
+    assert ("rsqrt" in ptx) == ("norm" in names)
     assert ("ex2" in ptx) == ("gated" in names)
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="no kernel starts early")
+@pytest.mark.parametrize("m", [1, 16])
+def test_a_kernel_that_starts_early_reads_only_weights_before_it_waits(m):
+    """Those are six loads for each of two strips, and one for the norm's weight."""
+
+    def product(x, w, norm):
+        with constant_weights():
+            return jquant.matmul(x, w.T, norm=norm, gated=True, implementation="mosaic_gpu")
+
+    x, norm = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((m, 4096), (4096,)))
+    [kernel] = compile_kernels(product, x, abstract_weight(28672, 4096), norm)
+    before, _, after = kernel.ptx.partition("griddepcontrol.wait")
+    assert before.count("ld.global") == 2 * 6 + 1 and "st.global" not in before
+    assert "launch_dependents" in after and "launch_dependents" not in before
+    assert kernel.spill_bytes == 0
 
 
 @pytest.mark.gpu

@@ -90,6 +90,18 @@ def test_blocks_with_a_worker_for_each_tile_cover_the_outputs_in_one_wave(m, n_t
     assert s.n_blocks * (c.width - c.shares_tile / 2) >= n_tiles
 
 
+@settings(max_examples=200)
+@given(st.integers(5, 16), st.integers(1, 16), st.integers(1, 600), st.booleans())
+def test_a_plan_with_resident_rows_covers_its_problem_in_one_wave(m, k_pieces, n_pairs, gated):
+    layout = Layout(4, 128, "bfloat16")
+    p = Problem(m, 256 * k_pieces, 128 * n_pairs, jnp.dtype("bfloat16"), layout, gated)
+    if plan := gemv_plan.choose_resident(p, 132):
+        assert plan.blocks <= 132 and plan.jobs(p) * plan.strips * 16 == p.n
+        assert plan.blocks * (plan.warps // plan.workers) >= plan.jobs(p)
+        assert plan.iterations(p) * plan.workers * 128 == p.k
+        assert plan.shared_bytes(p) <= 226 * 1024
+
+
 def assert_can_be_launched(p, c):
     """Each buffer is padded to a kilobyte, and every kernel has a static byte besides."""
     Schedule(p, c)  # It refuses what it cannot do.

@@ -25,10 +25,10 @@ def product(x, w):
 @pytest.mark.parametrize(
     ("m", "k", "n", "dtype", "bits", "group_size", "scale_dtype"),
     [
-        (5, 4096, 4096, "bfloat16", 4, 128, "bfloat16"),
+        (5, 8192, 4096, "bfloat16", 4, 128, "bfloat16"),
         (7, 576, 1536, "bfloat16", 4, 64, "bfloat16"),
         (8, 14336, 4096, "float16", 3, 32, "float16"),
-        (16, 4096, 28672, "bfloat16", 2, 128, "float16"),
+        (16, 4096, 28672, "float16", 2, 128, "float16"),
         (1, 4096, 6144, "float16", 8, 32, "float32"),  # Too heavy for the GEMV.
         (16, 8192, 57344, "bfloat16", 8, None, "float32"),
         (17, 4864, 896, "float16", 4, 128, "float16"),
@@ -92,10 +92,13 @@ def test_reordering_for_act_order(capability, k):
     check(compile_kernels(reorder, *arguments, capability=capability), shared_kib=99)
 
 
-@pytest.mark.parametrize(("m", "name"), [(2, "ordered_gemv"), (4096, "dequant_gemm_sm90")])
-def test_batch_invariant_products(m, name):
+@pytest.mark.parametrize(
+    ("m", "group_size", "name"),
+    [(2, 128, "ordered_gemv"), (4096, 128, "dequant_gemm_sm90"), (4096, 32, "dequant_gemm_sm90")],
+)
+def test_batch_invariant_products(m, group_size, name):
     def invariant(x, w):
         return jquant.matmul(x, w.T, batch_invariant=True)
 
-    arguments = Shape((m, 2048), "bfloat16"), abstract_weight(2048, 2048)
+    arguments = Shape((m, 2048), "bfloat16"), abstract_weight(2048, 2048, 4, group_size)
     assert name in check(compile_kernels(invariant, *arguments))

@@ -62,6 +62,22 @@ def test_pipeline_with_fine_products(changes):
     check_pipeline("sm90", 75, 600, 700, 4, 128, dataclasses.replace(FINE, **changes))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("group_size", "config"),
+    [
+        (128, Config(72, "wgmma_scaled", split=2)),
+        (128, Config(80, "wgmma_scaled", 2, blocks=2)),
+        (128, Config(72, "wgmma", 2, blocks=2, segment=2)),
+        (32, Config(80, "wgmma", 2, blocks=2)),
+        (16, Config(40, "wgmma", k_tiles=2, split=2)),
+    ],
+)
+def test_pipeline_with_fine_products_for_one_or_two_workers(group_size, config):
+    config = dataclasses.replace(config, stages=3, producer=True, fine=True)
+    check_pipeline("sm90", 75, 1000, 300, 4, group_size, config)
+
+
 def check_pipeline(kernel, m, k, n, bits, group_size, config):
     weight, x = random_weight(n, k, bits, group_size), random_activations(m, k, dtype="float16")
     w = weight.pack()
