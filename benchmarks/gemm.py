@@ -52,6 +52,10 @@ def plan(suites: Sequence[str], baseline: str | None, every_m: bool) -> Plan:
         for variant, rows in (
             (Variant("portable", target="sm_80"), (*FEW_ROWS, 512)),
             (Variant("batch-invariant", batch_invariant=True), (1, 16, 128, 4096)),
+            (
+                Variant("invariant, groups of 32", group_size=32, batch_invariant=True),
+                (1, 16, 128, 4096),
+            ),
             (Variant("float16 scales", scale_dtype="float16"), (1, 512)),
         ):
             entries += [(variant, *shape, rows) for shape in SHAPES]
