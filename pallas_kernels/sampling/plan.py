@@ -19,7 +19,7 @@ _COPY_ALIGNMENT = 128  # Mosaic's bulk copies move a multiple of this many bytes
 # With five float32 tiles each, five blocks fit an H100's multiprocessor, so that some
 # load while others search.
 _TILES_PER_BLOCK = 5
-_WARPGROUPS_WITH_HISTOGRAMS = 3  # Each repeats the search's scalar code, which is then longer.
+_WARPGROUPS_WITH_HISTOGRAMS = 2  # Each repeats the search's scalar code, which is then longer.
 
 
 @dataclasses.dataclass(frozen=True)
