@@ -135,8 +135,8 @@ def decode_step(
     decoder: Decoder, cache: KVCache, last: Draw, sampler: Sampler
 ) -> tuple[Draw, KVCache]:
     """Reads the last tokens and draws the next. `cache` is updated in place."""
-    # On a mesh, XLA may move a weight between devices just before it is read.
-    with constant_weights(meshes.is_off_mesh(decoder.norm)):
+    # Just before a weight is read, XLA may move it across a mesh, or a user's layer compute it.
+    with constant_weights(decoder.spec.is_built_in and meshes.is_off_mesh(decoder.norm)):
         x, cache = hidden_states(decoder, last.tokens, None, cache, donate=True)
         scores = last_logits(decoder.without_blocks(), x, None)
     drawn: Logprobs = None if last.logprobs is None else "drawn"

@@ -101,6 +101,13 @@ class ModelSpec:
             layers.setdefault(block.mixer, []).append(layer)
         return layers
 
+    @functools.cached_property
+    def is_built_in(self) -> bool:
+        """Whether no layer or norm has a class of the user's own."""
+        branches = [part for block in self.blocks for part in block.branches]
+        parts = *self.blocks, *branches, *(part.norm for part in branches), self.layer_embeddings
+        return all(type(part).__module__.startswith("jquant.") for part in parts if part)
+
     def prefix(self, layer: int) -> str:
         """Of a block's names in `tensors`."""
         return f"model.layers.{layer}."

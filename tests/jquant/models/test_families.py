@@ -11,6 +11,7 @@ import jquant
 from jquant.layers.mlp import GatedMLP
 from jquant.models import families
 from jquant.models.architectures import llama
+from pallas_kernels.target import has_constant_weights
 from tests.support import goldens, tiny
 from tests.support.meshes import AUTO, EXPLICIT, eight_devices, make_mesh
 from tests.support.reference_model import relative_error
@@ -122,6 +123,27 @@ def test_users_register_a_family_with_layers_of_their_own(own_families):
     assert relative_error(tiny.model(config)(ids), tiny.model(tiny.config(), same)(ids)) < 1e-6
     with pytest.raises(ValueError, match="built in"):
         jquant.register_family("llama", spec, architecture="LlamaForCausalLM")
+
+
+def test_a_users_layer_may_compute_its_weights_in_a_decode_step(own_families):
+    """So no kernel may read them before the operation that computes them has ended."""
+    promises = []
+
+    @dataclasses.dataclass(frozen=True)
+    class WatchedMLP(GatedMLP):
+        def writer_input(self, *arguments):
+            promises.append(has_constant_weights())
+            return super().writer_input(*arguments)
+
+    def spec(config):
+        block = llama.block(config)
+        return llama.model(config, [block, block.replace(mlp=WatchedMLP(**vars(block.mlp)))])
+
+    jquant.register_family("watched", spec, architecture="WatchedForCausalLM")
+    model = tiny.model(tiny.config("watched", architectures=["WatchedForCausalLM"]))
+    model.generate([1, 2], max_new_tokens=2, stop=[])
+    assert len(promises) >= 2 and not any(promises)  # The prompt, and a step.
+    assert tiny.model(tiny.config()).config.is_built_in
 
 
 def test_gemma_never_defaults_to_float16(monkeypatch):
