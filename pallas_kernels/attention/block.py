@@ -91,16 +91,15 @@ class Block:
 
     def _mask(self, i: Index, scores: jax.Array) -> jax.Array:
         offset = plgpu.broadcasted_iota(jnp.int32, scores.shape, 0, layout=MATRIX)
-        slot = offset + self.share.first_read(i)
-        first = jnp.maximum(self.share.oldest, self.share.first_slot(i))
-        seen = (slot >= first) & (slot <= self.share.newest)
+        slot = offset + self.share.first_slot(i)
+        seen = (slot >= self.share.oldest) & (slot <= self.share.newest)
         return lax.select(seen, scores, jnp.full_like(scores, -jnp.inf))
 
     def _acquire(self, kind: int, i: Index, new: Vector | None) -> Slabs:
         """An iteration's keys or values, with any `new` one in its slot."""
         tile_smem = self.pipeline.acquire(kind, i)
         if new is not None:
-            offset = self.share.slot - self.share.first_read(i)
+            offset = self.share.slot - self.share.first_slot(i)
             is_inside = (offset < TILE) & (offset >= 0) if self.options.ring else offset < TILE
             pl.when(is_inside)(lambda: self._append(kind, tile_smem, offset, new))
         return tile_smem

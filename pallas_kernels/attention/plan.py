@@ -41,11 +41,6 @@ class Plan:
     pipeline: Literal["sm90", "sm80"] = "sm90"
     clustered: bool = False
 
-    @property
-    def slides(self) -> bool:
-        """Whether to save the bytes of a row's unused slots: see `Share.first_read`."""
-        return self.splits == 1 and self.pipeline == "sm90"
-
 
 def choose(cache_shape: tuple[int, ...], window: int | None, is_paged: bool = False) -> Plan:
     """Splits rows as far as one wave of blocks allows, or a few. Their lengths play no part."""

@@ -50,7 +50,6 @@ class Share:
         self._first_tile = divide(self.oldest, TILE)[0] + self.split
         last_tile = divide(self.newest, TILE)[0]
         self.iterations = divide(last_tile - self._first_tile + splits, splits)[0]
-        self._slides = plan.slides and pages_gmem is None and not options.ring
 
     def first_slot(self, i: Index) -> Index:
         """Where the tile of iteration `i` starts."""
@@ -58,16 +57,6 @@ class Share:
             i = jnp.where(i == 0, 0, self.iterations - i)
         # Always traced: Pallas refuses a static slice that passes the end of a short cache.
         return (self._first_tile + i * self.splits + 0 * self.row) * TILE
-
-    def first_read(self, i: Index) -> Index:
-        """Where iteration `i` reads from. The newest tile may slide back to end at the new token.
-
-        It then repeats slots of the tile before, which come from L2, in place of unused ones.
-        """
-        if not self._slides or (isinstance(i, int) and i == 0):
-            return self.first_slot(i)
-        latest = jnp.maximum(self.newest - (TILE - 1), self.first_slot(0))
-        return jnp.minimum(self.first_slot(i), latest)
 
     def locate(self, cache_gmem: Any, slot: Index) -> tuple[Any, Index, Any]:
         """The row or page ``[slots, head_dim]`` with `slot`, the place there, and if it exists.

@@ -89,7 +89,7 @@ class Sm80Pipeline:
         cp_async.commit()
 
     def _fetch(self, kind: int, i: Index) -> None:
-        slots_gmem, start, _ = self.share.locate(self.cache_gmem[kind], self.share.first_read(i))
+        slots_gmem, start, _ = self.share.locate(self.cache_gmem[kind], self.share.first_slot(i))
         cp_async.copy_rows(slots_gmem, start, self.features, self.ring_smem, self._stage(kind, i))
 
 

@@ -94,7 +94,7 @@ class Sm90Pipeline:
 
     def _fetch(self, kind: int, i: Index) -> None:
         stage, to, full = divide(i, self.stages)[1], self.targets[kind], self.full[kind]
-        slots_gmem, start, _ = self.share.locate(self.cache_gmem[kind], self.share.first_read(i))
+        slots_gmem, start, _ = self.share.locate(self.cache_gmem[kind], self.share.first_slot(i))
         for slab, feature in enumerate(slab_starts(self.head_dim)):
             source = slots_gmem.at[pl.ds(start, TILE), pl.ds(feature, SLAB)]
             plgpu.copy_gmem_to_smem(source, to.at[stage, slab], full.at[stage])

@@ -113,18 +113,14 @@ def sm90_config(p: Problem, sms: int) -> Config:
 
 def fine_config(p: Problem, sms: int) -> Config | None:
     """One with `Config.fine`, where registers allow it and it is faster than `sm90_config`."""
-    if p.gated or p.m <= 64 or not (_is_light(p) and p.can_scale_weights):
+    is_light = p.layout.encoding == "int" and p.layout.bits <= 4 and p.layout.scales_per_row == 1
+    if p.gated or p.m <= 64 or not (is_light and p.can_scale_weights):
         return None
     if p.m <= 128 and p.n_tiles > 2 * sms:
         return _wide_config(p, sms)
     best = sm90_config(p, sms)
     suits = 64 < best.rows <= 128 and best.n_tiles == 1 and best.workers <= 2 and not best.columns
     return dataclasses.replace(best, stages=min(best.stages, 4), fine=True) if suits else None
-
-
-def _is_light(p: Problem) -> bool:
-    """Whether a tile takes few registers to decode."""
-    return p.layout.encoding == "int" and p.layout.bits <= 4 and p.layout.scales_per_row == 1
 
 
 def _wide_config(p: Problem, sms: int) -> Config | None:
@@ -211,8 +207,6 @@ def _decode_config(p: Problem, sms: int) -> Config:
         return Config(rows, n_tiles=2, k_tiles=2, split=2 if halves else 1)
     if 7 * sms // 16 < p.n_tiles <= sms // 2 and p.k_tiles > 48:  # One large block on each SM.
         config = Config(rows, k_workers=2, k_tiles=2, stages=3 + (rows > 8), split=2, producer=True)
-        if rows > 8 and _is_light(p):
-            config = dataclasses.replace(config, k_workers=4, k_tiles=1)
         return _fit_stages(p, config, _SM90_SHARED_BYTES)
     # Otherwise, about four small blocks on each multiprocessor.
     share = cdiv(p.k_tiles, min(max(4 * sms // p.n_tiles, 1), 8))

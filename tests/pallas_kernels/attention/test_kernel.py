@@ -51,7 +51,6 @@ def compile_case(sizes, extras, capability=90):
 # (lengths, heads, kv_heads, max_length, head_dim, dtype, window, plan). Unused slots hold NaN.
 PIPELINES = {
     "stages reused, a full row": ([149, 150], 3, 1, 150, 64, "float16", None, Plan(1, 2)),
-    "the newest tile slides": ([63, 64, 130], 2, 1, 192, 64, "bfloat16", 100, Plan(1, 2)),
     "splits, some idle": ([0, 192], 9, 1, 256, 64, "bfloat16", None, Plan(3, 2)),
     "a cache shorter than a tile": ([0, 39], 2, 1, 40, 64, "float16", None, Plan(1, 1)),
     "window": ([200], 2, 2, 256, 64, "bfloat16", 70, Plan(2, 1)),
