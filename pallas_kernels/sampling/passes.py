@@ -81,7 +81,10 @@ class Passes:
             least, holder = self._group_minimum(tile)
             gumbel = lax.optimization_barrier(-jnp.log2(least))  # Computed while the tile loads.
             self._tiles.await_tile(tile)
-            x, xs = self._tiles.gather(tile, holder), self._tiles.read(tile)
+            if self._is_resident:
+                x, xs = self._tiles.gather(tile, holder), self._tiles.read(tile)
+            else:  # In that order, the reads of global memory would wait for the gather.
+                xs, x = self._tiles.read(tile), self._tiles.gather(tile, holder)
             maxima = tree_max(xs)
             record(tile, xs, maxima)
             low = jnp.where(maxima > -_INF, jnp.minimum(low, maxima), low)
