@@ -177,6 +177,10 @@ class ModelSpec:
     def biased(self) -> tuple[str, ...]:
         return tuple(name for name, module in self.blocks[0].modules().items() if module.bias)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the cached properties, which would change a trace's key on disk."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __getattr__(self, name: str) -> Any:
         """Some sizes of the first attention layer."""
         if name in ("heads", "kv_heads", "head_dim", "frequencies", "qk_norm"):

@@ -63,6 +63,13 @@ def test_models_that_differ_only_in_their_rope_share_no_program(folder, monkeypa
     assert is_right(other)
 
 
+def test_using_a_spec_does_not_change_its_key():
+    spec = dataclasses.replace(tiny.model(CONFIG).config)
+    unused = trace_cache._digest(spec)
+    assert spec.mixers and spec.is_built_in
+    assert trace_cache._digest(spec) == unused
+
+
 @pytest.mark.gpu
 def test_kernels_and_cudnn_are_kept(folder, monkeypatch):
     config = tiny.config(hidden_size=128, head_dim=64, max_position_embeddings=2048)
