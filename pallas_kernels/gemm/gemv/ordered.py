@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -19,10 +20,10 @@ from jaxlib.mlir.dialects import math
 
 from pallas_kernels.gemm.config import Problem
 from pallas_kernels.gemm.fusion import NO_FUSION
-from pallas_kernels.gemm.gemv import kernel
+from pallas_kernels.gemm.gemv import kernel, resident
 from pallas_kernels.gemm.gemv.activations import SharedRows
 from pallas_kernels.gemm.gemv.block import Block
-from pallas_kernels.gemm.gemv.plan import STRIP, Plan
+from pallas_kernels.gemm.gemv.plan import STRIP, Plan, ResidentPlan
 from pallas_kernels.gemm.gemv.weights import Strips
 from pallas_kernels.layout.tiles import LANES, TILE_N, Layout
 from pallas_kernels.mosaic import ptx
@@ -39,11 +40,8 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, plan: Plan) -> jax.Arra
 
     def body(index: Any, smem: ir.Value, y: ir.Value, x: ir.Value, tiles: ir.Value) -> None:
         block = Block(problem, plan, index, smem)
-        rows, strips = SharedRows(block, Operand(x, problem.dtype), None), Strips(block, tiles)
-        words = strips.load(0, block.warp)
-        rows.finish(NO_FUSION)
-        with ptx.when(block.warp < plan.workers):
-            _multiply(block, rows, strips, words)
+        multiply = _multiply_resident if isinstance(plan, ResidentPlan) else _multiply
+        multiply(block, Operand(x, problem.dtype), Operand(tiles, np.dtype(np.uint32)))
         ptx.effect("bar.sync 0;")
         kernel.store(block, y, functools.partial(_total, block))
 
@@ -52,8 +50,10 @@ def gemm(x: jax.Array, tiles: jax.Array, layout: Layout, plan: Plan) -> jax.Arra
     return ptx.launch(body, y, smem, plan.blocks, 32 * plan.warps, "ordered_gemv")(x, tiles)
 
 
-def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Value]) -> None:
-    p = block.problem
+def _multiply(block: Block, x: Operand, tiles: Operand) -> None:
+    p, rows, strips = block.problem, SharedRows(block, x, None), Strips(block, tiles.start)
+    first = strips.load(0, block.warp)
+    rows.finish(NO_FUSION)
     # Spare lanes repeat the last row's store.
     output = (block.lane % LANES).min(p.m - 1) * STRIP + block.lane // LANES
 
@@ -65,7 +65,21 @@ def _multiply(block: Block, rows: SharedRows, strips: Strips, words: list[ir.Val
             ptx.effect("st.shared.v2.f32 [$0], {$1, $2};", at, *term)
         return []
 
-    strips.stream([words], leave, [])
+    with ptx.when(block.warp < block.plan.workers):
+        strips.stream([first], leave, [])
+
+
+def _multiply_resident(block: Block, x: Operand, tiles: Operand) -> None:
+    warp = resident.Warp(block, x, tiles, NO_FUSION)
+
+    def leave(k_tile: Any, products: Any, scales: Any, _: Any) -> list[ir.Value]:
+        for (strip, output, exists), *term in zip(warp.outputs(), products, scales, strict=True):
+            at = _term_at(block, warp.turn, strip, k_tile, output)
+            ptx.effect("@$3 st.shared.v2.f32 [$0], {$1, $2};", at, *term, exists)
+        return []
+
+    with ptx.when(warp.has_job):
+        warp.stream(leave, [])
 
 
 def _total(block: Block, turn: Any, i: Any, output: Any) -> Any:

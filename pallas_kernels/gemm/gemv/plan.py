@@ -23,6 +23,7 @@ MOST_VALUES, _MOST_NORMED_VALUES = 32768, 8192
 _VALUES_A_LOAD = 4096  # For a full block. A partial load takes as many registers.
 _MOST_WARPS = 16  # On a multiprocessor. More loads in flight make an H200 slower.
 _SHARED_BYTES = 96 * 1024  # What a block can have on every supported card.
+_RESIDENT_SHARED_BYTES = 226 * 1024  # And on Hopper.
 _FEWEST_BUSY_WARPS = 10
 INPUTS_A_WARP = 256  # In one load of a row.
 
@@ -51,7 +52,7 @@ class Plan:
     def strip_bytes(self, p: Problem) -> int:
         """A strip's partial sums: one from each worker, and one for the bias and the residual."""
         if self.segment:  # Or else a product and a scale from each scale block.
-            return 8 * STRIP * p.m * self.workers * self.iterations(p) * p.layout.scales_per_row
+            return 8 * source_words(p) * self.workers * self.iterations(p) * p.layout.scales_per_row
         return 4 * source_words(p) * (self.workers + 1)
 
     def iterations(self, p: Problem) -> int:
@@ -145,10 +146,11 @@ def choose(p: Problem, sms: int) -> Plan:
 
 def choose_ordered(p: Problem, sms: int, segment: int) -> Plan | None:
     """For `ordered.py`, if the kernel suits the product and one wave of blocks has room for it."""
-    if not suits(p, sms):
+    if (plan := choose(p, sms) if suits(p, sms) else choose_resident(p, sms)) is None:
         return None
-    plan = dataclasses.replace(choose(p, sms), segment=segment)
-    return plan if plan.shared_bytes(p) <= _SHARED_BYTES else None
+    plan = dataclasses.replace(plan, segment=segment)
+    room = _RESIDENT_SHARED_BYTES if isinstance(plan, ResidentPlan) else _SHARED_BYTES
+    return plan if plan.shared_bytes(p) <= room else None
 
 
 def choose_resident(p: Problem, sms: int) -> ResidentPlan | None:

@@ -8,6 +8,7 @@ A norm's weight multiplies x on its way there, and `inverse_rms` multiplies the 
 """
 
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from pallas_kernels.gemm.gemv import kernel
 from pallas_kernels.gemm.gemv.block import Block
 from pallas_kernels.gemm.gemv.plan import STRIP, ResidentPlan
 from pallas_kernels.gemm.gemv.resident_rows import ResidentRows
-from pallas_kernels.gemm.gemv.weights import Strips
+from pallas_kernels.gemm.gemv.weights import Strips, multiply
 from pallas_kernels.layout.tiles import LANES, Layout
 from pallas_kernels.mosaic import ptx
 from pallas_kernels.mosaic.global_memory import Operand
@@ -39,56 +40,73 @@ def gemm(
 
 
 def _partial_sums(block: Block, x: Operand, tiles: Operand, fusion: Any, is_early: bool) -> None:
-    """As `kernel.partial_sums`. A warp with no job repeats the last job's first loads."""
-    plan, strips = block.plan, Strips(block, tiles.start)
-    turn, worker = block.warp // plan.workers, block.warp % plan.workers
-    first = turn.min(block.turns - 1), worker
-    words = strips.load(*first) if is_early else []
-    rows = ResidentRows(block, x, fusion, is_early)
-    words = words or strips.load(*first)
-    if fusion.has_addends:
-        block.for_outputs(plan.strips, functools.partial(kernel.stage_addends, block, fusion))
-    rows.finish()
-    if is_early:
-        ptx.start_next_kernel()
-    with ptx.when(turn < block.turns):
-        _share_sums(block, turn, worker, _multiply(rows, strips, turn, worker, words))
+    """As `kernel.partial_sums`."""
+
+    def add(_: Any, products: Words, scales: Words, sums: Words) -> Words:
+        return list(map(math.fma, products, scales, sums))
+
+    warp = Warp(block, x, tiles, fusion, is_early)
+    with ptx.when(warp.has_job):
+        sums = warp.stream(add, [mgpu.c(0, ir.F32Type.get())] * warp.count)
+        for total, (strip, output, exists) in zip(sums, warp.outputs(), strict=True):
+            at = block.sum_at(warp.turn, strip, warp.worker, output)
+            ptx.effect("@$2 st.shared.f32 [$0], $1;", at, total, exists)
     ptx.effect("bar.sync 0;")
 
 
-def _multiply(rows: ResidentRows, strips: Strips, turn: Any, worker: Any, words: Words) -> Words:
-    """A warp's share of its job, starting with the first tile's `words`.
+class Warp:
+    """A warp's share of its job. All threads call the constructor, which loads x.
 
-    The sums are the four registers of an `mma`, for each strip and each eight rows.
+    A thread has `count` outputs: the four registers of an `mma`, for each strip and eight rows.
     """
-    p, plan = strips.block.problem, strips.block.plan
-    eights, zero = cdiv(p.m, 8), mgpu.c(0, ir.F32Type.get())
-    count = 4 * plan.strips * eights
 
-    def add(step: Any, sums: Words, words: Words) -> Words:
-        decoders, parts = strips.decoders(words), [[zero] * 4] * (count // 4)
-        for i, inputs in enumerate(rows.operands(worker + step * plan.workers)):
-            for strip, eight in np.ndindex(plan.strips, eights):
-                pair, at = decoders[2 * strip : 2 * strip + 2], strip * eights + eight
-                unscaled = [row.unscaled(2 * i + far) for far in range(2) for row in pair]
-                x = inputs[2 * eight : 2 * eight + 2]
-                parts[at] = ptx.mma(pair[0].math.name, parts[at], *unscaled, *x)
-        scales = (decoders[i // (4 * eights) * 2 + i // 2 % 2].scale(0) for i in range(count))
-        return list(map(math.fma, (term for part in parts for term in part), scales, sums))
+    def __init__(
+        self, block: Block, x: Operand, tiles: Operand, fusion: Any, is_early: bool = False
+    ) -> None:
+        self.block, self.strips, plan = block, Strips(block, tiles.start), block.plan
+        self.turn, self.worker = block.warp // plan.workers, block.warp % plan.workers
+        self.has_job, self._eights = self.turn < block.turns, cdiv(block.problem.m, 8)
+        self.count = 4 * plan.strips * self._eights
+        # A warp with no job repeats the last job's first loads.
+        first = self.turn.min(block.turns - 1), self.worker
+        words = self.strips.load(*first) if is_early else []
+        self.rows = ResidentRows(block, x, fusion, is_early)
+        self._words = words or self.strips.load(*first)
+        if fusion.has_addends:
+            block.for_outputs(plan.strips, functools.partial(kernel.stage_addends, block, fusion))
+        self.rows.finish()
+        if is_early:
+            ptx.start_next_kernel()
 
-    def iterate(step: Any, state: Words) -> Words:
-        next_words = strips.load(turn, worker + (step + 1) * plan.workers)
-        return add(step, state[:count], state[count:]) + next_words
+    def stream(self, use: Callable[[Any, Words, Words, Words], Words], carry: Words) -> Words:
+        """Calls ``carry = use(k_tile, products, scales, carry)`` for each of the warp's tiles."""
+        plan, kept = self.block.plan, len(carry)
 
-    last = plan.iterations(p) - 1
-    state = ptx.loop(last, iterate, [zero] * count + words)
-    return add(last, state[:count], state[count:])
+        def take(step: Any, state: Words) -> Words:
+            k_tile = self.worker + step * plan.workers
+            return use(k_tile, *self._terms(k_tile, state[kept:]), state[:kept])
 
+        def iterate(step: Any, state: Words) -> Words:
+            next_words = self.strips.load(self.turn, self.worker + (step + 1) * plan.workers)
+            return take(step, state) + next_words
 
-def _share_sums(block: Block, turn: Any, worker: Any, sums: Words) -> None:
-    m = block.problem.m
-    places = np.ndindex(block.plan.strips, cdiv(m, 8), 2, 2)
-    for total, (strip, eight, hi, odd) in zip(sums, places, strict=True):
-        row = block.lane % LANES * 2 + (8 * eight + odd)
-        at = block.sum_at(turn, strip, worker, row * STRIP + block.lane // LANES + 8 * hi)
-        ptx.effect("@$2 st.shared.f32 [$0], $1;", at, total, row < m)
+        last = plan.iterations(self.block.problem) - 1
+        return take(last, ptx.loop(last, iterate, carry + self._words))
+
+    def outputs(self) -> Iterator[tuple[int, Any, Any]]:
+        """For each: its strip, its place there, and whether its row exists."""
+        block = self.block
+        for strip, eight, hi, odd in np.ndindex(block.plan.strips, self._eights, 2, 2):
+            row = block.lane % LANES * 2 + (8 * eight + odd)
+            yield strip, row * STRIP + block.lane // LANES + 8 * hi, row < block.problem.m
+
+    def _terms(self, k_tile: Any, words: Words) -> tuple[Words, Words]:
+        """A tile's product and scale, for each output."""
+        decoders, eights = self.strips.decoders(words), self._eights
+        parts = [[mgpu.c(0, ir.F32Type.get())] * 4] * (self.count // 4)
+        for i, inputs in enumerate(self.rows.operands(k_tile)):
+            for at, (strip, eight) in enumerate(np.ndindex(self.block.plan.strips, eights)):
+                pair, x = decoders[2 * strip :][:2], inputs[2 * eight :][:2]
+                parts[at] = multiply(parts[at], pair, 2 * i, x)
+        owners = (decoders[i // (4 * eights) * 2 + i // 2 % 2] for i in range(self.count))
+        return [term for part in parts for term in part], [row.scale(0) for row in owners]

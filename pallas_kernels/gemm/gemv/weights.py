@@ -96,8 +96,7 @@ class Strips:
         for strip, scale_block in np.ndindex(len(rows) // 2, self.layout.scales_per_row):
             pair, part = rows[2 * strip : 2 * strip + 2], [zero] * 4
             for j in range(scale_block * registers, (scale_block + 1) * registers, 2):
-                unscaled = [row.unscaled(j + far) for far in range(2) for row in pair]
-                part = ptx.mma(pair[0].math.name, part, *unscaled, x[j], x[j + 1])
+                part = multiply(part, pair, j, x[j : j + 2])
             for hi, row in enumerate(pair):
                 yield 2 * strip + hi, scale_block, part[2 * hi], row.scale(scale_block)
 
@@ -113,3 +112,11 @@ class Strips:
                 DECODERS[self.layout.encoding](fields, self.layout, self.block.problem.dtype)
             )
         return rows
+
+
+def multiply(
+    sums: Sequence[ir.Value], pair: Sequence[Decoder], register: int, x: Sequence[ir.Value]
+) -> list[ir.Value]:
+    """Adds a strip's product with 16 inputs, whose weights start at a `register` of its rows."""
+    unscaled = [row.unscaled(register + far) for far in range(2) for row in pair]
+    return ptx.mma(pair[0].math.name, sums, *unscaled, *x)
