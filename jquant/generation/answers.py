@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jquant.generation.requests import Request
-from jquant.generation.steps import Draw
+from jquant.generation.steps import Outcome
 from jquant.text.assets import Assets
 from jquant.text.stream import TextStream
 
@@ -111,13 +111,13 @@ class Answer:
         )
 
 
-def fetch(draw: Draw) -> None:
-    """Starts to copy to the host what `read` needs."""
-    for array in jax.tree.leaves((draw.tokens, draw.logprobs, draw.model_logprobs)):
+def fetch(draw: Outcome) -> None:
+    """Starts to copy it to the host, for `read`."""
+    for array in jax.tree.leaves(draw):
         array.copy_to_host_async()
 
 
-def read(draw: Draw, answers: Sequence[Answer | None]) -> Iterator[tuple[Answer, Token]]:
+def read(draw: Outcome, answers: Sequence[Answer | None]) -> Iterator[tuple[Answer, Token]]:
     """Waits for `draw`, and gives each row's token to that row's answer, unless it has ended."""
     ids = np.asarray(draw.tokens)[:, 0].tolist()
     logprobs, model_logprobs = (

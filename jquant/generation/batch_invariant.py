@@ -37,7 +37,7 @@ def groups(
 
 def draws(
     decoder: Decoder, requests: Sequence[Request], logprobs: steps.Logprobs, width: int
-) -> Iterator[steps.Draw]:
+) -> Iterator[steps.Outcome]:
     """As `fixed_batch.draws`, for one of `groups`. Spare rows are copies of the last."""
     if width == 1:
         yield from fixed_batch.draws(decoder, requests, logprobs)
@@ -45,7 +45,7 @@ def draws(
     started = [fixed_batch.first_draw(decoder, [request], logprobs) for request in requests]
     rows = [min(row, len(requests) - 1) for row in range(width)]
     draw = _stack_draws([started[row][0] for row in rows])
-    yield draw
+    yield draw.outcome
     caches = [grow_cache(cache, steps.cache_size(requests)) for _, cache, _ in started]
     cache = stack_caches([caches[row] for row in rows])
     sampler = steps.gather_settings(decoder, [requests[i] for i in rows], bias_entries(requests))

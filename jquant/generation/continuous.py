@@ -19,7 +19,7 @@ from jquant.generation.prefill_plan import Pass, Place
 from jquant.generation.prefix_cache import PrefixCache
 from jquant.generation.requests import Request
 from jquant.generation.rows import Rows
-from jquant.generation.steps import Draw, Logprobs
+from jquant.generation.steps import Logprobs, Outcome
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder
 
@@ -52,7 +52,7 @@ def run(
     joining = _join(rows, itertools.chain(first, sources), [places for _, places in plan], start)
     # An accelerator has a call queued while the host reads the one before.
     ahead = 0 if jax.default_backend() == "cpu" else 1
-    queue = collections.deque[tuple[list[Draw], list[Answer | None]]]()
+    queue = collections.deque[tuple[list[Outcome], list[Answer | None]]]()
     while True:
         rows.release()
         some_wait = next(joining, False)

@@ -12,7 +12,7 @@ from jquant.generation.prefill import Reader
 from jquant.generation.prefill_plan import Pass
 from jquant.generation.prefix_cache import PrefixCache
 from jquant.generation.requests import Request
-from jquant.generation.steps import Draw, Logprobs, Sampler
+from jquant.generation.steps import Draw, Logprobs, Outcome, Sampler
 from jquant.models.cache import KVCache, grow_cache, grown_copy
 from jquant.models.decoder import Decoder
 
@@ -22,7 +22,7 @@ def draws(
     requests: Sequence[Request],
     logprobs: Logprobs,
     kept: PrefixCache | None = None,
-) -> Iterator[Draw]:
+) -> Iterator[Outcome]:
     """Starts steps on the device as their draws are asked for, and waits for none.
 
     `kept` is for a batch of one request.
@@ -30,7 +30,7 @@ def draws(
     one = _plan(decoder, requests, kept)
     _compile_ahead(decoder, requests, logprobs, one)
     draw, cache, sampler = _start(decoder, requests, logprobs, one, kept)
-    yield draw
+    yield draw.outcome
     is_kept = kept is not None and kept.has_kept
     cache = (grown_copy if is_kept else grow_cache)(cache, steps.cache_size(requests))
     yield from later_draws(decoder, requests, sampler, draw, cache)
@@ -44,13 +44,13 @@ def first_draw(
 
 def later_draws(
     decoder: Decoder, requests: Sequence[Request], sampler: Sampler, draw: Draw, cache: KVCache
-) -> Iterator[Draw]:
+) -> Iterator[Outcome]:
     """May run a few steps past the last that is wanted; their tokens mean nothing."""
     most = max(request.max_new_tokens for request in requests)
     count = steps.steps_per_call()
     for _ in range(1, most, count):
-        (*earlier, draw), cache = steps.advance(decoder, cache, draw, sampler, None, count)
-        yield from (*earlier, draw)
+        outcomes, draw, cache = steps.advance(decoder, cache, draw, sampler, None, count)
+        yield from outcomes
 
 
 def _plan(decoder: Decoder, requests: Sequence[Request], kept: PrefixCache | None) -> Pass:

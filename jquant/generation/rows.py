@@ -14,7 +14,7 @@ from jquant.generation.prefill import take_rows
 from jquant.generation.prefill_plan import Place
 from jquant.generation.requests import Request
 from jquant.generation.sizing import Size
-from jquant.generation.steps import Draw, Logprobs, Restart, Sampler
+from jquant.generation.steps import Draw, Logprobs, Outcome, Restart, Sampler
 from jquant.models import paging
 from jquant.models.cache import KVCache
 from jquant.models.decoder import Decoder
@@ -86,7 +86,7 @@ class Rows:
         self._sampler = self._table = None
         self.pages.narrow(kept)
 
-    def advance(self) -> list[Draw]:
+    def advance(self) -> list[Outcome]:
         """Starts a call's decode steps."""
         if self._sampler is None:
             self._sampler, self._fresh = self._settings(), None
@@ -97,12 +97,12 @@ class Rows:
                 if self.pages.extend(row, len(answer.request.ids) - 1 + self._started[row]):
                     self._table = None
         self._grow_pools()
-        draws, cache = steps.advance(
+        draws, self._last, cache = steps.advance(
             self._decoder, self._cache(), self._last, self._sampler, restart, count
         )
         for draw in draws:
             answers.fetch(draw)
-        self._layers, self._table, self._last = cache.layers, cache.pages, draws[-1]
+        self._layers, self._table = cache.layers, cache.pages
         self._counts = KVCache((), cache.lengths, cache.planned)
         return draws
 

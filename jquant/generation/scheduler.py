@@ -15,7 +15,7 @@ from jquant.generation.answers import Answer, Token
 from jquant.generation.limits import Limits
 from jquant.generation.prefix_cache import PrefixCache
 from jquant.generation.requests import Request
-from jquant.generation.steps import Draw, Logprobs
+from jquant.generation.steps import Logprobs, Outcome
 from jquant.models.decoder import Decoder
 from jquant.packed import meshes
 
@@ -104,14 +104,14 @@ def _suit_a_fixed_batch(requests: Sequence[Request], kept: PrefixCache | None) -
     return len({tuple(r.ids[: prefixes.LEAST_SHARED]) for r in requests}) == len(requests)
 
 
-def _read(draws: Iterator[Draw], started: Sequence[Answer]) -> Iterator[tuple[Answer, Token]]:
+def _read(draws: Iterator[Outcome], started: Sequence[Answer]) -> Iterator[tuple[Answer, Token]]:
     for draw in _run_ahead(draws):
         yield from answers.read(draw, started)
         if all(answer.finish for answer in started):
             return
 
 
-def _run_ahead(draws: Iterator[Draw]) -> Iterator[Draw]:
+def _run_ahead(draws: Iterator[Outcome]) -> Iterator[Outcome]:
     """Keeps later decode steps queued on an accelerator while the host reads this one.
 
     Decode steps past a stop token are wasted. On a CPU none is queued, since it would compete
@@ -119,7 +119,7 @@ def _run_ahead(draws: Iterator[Draw]) -> Iterator[Draw]:
     """
     ahead = 0 if jax.default_backend() == "cpu" else steps.steps_per_call()
     yield from itertools.islice(draws, 1)  # Hand over the first token before decoding compiles.
-    queue: collections.deque[Draw] = collections.deque()
+    queue: collections.deque[Outcome] = collections.deque()
     for draw in draws:
         answers.fetch(draw)
         queue.append(draw)

@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,14 +48,25 @@ class Sampler(NamedTuple):
     processor: Partial | None = None
 
 
-class Draw(NamedTuple):
-    """A step's results.
+class Outcome(NamedTuple):
+    """What the host reads of a step.
 
     Attributes:
         tokens: ``[batch, 1]``.
         logprobs: Under the distribution that they were drawn from.
-        drawn: How many tokens have been drawn: one count for all rows, or one for each.
         model_logprobs: Under the model's own distribution.
+    """
+
+    tokens: jax.Array
+    logprobs: jax.Array | None = None
+    model_logprobs: jax.Array | None = None
+
+
+class Draw(NamedTuple):
+    """A step's `Outcome`, and what else the next step needs.
+
+    Attributes:
+        drawn: How many tokens have been drawn: one count for all rows, or one for each.
         history: For `edit_logits`, if any row has edits.
     """
 
@@ -64,6 +75,10 @@ class Draw(NamedTuple):
     drawn: jax.Array
     model_logprobs: jax.Array | None = None
     history: jax.Array | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.tokens, self.logprobs, self.model_logprobs)
 
 
 class Restart(NamedTuple):
@@ -92,13 +107,14 @@ def advance(
     sampler: Sampler,
     restart: Restart | None,
     count: int,
-) -> tuple[list[Draw], KVCache]:
+) -> tuple[list[Outcome], Draw, KVCache]:
     """Starts `count` decode steps, up to `steps_per_call`. `cache` is updated in place."""
     if steps_per_call() == 1:
         draw, cache = decode_step(decoder, *_restarted(cache, last, restart), sampler)
-        return [draw], cache
+        return [draw.outcome], draw, cache
     run = decode_steps if sampler.processor is None else _decode_steps_with_processor
-    return run(decoder, cache, last, sampler, restart, count)
+    earlier, draw, cache = run(decoder, cache, last, sampler, restart, count)
+    return [*earlier, draw.outcome], draw, cache
 
 
 def _restarted(cache: KVCache, last: Draw, restart: Restart | None) -> tuple[KVCache, Draw]:
@@ -147,7 +163,7 @@ def decode_step(
 @program(
     static_from=5,
     donate_argnums=1,
-    result_like=lambda _, cache, last, *others: ([last] * others[-1], cache),
+    result_like=lambda _, cache, last, *others: ([last.outcome] * (others[-1] - 1), last, cache),
 )
 def decode_steps(
     decoder: Decoder,
@@ -156,21 +172,35 @@ def decode_steps(
     sampler: Sampler,
     restart: Restart | None,
     count: int,
-) -> tuple[list[Draw], KVCache]:
-    def step(i: jax.Array, carry: tuple[Draw, Draw, KVCache]) -> tuple[Draw, Draw, KVCache]:
+) -> tuple[list[Outcome], Draw, KVCache]:
+    """The outcomes of all steps but the last, and then as `decode_step`.
+
+    Each array that the loop updates costs a launch in every step, so it carries few.
+    """
+    first_cache, first = _restarted(cache, last, restart)
+
+    def carried(draw: Draw, cache: KVCache) -> Any:
+        return draw.outcome, draw.history, cache.layers
+
+    def after(steps: Any, state: Any) -> tuple[KVCache, Draw]:
+        outcome, history, layers = state
+        cache = dataclasses.replace(first_cache, layers=layers, lengths=first_cache.lengths + steps)
+        return cache, Draw(**outcome._asdict(), drawn=first.drawn + steps, history=history)
+
+    def step(i: jax.Array, carry: tuple[Outcome, Any]) -> tuple[Outcome, Any]:
         # A scan would write at an offset that changes, and XLA would record its launches anew.
         def put(stack: jax.Array, new: jax.Array) -> jax.Array:
             return jnp.where(jax.lax.broadcasted_iota(i.dtype, stack.shape, 0) == i, new, stack)
 
-        stacks, draw, cache = carry
-        draw, cache = decode_step(decoder, cache, draw, sampler)
-        return jax.tree.map(put, stacks, draw), draw, cache
+        draw, cache = decode_step(decoder, *after(i, carry[1]), sampler)
+        return jax.tree.map(put, carry[0], draw.outcome), carried(draw, cache)
 
-    cache, last = _restarted(cache, last, restart)
-    stacks = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), last)
-    stacks, _, cache = jax.lax.fori_loop(0, count, step, (stacks, last, cache))
-    draws = [jax.tree.map(operator.itemgetter(i), stacks) for i in range(count)]
-    return parallel.replicate(draws, decoder.norm), cache
+    stacks = jax.tree.map(lambda x: jnp.broadcast_to(x, (count - 1, *x.shape)), first.outcome)
+    stacks, state = jax.lax.fori_loop(0, count, step, (stacks, carried(first, first_cache)))
+    cache, last = after(count, state)
+    earlier = [jax.tree.map(operator.itemgetter(i), stacks) for i in range(count - 1)]
+    earlier, last = parallel.replicate((earlier, last), decoder.norm)
+    return earlier, last, cache
 
 
 # Its trace is not cached on disk, since no digest could tell when the user's function has changed.

@@ -52,9 +52,9 @@ def test_an_accelerator_has_steps_queued_while_a_token_is_read(monkeypatch):
     def draws():
         for i in range(7):
             started.append(i)
-            yield steps.Draw(jax.numpy.zeros(1), None, i)
+            yield steps.Outcome(jax.numpy.array(i))
 
-    seen = [(draw.drawn, started[-1]) for draw in scheduler._run_ahead(draws())]
+    seen = [(int(draw.tokens), started[-1]) for draw in scheduler._run_ahead(draws())]
     assert seen == [(0, 0), (1, 5), (2, 6), (3, 6), (4, 6), (5, 6), (6, 6)]
 
 
@@ -207,7 +207,7 @@ def scripted(model, monkeypatch):
     """Generates with other text files, from a stand-in for the device that draws `ids`."""
 
     def generate(files, ids, prompt="one", **options):
-        draws = (steps.Draw(jax.device_put(np.array([[i]])), None, None) for i in ids)
+        draws = (steps.Outcome(jax.device_put(np.array([[i]]))) for i in ids)
         monkeypatch.setattr(fixed_batch, "draws", lambda *_: draws)
         other = dataclasses.replace(model, assets=Assets(tiny.config(), files))
         return other.generate(prompt, max_new_tokens=len(ids), **options)
