@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.mosaic import per_thread
+from pallas_kernels.mosaic import overlap, per_thread
 from pallas_kernels.mosaic.helpers import PER_THREAD
 from pallas_kernels.sampling import search
 from pallas_kernels.sampling.all_reduce import AllReduce, InterpretedAllReduce
@@ -69,6 +69,7 @@ def sample_rows(
         split = len(Settings._fields)
         results_gmem, *boards = refs[split:]
         row, worker, warpgroup = _position(plan)
+        overlap.wait()
         # These loads would else wait behind the row's. Their first use must not delay its copies.
         own = _read_settings(Settings(*refs[:split]), row, off)
         if extra:
@@ -83,7 +84,6 @@ def sample_rows(
         key = lax.optimization_barrier(own.key())  # Computed while the row loads.
         all_reduce.await_start()
         common = tiles, scratch.words if plan.cache_maxima else None, all_reduce, key
-        passes = Passes(*common)
         if extra:
             histogram_smem = scratch.words.at[pl.ds(histogram_start, histogram_words)]
             histogram: Any = (
@@ -91,7 +91,11 @@ def sample_rows(
                 if target.interpreting()
                 else Histogram(plan, vocab, histogram_smem)
             )
-            passes = HistogramPasses(*common, histogram=histogram, samples=samples, settings=own)
+            passes: Passes = HistogramPasses(
+                *common, histogram=histogram, samples=samples, settings=own
+            )
+        else:
+            passes = Passes(*common)
         draw = search.sample_row(passes, own, scale, extra)
 
         @pl.when(worker == 0)

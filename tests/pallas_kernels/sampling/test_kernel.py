@@ -114,8 +114,7 @@ def test_each_device_runs_the_kernel_on_its_own_rows(case):
 def test_machine_code_for_hopper(rows, logprobs):
     draw = functools.partial(sample, seed=0, top_k=50, min_p=0.1, return_logprobs=logprobs)
     [kernel] = machine_code.compile_kernels(draw, Shape((rows, VOCAB), "float32"))
-    assert (kernel.spill_bytes, kernel.warnings) == (0, [])
-    assert "st.async" in kernel.ptx
+    assert "st.async" in machine_code.check([kernel])
     if rows == 128:  # Five blocks share a multiprocessor, which keeps 1 KiB back for each.
         assert 5 * (kernel.shared_bytes + 1024) <= 228 * 1024
         assert 5 * 128 * kernel.registers <= 65536
