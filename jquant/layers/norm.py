@@ -44,12 +44,12 @@ class Norm:
         self, block: Block, x: jax.Array, layer: Linear, compute: Compute, **options: Any
     ) -> jax.Array:
         """`linear` of the normed x, in one kernel where that is faster."""
-        return linear(x, layer, compute, **self._options(block), **options)
+        return linear(x, layer, compute, **self.options(self.weight(block)), **options)
 
     def then_linears(
         self, block: Block, x: jax.Array, layers: Sequence[Linear], compute: Compute
     ) -> list[jax.Array]:
-        return linears(x, layers, compute, **self._options(block))
+        return linears(x, layers, compute, **self.options(self.weight(block)))
 
     def then_add(
         self, block: Block, y: jax.Array, x: jax.Array, factor: jax.Array | None, compute: Compute
@@ -64,8 +64,9 @@ class Norm:
     def offset(self) -> float:
         return float(self.adds_one)
 
-    def _options(self, block: Block) -> dict[str, Any]:
-        return {"norm": self.weight(block), "epsilon": self.epsilon, "norm_offset": self.offset}
+    def options(self, weight: jax.Array) -> dict[str, Any]:
+        """With these, `linear` norms its input."""
+        return {"norm": weight, "epsilon": self.epsilon, "norm_offset": self.offset}
 
     def weight(self, block: Block) -> jax.Array:
         return getattr(block, self.module(0).name)

@@ -215,8 +215,7 @@ def logits(decoder: Decoder, x: jax.Array) -> jax.Array:
     head, spec = decoder.embedding if decoder.head is None else decoder.head, decoder.spec
     compute = Compute(decoder.implementation)  # The head's input is never rounded.
     if meshes.is_off_mesh(x, *jax.tree.leaves(head)):
-        of_norm = {"epsilon": spec.norm.epsilon, "norm_offset": spec.norm.offset}
-        y = linear(x, Linear(head), compute, decoder.norm, **of_norm)
+        y = linear(x, Linear(head), compute, **spec.norm.options(decoder.norm))
     else:
         x = spec.norm.apply(decoder.norm, x)
         y = parallel.to_logits(x, head, lambda x, w: linear(x, Linear(w), compute))

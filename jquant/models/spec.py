@@ -105,7 +105,9 @@ class ModelSpec:
     def is_built_in(self) -> bool:
         """Whether no layer or norm has a class of the user's own."""
         branches = [part for block in self.blocks for part in block.branches]
-        parts = *self.blocks, *branches, *(part.norm for part in branches), self.layer_embeddings
+        norms = [norm for block in self.blocks for each in block.residuals for norm in each.norms]
+        first_norms = (part.norm for part in branches)
+        parts = *self.blocks, *branches, *first_norms, *norms, self.norm, self.layer_embeddings
         return all(type(part).__module__.startswith("jquant.") for part in parts if part)
 
     def prefix(self, layer: int) -> str:

@@ -9,6 +9,7 @@ import safetensors
 
 import jquant
 from jquant.layers.mlp import GatedMLP
+from jquant.layers.norm import Norm
 from jquant.models import families
 from jquant.models.architectures import llama
 from pallas_kernels.target import has_constant_weights
@@ -143,7 +144,22 @@ def test_a_users_layer_may_compute_its_weights_in_a_decode_step(own_families):
     model = tiny.model(tiny.config("watched", architectures=["WatchedForCausalLM"]))
     model.generate([1, 2], max_new_tokens=2, stop=[])
     assert len(promises) >= 2 and not any(promises)  # The prompt, and a step.
-    assert tiny.model(tiny.config()).config.is_built_in
+
+
+def test_a_norm_of_the_users_own_counts_wherever_it_stands():
+    class OwnNorm(Norm):
+        pass
+
+    spec, own = tiny.model(tiny.config()).config, OwnNorm("own", 1e-5)
+    first = spec.blocks[0]
+    blocks = (
+        first.with_mixer(norm=own),
+        first.with_mixer(post_norm=own),
+        first.replace(sum_norm=own),
+    )
+    changes = [{"norm": own}, *({"blocks": (block,)} for block in blocks)]
+    assert spec.is_built_in
+    assert not any(dataclasses.replace(spec, **change).is_built_in for change in changes)
 
 
 def test_gemma_never_defaults_to_float16(monkeypatch):
