@@ -38,6 +38,12 @@ class Problem:
         return cdiv(self.k, TILE_K)
 
     @property
+    def has_simple_weights(self) -> bool:
+        """Integers of up to 4 bits, with one scale in a tile's row. They take fewest registers."""
+        layout = self.layout
+        return layout.encoding == "int" and layout.bits <= 4 and layout.scales_per_row == 1
+
+    @property
     def can_scale_weights(self) -> bool:
         """Whether the activations' dtype has the range for whatever the scales may give."""
         has_range = self.dtype == jnp.bfloat16 or self.layout.scale_dtype == "float16"

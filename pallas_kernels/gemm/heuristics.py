@@ -73,16 +73,21 @@ def select(p: Problem, fusion: Fusion, batch_invariant: bool, fp8: bool = False)
         if plan and not target.interpreting():
             return Selection("ordered", plan, NO_FUSION, fusion)
         return Selection("sm90", invariant_config(p, sms), NO_FUSION, fusion)
-    is_like_x = fusion.norm is None or fusion.norm.dtype == p.dtype
-    inside, outside = fusion.divide(p, can_norm=is_like_x and fusion.norm_offset in (0, 1))
-    resident = not target.interpreting() and gemv_plan.choose_resident(inside.applied_to(p), sms)
-    # Every block reads all of x, which a narrow weight repays only if the norm's launch is saved.
-    if resident and (inside.norm is not None or p.m <= 8 or p.n >= p.k):
-        return Selection("resident", resident, inside, outside)
+    if p.m <= FEW_ROWS and not target.interpreting() and (resident := _resident(p, fusion, sms)):
+        return resident
     inside, outside = fusion.divide(p, gates_many=bool(fusion.gated) and _gate_pays(p, sms))
     fused = inside.applied_to(p)
     config = fine_config(fused, sms) or sm90_config(fused, sms)
     return Selection("sm90", config, inside, outside)
+
+
+def _resident(p: Problem, fusion: Fusion, sms: int) -> Selection | None:
+    is_like_x = fusion.norm is None or fusion.norm.dtype == p.dtype
+    inside, outside = fusion.divide(p, can_norm=is_like_x and fusion.norm_offset in (0, 1))
+    plan = gemv_plan.choose_resident(inside.applied_to(p), sms)
+    # Every block reads all of x, which a narrow weight repays only if the norm's launch is saved.
+    pays = inside.norm is not None or p.m <= 8 or p.n >= p.k
+    return Selection("resident", plan, inside, outside) if plan and pays else None
 
 
 def _gate_pays(p: Problem, sms: int) -> bool:
@@ -113,8 +118,7 @@ def sm90_config(p: Problem, sms: int) -> Config:
 
 def fine_config(p: Problem, sms: int) -> Config | None:
     """One with `Config.fine`, where registers allow it and it is faster than `sm90_config`."""
-    is_light = p.layout.encoding == "int" and p.layout.bits <= 4 and p.layout.scales_per_row == 1
-    if p.gated or p.m <= 64 or not (is_light and p.can_scale_weights):
+    if p.gated or p.m <= 64 or not (p.has_simple_weights and p.can_scale_weights):
         return None
     if p.m <= 128 and p.n_tiles > 2 * sms:
         return _wide_config(p, sms)

@@ -73,15 +73,13 @@ def launch(
 
 
 def wait_for_last_kernel() -> None:
-    """As `overlap.wait`."""
-    if overlap.is_on():
-        effect("griddepcontrol.wait;")
+    """`overlap.wait` for inline code, where `overlap.is_early`."""
+    effect("griddepcontrol.wait;")
 
 
 def start_next_kernel() -> None:
-    """As `overlap.start_next`."""
-    if overlap.is_on():
-        effect("griddepcontrol.launch_dependents;")
+    """`overlap.start_next`, likewise."""
+    effect("griddepcontrol.launch_dependents;")
 
 
 def run(text: str) -> None:

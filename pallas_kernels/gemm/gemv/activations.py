@@ -17,14 +17,9 @@ Pieces = list[list[ir.Value]]  # The words of a thread's pieces of one row.
 
 
 class SharedRows:
-    """The constructor starts the loads. `finish` waits for them, so others can start between.
+    """The constructor starts the loads. `finish` waits for them, so others can start between."""
 
-    If it `is_early`, it waits for the kernel before, once the norm's weight is on its way.
-    """
-
-    def __init__(
-        self, block: Block, x: Operand, norm: Operand | None, is_early: bool = False
-    ) -> None:
+    def __init__(self, block: Block, x: Operand, norm: Operand | None) -> None:
         self.block, self.x, self.norm = block, x, norm
         self.count = block.plan.row_bytes(block.problem) // (2 * PIECE)
         self.pieces = [block.thread + first for first in range(0, self.count, block.threads)]
@@ -34,8 +29,8 @@ class SharedRows:
         def load_norm() -> Pieces:
             return [norm.load(piece, PIECE) for piece in inside] if norm else []
 
-        early_words = load_norm() if is_early else []
-        if is_early:
+        early_words = load_norm() if block.is_early else []
+        if block.is_early:
             ptx.wait_for_last_kernel()
         self.x_words = [[x.load(piece + start, PIECE) for piece in inside] for start in starts]
         self.norm_words = early_words or load_norm()

@@ -20,10 +20,15 @@ from pallas_kernels.sizes import cdiv
 
 
 class Block:
-    """Indices and addresses are scalars from `ptx.integer`."""
+    """Indices and addresses are scalars from `ptx.integer`.
 
-    def __init__(self, problem: Problem, plan: Plan, index: Any, smem: ir.Value) -> None:
-        self.problem, self.plan, self.index = problem, plan, index
+    A block that `is_early` has yet to wait for the kernel before, and does so when it loads x.
+    """
+
+    def __init__(
+        self, problem: Problem, plan: Plan, index: Any, smem: ir.Value, is_early: bool = False
+    ) -> None:
+        self.problem, self.plan, self.index, self.is_early = problem, plan, index, is_early
         self.thread, self.threads = ptx.thread(), 32 * plan.warps
         self.warp, self.lane = ptx.integer(mgpu.warp_idx()), self.thread % 32
         self._smem, self.team = ptx.shared_address(smem), ptx.integer(0)

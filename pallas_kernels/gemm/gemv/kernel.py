@@ -68,8 +68,8 @@ def launch(
 
     def body(index: Any, smem: ir.Value, y: ir.Value, *inputs: ir.Value) -> None:
         x, tiles, fusion = jax.tree.unflatten(tree, map(Operand, inputs, dtypes))
-        block = Block(problem, plan, index, smem)
-        multiply(block, x, tiles, fusion, is_early=is_early)
+        block = Block(problem, plan, index, smem, is_early)
+        multiply(block, x, tiles, fusion)
         store(block, y, functools.partial(result, block, fusion))
 
     y = jax.ShapeDtypeStruct((len(x), problem.n // (1 + problem.gated)), x.dtype)
@@ -78,27 +78,20 @@ def launch(
     return ptx.launch(body, y, smem, plan.blocks, threads, name, waits=not is_early)(*arrays)
 
 
-def partial_sums(
-    block: Block,
-    x: Operand,
-    tiles: Operand,
-    fusion: Any,
-    wanted: Any = None,
-    is_early: bool = False,
-) -> None:
+def partial_sums(block: Block, x: Operand, tiles: Operand, fusion: Any, wanted: Any = None) -> None:
     """Leaves them in shared memory. All first loads start before any is awaited.
 
     `fusion` is a `Fusion` of `Operand`s. Where the scalar `wanted` is false, the sums are
-    undefined, and only the first weights are read. If it `is_early`, the kernel has yet to wait.
+    undefined, and only the first weights are read.
     """
     strips = Strips(block, tiles.start)
-    ahead = strips.load_early(fusion.norm is None) if is_early else []
-    rows = SharedRows(block, x, fusion.norm, is_early)
+    ahead = strips.load_early(fusion.norm is None) if block.is_early else []
+    rows = SharedRows(block, x, fusion.norm)
     ahead = ahead or [strips.load(0, block.warp)]
     if fusion.has_addends:
         block.for_outputs(block.plan.strips, functools.partial(stage_addends, block, fusion))
     rows.finish(fusion, divides=not divides_last(block))
-    if is_early:
+    if block.is_early:
         ptx.start_next_kernel()
     is_worker = block.warp < block.plan.workers
     with ptx.when(is_worker if wanted is None else is_worker & wanted):

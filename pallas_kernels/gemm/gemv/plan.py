@@ -155,10 +155,9 @@ def choose_ordered(p: Problem, sms: int, segment: int) -> Plan | None:
 
 def choose_resident(p: Problem, sms: int) -> ResidentPlan | None:
     """One block on each multiprocessor, if that kernel suits. A job's workers divide K evenly."""
-    is_light = _is_light(p.layout) and p.layout.scales_per_row == 1 and p.layout.encoding == "int"
     fits = p.k % INPUTS_A_WARP == 0 and p.k <= _VALUES_A_LOAD and MOST_ROWS < p.m <= FEW_ROWS
     # float16 lacks the range for x times the norm's weight.
-    if not (is_light and fits and p.dtype == jnp.bfloat16):
+    if not (p.has_simple_weights and fits and p.dtype == jnp.bfloat16):
         return None
     in_row, plans = p.n_tiles * (TILE_N // STRIP), []
     for strips in (2,) if p.gated else (3, 2, 1):

@@ -39,13 +39,13 @@ def gemm(
     return kernel.launch(_partial_sums, "resident_gemv", x, tiles, layout, plan, fusion)
 
 
-def _partial_sums(block: Block, x: Operand, tiles: Operand, fusion: Any, is_early: bool) -> None:
+def _partial_sums(block: Block, x: Operand, tiles: Operand, fusion: Any) -> None:
     """As `kernel.partial_sums`."""
 
     def add(_: Any, products: Words, scales: Words, sums: Words) -> Words:
         return list(map(math.fma, products, scales, sums))
 
-    warp = Warp(block, x, tiles, fusion, is_early)
+    warp = Warp(block, x, tiles, fusion)
     with ptx.when(warp.has_job):
         sums = warp.stream(add, [mgpu.c(0, ir.F32Type.get())] * warp.count)
         for total, (strip, output, exists) in zip(sums, warp.outputs(), strict=True):
@@ -60,22 +60,20 @@ class Warp:
     A thread has `count` outputs: the four registers of an `mma`, for each strip and eight rows.
     """
 
-    def __init__(
-        self, block: Block, x: Operand, tiles: Operand, fusion: Any, is_early: bool = False
-    ) -> None:
+    def __init__(self, block: Block, x: Operand, tiles: Operand, fusion: Any) -> None:
         self.block, self.strips, plan = block, Strips(block, tiles.start), block.plan
         self.turn, self.worker = block.warp // plan.workers, block.warp % plan.workers
         self.has_job, self._eights = self.turn < block.turns, cdiv(block.problem.m, 8)
         self.count = 4 * plan.strips * self._eights
         # A warp with no job repeats the last job's first loads.
         first = self.turn.min(block.turns - 1), self.worker
-        words = self.strips.load(*first) if is_early else []
-        self.rows = ResidentRows(block, x, fusion, is_early)
+        words = self.strips.load(*first) if block.is_early else []
+        self.rows = ResidentRows(block, x, fusion)
         self._words = words or self.strips.load(*first)
         if fusion.has_addends:
             block.for_outputs(plan.strips, functools.partial(kernel.stage_addends, block, fusion))
         self.rows.finish()
-        if is_early:
+        if block.is_early:
             ptx.start_next_kernel()
 
     def stream(self, use: Callable[[Any, Words, Words, Words], Words], carry: Words) -> Words:

@@ -22,7 +22,7 @@ from pallas_kernels.sizes import cdiv, next_power_of_2
 class ResidentRows:
     """As `SharedRows`."""
 
-    def __init__(self, block: Block, x: Operand, fusion: Any, is_early: bool) -> None:
+    def __init__(self, block: Block, x: Operand, fusion: Any) -> None:
         self.block, self.x, self.fusion, p = block, x, fusion, block.problem
         across = self._across = p.k // INPUTS_A_WARP
         self.count = cdiv(p.m, block.plan.warps // across)
@@ -32,7 +32,7 @@ class ResidentRows:
         # The last group loads as many rows as the others, and stores those from `_own` on.
         self._first, self._piece = self._own.min(p.m - self.count), self._warp * 32 + block.lane
         self._weights = fusion.norm.load(self._piece, PIECE) if fusion.norm else []
-        if is_early:
+        if block.is_early:
             ptx.wait_for_last_kernel()
         first = x.row(self._first, p.k).row(self._piece, PIECE)
         self._words = [first.load(i * p.k // PIECE, PIECE) for i in range(self.count)]

@@ -94,7 +94,12 @@ def test_reordering_for_act_order(capability, k):
 
 @pytest.mark.parametrize(
     ("m", "group_size", "name"),
-    [(2, 128, "ordered_gemv"), (4096, 128, "dequant_gemm_sm90"), (4096, 32, "dequant_gemm_sm90")],
+    [
+        (2, 128, "ordered_gemv"),
+        (13, 128, "ordered_gemv"),
+        (4096, 128, "dequant_gemm_sm90"),
+        (4096, 32, "dequant_gemm_sm90"),
+    ],
 )
 def test_batch_invariant_products(m, group_size, name):
     def invariant(x, w):

@@ -96,6 +96,7 @@ def test_pipeline_that_reorders_inputs(m, k, width):
         (4096, 1024, 4, 32, "float16"),
         (1408, 9000, 4, 128, "float16"),
         (1664, 4096, 4, 128, "bfloat16"),
+        (2048, 2048, 4, 128, "bfloat16"),  # 13 rows stay resident.
         (1152, 2048, 8, 64, "bfloat16"),
     ],
 )
@@ -119,7 +120,10 @@ def test_batch_invariance(k, n, bits, group_size, dtype, target):
             np.testing.assert_array_equal(part, whole[first : first + count])
 
 
-@pytest.mark.parametrize(("m", "k", "n", "group_size"), [(1, 1100, 200, 128), (3, 4500, 70, 32)])
+@pytest.mark.parametrize(
+    ("m", "k", "n", "group_size"),
+    [(1, 1100, 200, 128), (3, 4500, 70, 32), (13, 768, 200, 128), (6, 4096, 70, 128)],
+)
 def test_pipeline_of_the_ordered_gemv(m, k, n, group_size):
     check_products(
         random_weight(n, k, 4, group_size), "bfloat16", [m], "sm_90", batch_invariant=True
