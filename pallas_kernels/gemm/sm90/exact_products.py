@@ -24,8 +24,6 @@ from pallas_kernels.mosaic.decoders import Decoder
 from pallas_kernels.mosaic.helpers import SLAB, SWIZZLED, Index
 from pallas_kernels.mosaic.operands import decoders, load_words
 
-_IN_FLIGHT = 2  # Parts. Together, their sums take no more registers than those of 128 rows.
-
 
 def add(products: Products, stage: Index, totals: Sums) -> Sums:
     """Adds the warpgroup's tiles of a stage, times their activations, to the sums."""
@@ -59,6 +57,9 @@ def _add_parts(
     weights = [row.unscaled(j) for j in range(TILE_K // 8) for row in rows]
     size = len(totals) // (2 if layout.scales_per_row > 1 and c.rows > 64 else 1)
     chunks = [range(first, first + size) for first in range(0, len(totals), size)]
+    # Two parts' sums take as many registers as a total. The producer's give room for two more.
+    has_room = c.takes_turns and c.registers and not c.segment
+    in_flight = 4 if has_room and layout.scales_per_row == 4 else 2
     flight: collections.deque[tuple[int, range, list[ir.Value]]] = collections.deque()
 
     def start(block: int, chunk: range, sums: list[ir.Value]) -> None:
@@ -79,7 +80,7 @@ def _add_parts(
     if c.takes_turns:
         turns.begin(weights)
     for block, chunk in itertools.product(range(layout.scales_per_row), chunks):
-        start(block, chunk, finish_oldest() if len(flight) == _IN_FLIGHT else [])
+        start(block, chunk, finish_oldest() if len(flight) == in_flight else [])
     if c.takes_turns:
         turns.end()
     while flight:
