@@ -104,6 +104,7 @@ from pallas_kernels.target import (
     compute_capability,
     constant_weights,
     gpu_target,
+    has_constant_weights,
     has_gpu,
     interpret,
     interpreting,

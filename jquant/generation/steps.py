@@ -192,7 +192,9 @@ def decode_steps(
         def put(stack: jax.Array, new: jax.Array) -> jax.Array:
             return jnp.where(jax.lax.broadcasted_iota(i.dtype, stack.shape, 0) == i, new, stack)
 
-        draw, cache = decode_step(decoder, *after(i, carry[1]), sampler)
+        cache, draw = after(i, carry[1])
+        # Else XLA would add up the count between two kernels that overlap.
+        draw, cache = decode_step(decoder, cache, jax.lax.optimization_barrier(draw), sampler)
         return jax.tree.map(put, carry[0], draw.outcome), carried(draw, cache)
 
     stacks = jax.tree.map(lambda x: jnp.broadcast_to(x, (count - 1, *x.shape)), first.outcome)

@@ -26,7 +26,7 @@ from jquant.models.cache import KVCache, empty_cache
 from jquant.models.programs import program
 from jquant.models.spec import ModelSpec
 from jquant.packed import meshes
-from pallas_kernels import Activations, Implementation, suits_fp8
+from pallas_kernels import Activations, Implementation, has_constant_weights, suits_fp8
 
 
 @jax.tree_util.register_dataclass
@@ -206,6 +206,10 @@ def embed_tokens(
     x, positions, embeddings, lengths = parallel.automatically(
         stage, decoder, tokens, lengths, like=like
     )
+    if has_constant_weights():  # Else XLA would compute angles between two kernels that overlap.
+        angles = [{"cos": at.cos, "sin": at.sin} for at in positions]
+        x, angles = jax.lax.optimization_barrier((x, angles))
+        positions = [at._replace(**own) for at, own in zip(positions, angles, strict=True)]
     return x, positions, embeddings, parallel.replicate(lengths, decoder.norm)
 
 
