@@ -7,6 +7,8 @@ mass between them. One of its bins holds the cut.
 The kept mass is at least ``top_p * total``, and at most the sum down to that bin. In a long
 nucleus, these bounds are usually as good as equal. In a short one, the bin usually has a single
 value. Otherwise another survey divides it.
+
+The histogram may also show that the winner is kept, which saves `search.py` a pass.
 """
 
 from typing import NamedTuple
