@@ -108,8 +108,8 @@ def interpreting() -> bool:
 def constant_weights(promised: bool = True) -> contextlib.AbstractContextManager[Any]:
     """Lets the kernels of a decoding step start on their reads while the one before still runs.
 
-    It promises that XLA neither computes nor copies packed weights or norms' weights in the
-    program being traced: they are its arguments.
+    It promises that XLA neither computes nor copies packed weights, norms' weights or adapters'
+    matrices in the program being traced: they are its arguments.
     """
     return _constant_weights(promised)
 

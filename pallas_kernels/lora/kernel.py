@@ -25,7 +25,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.mosaic import inbox, ptx
+from pallas_kernels.mosaic import inbox, overlap, ptx
 from pallas_kernels.mosaic.floats import PairMath, add_up
 from pallas_kernels.mosaic.global_memory import Operand
 from pallas_kernels.sizes import cdiv
@@ -55,7 +55,7 @@ def lora_bias(
     turns = min(cdiv(n, _CLUSTERS * _MEMBERS * quads), _MOST_OF_B // width)
     span = _MEMBERS * quads * turns  # A cluster's outputs.
     arrays, tree = jax.tree.flatten((x, a, b, norm, bias))
-    dtypes = [array.dtype for array in arrays]
+    dtypes, is_early = [array.dtype for array in arrays], overlap.is_early()
 
     def body(cluster: Any, smem: ir.Value, y: ir.Value, *inputs: ir.Value) -> None:
         x, a, b, norm, bias = jax.tree.unflatten(tree, map(Operand, inputs, dtypes))
@@ -66,6 +66,10 @@ def lora_bias(
         outputs, quarter = [first + turn * quads for turn in range(turns)], sums.lane % _QUAD
         rows = [output.min(end - 1) for output in outputs]
         b_words = [b.load((row * len(parts) + part) * _QUAD + quarter, width) for row in rows]
+        if is_early:  # The product that takes this bias loads its first weights meanwhile.
+            ptx.start_next_kernel()
+            ptx.wait_for_last_kernel()
+        pieces.load_x_and_norm()
         bias_words = [bias.load(row, 1) for row in rows] if bias else []
         sums.start()
         pieces.multiply()
@@ -85,7 +89,9 @@ def lora_bias(
     y = jax.ShapeDtypeStruct((n,), jnp.float32)
     smem = plgpu.SMEM((_Sums.words(rank + 1),), jnp.float32)
     clusters = sum(cdiv(size, span) for size in parts)
-    return ptx.launch(body, y, smem, clusters, 32 * _WARPS, "lora_bias", _MEMBERS)(*arrays)
+    threads = 32 * _WARPS
+    run = ptx.launch(body, y, smem, clusters, threads, "lora_bias", _MEMBERS, waits=not is_early)
+    return run(*arrays)
 
 
 def _locate(cluster: Any, parts: tuple[int, ...], span: int) -> list[Any]:
@@ -153,7 +159,7 @@ def _store_if(is_wanted: Any, address: Any, value: Any) -> None:
 
 
 class _Pieces:
-    """A lane's pieces of x and of `a`. The constructor starts their loads.
+    """A lane's pieces of x and of `a`. The constructor starts the loads of `a`.
 
     A sum over K may take its terms in any order, so a piece serves two `mma`s as it lies.
     """
@@ -166,11 +172,14 @@ class _Pieces:
         own = (sums.member * _WARPS + sums.warp) * _QUAD + sums.lane % _QUAD
         pieces = [own + first for first in range(0, count, _MEMBERS * _WARPS * _QUAD)]
         self.is_inside = [piece < count for piece in pieces]
-        pieces = [piece.min(count - 1) for piece in pieces]
+        self.pieces = pieces = [piece.min(count - 1) for piece in pieces]
         self.rows = [sums.lane // _QUAD + first for first in range(0, rank, _BAND // 2)]
         self.a_words = [[a.row(row, k).load(at, _PIECE) for at in pieces] for row in self.rows]
-        self.x_words = [x.load(piece, _PIECE) for piece in pieces]
-        self.norm_words = [norm.load(piece, _PIECE) for piece in pieces] if norm else []
+
+    def load_x_and_norm(self) -> None:
+        """Only after the kernel before has ended: XLA may just have added the norm's offset."""
+        self.x_words = [self.x.load(at, _PIECE) for at in self.pieces]
+        self.norm_words = [self.norm.load(at, _PIECE) for at in self.pieces] if self.norm else []
 
     def multiply(self) -> None:
         sums, scale = self.sums, None

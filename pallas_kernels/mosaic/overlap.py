@@ -19,7 +19,10 @@ def is_on() -> bool:
 
 
 def is_early() -> bool:
-    """Whether GEMVs and attention start the next kernel at once, which loads its first weights."""
+    """Whether a step's kernels start the next one at once, which loads its first weights.
+
+    Ask while tracing. Inline code runs later, at lowering, where the answer is always no.
+    """
     return is_on() and target.has_constant_weights()
 
 

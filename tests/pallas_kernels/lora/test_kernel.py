@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from pallas_kernels import lora_bias, reference_lora_bias
+import jquant
+from pallas_kernels import constant_weights, lora_bias, reference_lora_bias
 from tests.support import machine_code
-from tests.support.weights import relative_error
+from tests.support.repeats import repeats
+from tests.support.weights import random_weight, relative_error
 
 EPSILON = 1e-5
 
@@ -70,3 +72,42 @@ def test_the_kernel_has_room_for_its_largest_factors():
     run = functools.partial(lora_bias, epsilon=EPSILON, parts=(14336, 14336))
     ptx = machine_code.check(machine_code.compile_kernels(run, *arrays))
     assert ptx.count("mma.sync") == 8 * (1 + 64 // 16)  # A copy in a branch would hang.
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="no kernel starts early")
+def test_an_early_start_reads_only_the_factors_before_it_waits():
+    """A thread has four loads of `a` and one of `b`; then two of x, two of the norm, and a bias."""
+
+    def run(*arrays):
+        with constant_weights():
+            return lora_bias(*arrays, epsilon=EPSILON, parts=(4096,))
+
+    shapes = (4096,), (16, 4096), (4096, 16), (4096,), (4096,)
+    arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    [kernel] = machine_code.compile_kernels(run, *arrays)
+    before, _, after = kernel.ptx.partition("griddepcontrol.wait")
+    assert (before.count("ld.global"), after.count("ld.global")) == (4 + 1, 2 + 2 + 1)
+    assert "launch_dependents" in before and "st.global" not in before
+    assert "ld.global.nc" not in kernel.ptx
+
+
+@pytest.mark.gpu
+def test_soak_of_early_starts_between_products():
+    """They give the bits of late ones, though each norm's weight is written just before."""
+    (x, a, b, norm, _), _ = operands(16, 4096, (4096,), "norm", "bfloat16")
+    w = random_weight(4096, 4096).pack()
+
+    @jax.jit
+    def chain(x, w, a, b, norm):
+        for step in range(6):
+            own = norm + x[0] if step % 3 == 0 else norm
+            bias = lora_bias(x, a, b, own, None, epsilon=EPSILON, parts=(4096,))
+            x = jquant.matmul(x[None], w.T, norm=norm, bias=bias, implementation="mosaic_gpu")[0]
+        return x
+
+    late = np.asarray(chain(x, w, a, b, norm))
+    assert np.isfinite(late).all()
+    with constant_weights():
+        for _ in range(repeats(300)):
+            np.testing.assert_array_equal(chain(x, w, a, b, norm), late)
