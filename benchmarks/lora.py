@@ -55,9 +55,9 @@ def train(model: jquant.LanguageModel, args: argparse.Namespace) -> Rows:
 
     shapes = {"4-bit": model, "bfloat16": jax.eval_shape(dequantized, model)}
     state = jax.eval_shape(start)
-    with ThreadPoolExecutor() as pool:
-        futures = {n: pool.submit(step.lower(m, state, ids).compile) for n, m in shapes.items()}
-    programs, models = {name: future.result() for name, future in futures.items()}, {}
+    with ThreadPoolExecutor() as pool:  # Each thread lowers in an MLIR context of its own.
+        compiled = pool.map(lambda m: step.lower(m, state, ids).compile(), shapes.values())
+    programs, models = dict(zip(shapes, compiled, strict=True)), {}
     states, rows = {}, Rows()
 
     def run(name: str) -> None:

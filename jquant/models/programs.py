@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.interpreters import mlir
 
 from jquant.models import trace_cache
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_MOST_REUSES = 100  # Of an MLIR context. JAX stops at 10.
 
 
 class _Compiler:
@@ -33,11 +36,23 @@ class _Compiler:
         if key not in self._results:
             with _compiling_with(None):  # Programs that this one calls become part of it.
                 lowered = jitted.lower(*arrays, *static)
+            _leave_context_of(lowered)
             self._pool.submit(lowered.compile)  # The real call reports any error.
             self._results[key] = jax.tree.map(
                 lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), lowered.out_info
             )
         return self._results[key]
+
+
+def _leave_context_of(lowered: Any) -> None:
+    """Uses up a program's MLIR context, which JAX would give to this thread's next lowerings too.
+
+    A kernel loads dialects into its context, and that can crash a thread that is compiling in it.
+    """
+    context = lowered.compiler_ir().context
+    for _ in range(_MOST_REUSES):
+        if mlir.make_ir_context() is not context:
+            break
 
 
 _compiler: contextvars.ContextVar[_Compiler | None] = contextvars.ContextVar("compiler")

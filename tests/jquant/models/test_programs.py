@@ -6,6 +6,8 @@ import types
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import jquant
 from jquant import cli
@@ -212,3 +214,18 @@ def test_the_command_line_names_the_folder_of_a_damaged_program(folder, monkeypa
     entry.write_bytes(entry.read_bytes()[:100])
     assert cli.main(["inspect", "any"]) == 0
     assert f"delete {folder.parent}," in capsys.readouterr().err
+
+
+@pytest.mark.kernel  # The versions of JAX that have kernels are those that reuse a context.
+def test_nothing_is_lowered_in_the_context_of_a_program_that_another_thread_compiles():
+    """A kernel loads MLIR dialects into its context, which would crash that thread."""
+    contexts, spy = [], Primitive("spy")
+    spy.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(spy, lambda ctx, x: contexts.append(ctx.module_context.context) or [x])
+    scaled = programs.program(static_from=1)(lambda x, factor: spy.bind(x) * factor)
+    x = jax.ShapeDtypeStruct((4,), "float32")
+    with programs.compiling_only():
+        for factor in range(3):
+            scaled(x, factor)
+        jax.jit(spy.bind).lower(x)
+    assert len(set(map(id, contexts))) == len(contexts) == 4
